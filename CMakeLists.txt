@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.25)
+project(tidemill VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TIDEMILL_PYTHON "Build the Python extension" OFF)
+option(TIDEMILL_TESTS "Build the C++ tests" OFF)
+option(TIDEMILL_CUDA "Build the CUDA back end when nvcc is found" ON)
+set(TIDEMILL_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+if(TIDEMILL_SANITIZE)
+  add_compile_options(-fsanitize=${TIDEMILL_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${TIDEMILL_SANITIZE})
+endif()
+
+include(cmake/cuda.cmake)
+include(cmake/dependencies.cmake)
+
+add_library(tidemill STATIC)
+add_library(tidemill::tidemill ALIAS tidemill)
+target_compile_features(tidemill PUBLIC cxx_std_20)
+target_compile_options(tidemill PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+target_include_directories(tidemill PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_link_libraries(tidemill PRIVATE ${TIDEMILL_DEPENDENCIES})
+
+# For the bindings, tests and benchmarks, which also see the private headers.
+add_library(tidemill_internal INTERFACE)
+target_include_directories(tidemill_internal INTERFACE src)
+target_link_libraries(tidemill_internal INTERFACE tidemill ${TIDEMILL_DEPENDENCIES})
+
+foreach(layer base device codec store snapshot train plan)
+  add_subdirectory(src/${layer})
+endforeach()
+
+if(TIDEMILL_PYTHON)
+  add_subdirectory(bindings)
+endif()
+if(TIDEMILL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

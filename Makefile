@@ -1,0 +1,63 @@
+# The daily jobs. Each one first installs what is missing and builds what is stale.
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS ?= $(shell nproc)
+FUZZ_SECONDS ?= 15
+CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+
+.PHONY: build test test-cpp test-python tsan asan lint format bench clean
+
+.venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
+	scripts/system-packages.sh
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings=wheel.cmake=false -e .
+	touch $@
+
+build/%/build.ninja: CMakePresets.json | .venv/.ready
+	cmake --preset $*
+	touch $@
+
+build: .venv/.ready build/dev/build.ninja
+	cmake --build build/dev -j $(JOBS)
+
+test: test-cpp test-python
+
+test-cpp: build
+	build/dev/tests/cpp/tidemill_tests --gtest_brief=1
+
+test-python: build
+	$(BIN)/pytest -q
+
+tsan: build/tsan/build.ninja
+	cmake --build build/tsan -j $(JOBS)
+	TSAN_OPTIONS=halt_on_error=1 build/tsan/tests/cpp/tidemill_tests --gtest_brief=1
+
+# The C++ tests and then each fuzz target, under AddressSanitizer and UndefinedBehaviorSanitizer.
+asan: build/asan/build.ninja
+	cmake --build build/asan -j $(JOBS)
+	build/asan/tests/cpp/tidemill_tests --gtest_brief=1
+	cd build/asan && for target in tests/cpp/*_fuzz; do \
+	  $$target -max_total_time=$(FUZZ_SECONDS) -timeout=10 -seed=1 -verbosity=0 -print_final_stats=1 || exit 1; \
+	done
+
+lint: build
+	clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	scripts/tidy.sh
+
+format: .venv/.ready
+	clang-format -i $(CXX_FILES)
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format --quiet
+
+# `make bench BENCH=codec` runs one. ARGS goes to the benchmark.
+BENCH ?= $(filter-out __init__ report,$(basename $(notdir $(wildcard bench/*.py))))
+bench: build
+	$(BIN)/pip install --quiet -r requirements-bench.txt
+	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done
+
+clean:
+	rm -rf build python/tidemill/_core*

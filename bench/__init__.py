@@ -1,0 +1,1 @@
+"""Benchmarks: each module measures tidemill beside its peers in one run. `make bench` runs them all."""

@@ -1,0 +1,7 @@
+#include "bindings.h"
+
+namespace tidemill::bindings {
+
+void bind_store(nb::module_& /*module*/) {}
+
+}  // namespace tidemill::bindings

@@ -1,0 +1,26 @@
+# Sets TIDEMILL_HAS_CUDA. The runtime is linked statically and finds the driver only when first called,
+# so a CUDA build also loads on a machine without one.
+set(TIDEMILL_HAS_CUDA OFF)
+if(TIDEMILL_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+
+if(TIDEMILL_CUDA AND CMAKE_CUDA_COMPILER)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(choose_architectures ON)
+  endif()
+  enable_language(CUDA)
+  if(choose_architectures)
+    # Ampere and Hopper, with PTX for anything newer; Blackwell where the compiler knows it.
+    set(architectures 80-real 90)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      list(APPEND architectures 100-real 120-real)
+    endif()
+    set(CMAKE_CUDA_ARCHITECTURES ${architectures} CACHE STRING "CUDA architectures" FORCE)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  set(TIDEMILL_HAS_CUDA ON)
+endif()
+message(STATUS "tidemill: CUDA back end ${TIDEMILL_HAS_CUDA}")

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs clang-tidy on the given files, or on every C++ and CUDA source. One set of flags serves them all, so
+# files that this machine's build leaves out (fuzz targets, the other back end) are checked too.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+nanobind=$(.venv/bin/python -m nanobind --include_dir)
+python=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+flags=(-x c++ -std=c++20 -Iinclude -Isrc -Itests/cpp -I. -isystem "$nanobind" -isystem "$python"
+  -DHWY_COMPILE_ONLY_STATIC -DXXH_INLINE_ALL)
+
+patterns=('*.cpp')
+if nvcc=$(command -v nvcc); then
+  patterns+=('*.cu')
+  flags+=(-isystem "$(dirname "$nvcc")/../include")
+else
+  echo "No nvcc here: clang-tidy leaves out the .cu files."
+fi
+
+if (($#)); then printf '%s\n' "$@"; else git ls-files -co --exclude-standard "${patterns[@]}"; fi |
+  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2> >(grep -v 'warnings\? generated' >&2)

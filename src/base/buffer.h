@@ -1,0 +1,45 @@
+// Page-aligned host memory of an exact size. It starts as zeros, takes up room only once touched, and goes
+// back to the system when freed, so large buffers never linger in the allocator.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <utility>
+
+namespace tidemill {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+constexpr size_t ceil_div(size_t value, size_t divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+constexpr size_t round_up(size_t value, size_t multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+class Buffer {
+ public:
+  Buffer() = default;
+  explicit Buffer(size_t size);
+  Buffer(Buffer&& other) noexcept : bytes_(std::exchange(other.bytes_, {})) {}
+  Buffer& operator=(Buffer&& other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    return *this;
+  }
+  ~Buffer();
+
+  std::byte* data() const { return bytes_.data(); }
+  size_t size() const { return bytes_.size(); }
+  Bytes bytes() const { return bytes_; }
+
+  // Leaves this memory out of forked children. A fork would otherwise make the parent copy each page that
+  // it writes next, and fork itself would be slower. A child must not touch the buffer.
+  void keep_from_children();
+
+ private:
+  Bytes bytes_;
+};
+
+}  // namespace tidemill

@@ -1,0 +1,46 @@
+#include "snapshot/region.h"
+
+#include "base/stopwatch.h"
+
+namespace tidemill::snapshot {
+
+void Region::announce_write() {
+  const std::lock_guard lock(mutex_);
+  ++announced_;
+}
+
+double Region::begin_write() {
+  std::vector<std::shared_ptr<Reader>> earlier;
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(attached_, [&](const Attached& entry) {
+      if (entry.sees > finished_) return false;
+      if (auto reader = entry.reader.lock()) earlier.push_back(std::move(reader));
+      return true;
+    });
+  }
+  if (earlier.empty()) return 0;
+  const Stopwatch watch;
+  for (const auto& reader : earlier) reader->fence();
+  return watch.seconds();
+}
+
+void Region::end_write(const std::exception_ptr& error) {
+  const std::lock_guard lock(mutex_);
+  ++finished_;
+  std::erase_if(attached_, [&](const Attached& entry) {
+    // A failed write also spoils what the readers of later writes would see.
+    const bool due = error ? entry.sees >= finished_ : entry.sees == finished_;
+    if (const auto reader = entry.reader.lock(); reader && due) reader->ready(error);
+    return due && error;
+  });
+}
+
+void Region::attach(const std::shared_ptr<Reader>& reader) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(attached_, [](const Attached& entry) { return entry.reader.expired(); });
+  attached_.push_back({reader, announced_});
+  if (announced_ == finished_) reader->ready(nullptr);
+}
+
+}  // namespace tidemill::snapshot
