@@ -1,0 +1,1 @@
+target_sources(tidemill PRIVATE chunk.cpp options.cpp tiling.cpp)
