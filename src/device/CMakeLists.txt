@@ -1,0 +1,6 @@
+target_sources(tidemill PRIVATE work_queue.cpp cpu/cpu_device.cpp)
+if(TIDEMILL_HAS_CUDA)
+  target_sources(tidemill PRIVATE cuda/cuda_device.cu cuda/runtime.cu)
+else()
+  target_sources(tidemill PRIVATE no_cuda/no_cuda.cpp)
+endif()

@@ -29,6 +29,8 @@ class Event {
   virtual ~Event() = default;
   // Blocks the calling thread until the stream has passed the point.
   virtual void synchronize() = 0;
+  // The time from `earlier` to this point. Both come from record_timed on one device. Waits for both.
+  virtual double seconds_since(Event& earlier) = 0;
 };
 
 // `rows` runs of `row_bytes` each; a stride is the distance in bytes from one run to the next.
@@ -42,12 +44,17 @@ struct Copy {
 };
 
 // Work runs in the order given. Calls return before it is done, so memory must stay valid until then.
+// Destroying a stream from make_stream waits for its work.
 class Stream {
  public:
   virtual ~Stream() = default;
   virtual void upload(const Copy& copy) = 0;
   virtual void download(const Copy& copy) = 0;
+  // Sets device memory to one byte value.
+  virtual void fill(Bytes memory, uint8_t value) = 0;
   virtual std::shared_ptr<Event> record() = 0;
+  // Like record, but the event also notes when it was passed.
+  virtual std::shared_ptr<Event> record_timed() = 0;
   // Holds back this stream's later work until the event, which is from the same device.
   virtual void wait(const std::shared_ptr<Event>& event) = 0;
   virtual void synchronize() = 0;
