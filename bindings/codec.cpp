@@ -1,7 +1,69 @@
+#include "tidemill/codec.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
 #include "bindings.h"
+#include "codec/kernels.h"
 
 namespace tidemill::bindings {
+namespace {
 
-void bind_codec(nb::module_& /*module*/) {}
+using namespace nb::literals;
+using Blob = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+ConstBytes bytes_of(const Blob& blob) {
+  return std::as_bytes(std::span(blob.data(), blob.size()));
+}
+
+// Lets `fill` write straight into a bytes object, without the GIL, and trims it to the size returned.
+template <typename Fill>
+nb::bytes make_bytes(size_t room, const Fill& fill) {
+  auto bytes = nb::steal(PyBytes_FromStringAndSize(nullptr, static_cast<Py_ssize_t>(room)));
+  if (!bytes.is_valid()) throw nb::python_error();
+  const Bytes out{reinterpret_cast<std::byte*>(PyBytes_AS_STRING(bytes.ptr())), room};
+  const size_t size = [&] {
+    const nb::gil_scoped_release released;
+    return fill(out);
+  }();
+  PyObject* trimmed = bytes.release().ptr();
+  if (_PyBytes_Resize(&trimmed, static_cast<Py_ssize_t>(size)) != 0) throw nb::python_error();
+  return nb::steal<nb::bytes>(trimmed);
+}
+
+}  // namespace
+
+void bind_codec(nb::module_& module) {
+  module.def(
+      "compress",
+      [](const TensorView& tensor, std::string_view codec, int level, size_t threads) {
+        const CodecOptions options{codec_from_name(codec), level};
+        return make_bytes(compress_bound(tensor),
+                          [&](Bytes out) { return compress(tensor, out, options, threads); });
+      },
+      "tensor"_a, "codec"_a, "level"_a, "threads"_a);
+
+  module.def(
+      "describe_blob",
+      [](const Blob& blob) {
+        const TensorView tensor = describe_blob(bytes_of(blob));
+        return std::pair(dtype_name(tensor.dtype), tensor.shape);
+      },
+      nb::sig("def describe_blob(blob: memoryview) -> tuple[str, list[int]]"), "blob"_a, ReleaseGil());
+
+  module.def(
+      "decompress",
+      [](const Blob& blob, const TensorView& tensor, size_t threads) {
+        decompress(bytes_of(blob), tensor, threads);
+      },
+      nb::sig("def decompress(blob: memoryview, tensor: TensorView, threads: int) -> None"), "blob"_a,
+      "tensor"_a, "threads"_a, ReleaseGil());
+
+  module.def("instruction_sets", &codec::instruction_sets);
+  module.def("use_instruction_set", &codec::use_instruction_set, "name"_a);
+}
 
 }  // namespace tidemill::bindings

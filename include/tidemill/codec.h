@@ -1,7 +1,9 @@
 // Lossless compression of one tensor. Every function may be called from any thread.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "tidemill/tensor.h"
@@ -17,5 +19,19 @@ struct CodecOptions {
   Codec codec = Codec::kAuto;
   int zstd_level = 1;
 };
+
+// The room that `compress` needs: the tensor's size and under a thousandth more, plus about 200 bytes.
+size_t compress_bound(const TensorView& tensor);
+
+// Writes a self-describing blob into `out` and returns its size. The tensor is in host memory and is only
+// read. `threads` of 0 means every core; the bytes do not depend on it.
+size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions options = {},
+                size_t threads = 0);
+
+// The dtype and shape in a blob, with no data. Throws CorruptionError if its header is damaged.
+TensorView describe_blob(std::span<const std::byte> blob);
+
+// Fills a host tensor of the blob's dtype and shape. After a CorruptionError it holds unspecified bytes.
+void decompress(std::span<const std::byte> blob, const TensorView& tensor, size_t threads = 0);
 
 }  // namespace tidemill

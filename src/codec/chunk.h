@@ -26,6 +26,14 @@ inline constexpr size_t kMaxChunkOverhead = 64;
 // A chunk starts with the checksum of the rest of it. An index that repeats this value is tied to the chunk.
 uint64_t chunk_checksum(ConstBytes chunk);
 
+// The checksum of a tile's original bytes, computed from the tile or read from its chunk's header. It does
+// not depend on the method or the device. 56 bits are significant.
+uint64_t content_checksum(ChunkShape shape, const std::byte* data, size_t stride);
+uint64_t content_checksum(ConstBytes chunk);
+
+// Throws for a level that zstd lacks.
+void check_options(CodecOptions options);
+
 class Encoder {
  public:
   explicit Encoder(CodecOptions options);

@@ -4,13 +4,14 @@
 
 #include "base/buffer.h"
 #include "base/dtype.h"
+#include "codec/format.h"
 
 namespace tidemill::codec {
 namespace {
 
-// Each row and column of a tile costs a byte of prediction, so a tile should be neither narrow nor flat.
+// Each row and column of a tile stores a term of the prediction, so a tile should be neither narrow nor flat.
 constexpr uint64_t kNarrowCols = 64;
-constexpr uint64_t kWideCols = 2048;
+constexpr uint64_t kWideCols = 1024;
 
 // The size of the fewest even pieces of at most `limit`, a multiple of `grain` where that is possible.
 uint64_t even_piece(uint64_t extent, uint64_t limit, uint64_t grain) {
@@ -31,10 +32,13 @@ Tiling Tiling::choose(DType dtype, std::span<const int64_t> shape) {
   uint64_t cols = 1;
   size_t leading = shape.size();
   while (leading > 0 && cols < kNarrowCols) cols *= shape[--leading];
+  // A long vector is often many tensors end to end, and row terms follow their changing scale.
+  if (cols == elements && cols > capacity && cols % kWideCols == 0) cols = kWideCols;
   const uint64_t rows = elements / cols;
 
-  const uint64_t tile_cols = even_piece(cols, std::max(kWideCols, capacity / rows), 64);
-  const uint64_t most_rows = capacity / tile_cols;
+  const uint64_t widest = std::clamp<uint64_t>(capacity / rows, kWideCols, rows < 16 ? capacity : kMaxTerms);
+  const uint64_t tile_cols = even_piece(cols, widest, 64);
+  const uint64_t most_rows = std::min<uint64_t>(capacity / tile_cols, kMaxTerms);
   uint64_t tile_rows = even_piece(rows, most_rows, 1);
   if (leading > 1 && rows > most_rows) {
     // A stack of matrices, such as experts: each has its own column terms, so no tile should span two.

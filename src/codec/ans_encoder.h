@@ -1,0 +1,47 @@
+// Writes the ANS method's payload on the host.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "codec/kernels.h"
+#include "codec/model.h"
+
+namespace tidemill::codec {
+
+class AnsEncoder {
+ public:
+  explicit AnsEncoder(const Kernels& kernels) : kernels_(kernels) {}
+
+  // Starts on a tile that is not all zeros. `used` is its Digest's.
+  void survey(Grid grid, FloatLayout layout, Rows rows, uint64_t used);
+
+  bool finds_repeats() const;
+
+  // Fills in the chunk after its header and returns its size, unless it would be no smaller than the tile.
+  std::optional<size_t> encode(std::byte* chunk);
+
+ private:
+  const std::byte* live_row(size_t index) const {
+    return rows_.data + (live_.empty() ? index : live_[index]) * rows_.stride;
+  }
+  void split_limbs(const AnsHeader& header, const AnsLayout& at, std::byte* chunk);
+  void find_terms(const AnsHeader& fine);
+  Fit choose_model(const AnsHeader& fine, Starts& starts);
+  void write_side_data(const AnsHeader& header, const AnsLayout& at, const Starts& starts, std::byte* chunk);
+  std::optional<size_t> write_streams(const AnsHeader& header, const AnsLayout& at, const Starts& starts,
+                                      std::byte* chunk);
+
+  const Kernels& kernels_;
+  Survey survey_{};
+  Rows rows_{};
+  // Empty when every row is live.
+  std::vector<uint16_t> live_;
+  Scratch<uint16_t> heads_;
+  Scratch<uint16_t> row_terms_;
+  Scratch<int16_t> col_terms_;
+  Scratch<uint16_t> symbols_;
+  Scratch<uint16_t> words_;
+};
+
+}  // namespace tidemill::codec

@@ -1,0 +1,122 @@
+// The codec's inner loops on the host. scalar_kernels.cpp defines what each does; simd_kernels.cpp does the
+// same for each instruction set, with the same results.
+//
+// std::byte pointers are the caller's memory: unaligned, and touched only within the stated size.
+// uint16_t and int16_t pointers are scratch, which may be read and written up to kOverrun items further.
+#pragma once
+
+#include <cstring>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/buffer.h"
+#include "codec/format.h"
+
+namespace tidemill::codec {
+
+inline constexpr size_t kOverrun = 64;
+// Marks a decoded symbol that is an escaped key itself.
+inline constexpr uint16_t kEscaped = 0x8000;
+
+struct Rows {
+  const std::byte* data;
+  size_t row_bytes;
+  size_t count = 1;
+  size_t stride = 0;
+};
+
+struct Digest {
+  uint64_t checksum;
+  // The OR of all 8-byte words.
+  uint64_t used;
+};
+
+struct KeySum {
+  uint32_t sum;
+  uint32_t nonzero;
+};
+
+// A head is the limb of a value that holds its key. A group is kLanes values.
+struct Kernels {
+  Digest (*digest)(Rows rows);
+
+  // One limb of each value, and back from all limbs. Both sides are exact in size.
+  void (*split)(const std::byte* values, size_t count, uint32_t width, uint32_t limb, std::byte* limbs);
+  void (*join)(const std::byte* const* limbs, size_t count, uint32_t width, std::byte* values);
+
+  // The bits of `mask` as planes, and back, where they are ORed in.
+  void (*pack)(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes);
+  void (*unpack)(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs);
+
+  KeySum (*sum_keys)(const uint16_t* heads, size_t count, AnsHeader header);
+  // Adds to each sum its key's clamped distance from `mean`, unless the key is zero.
+  void (*add_deviations)(const uint16_t* heads, size_t count, AnsHeader header, uint16_t mean, int16_t* sums);
+
+  // The prediction is `base` plus the column's term. `col_terms` may be null.
+  void (*to_symbols)(const uint16_t* heads, size_t count, AnsHeader header, uint16_t base,
+                     const int16_t* col_terms, uint16_t* symbols);
+  void (*to_heads)(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t base,
+                   const int16_t* col_terms, uint16_t* heads);
+
+  // Writes a stream that stops just before `end`, and returns its start. There is room before `end` for two
+  // words a value, the states and kOverrun. `table` has kMaxSymbols entries.
+  uint16_t* (*encode)(const uint16_t* symbols, const uint16_t* heads, size_t groups, AnsHeader header,
+                      const uint32_t* table, uint16_t* end);
+  // `stream` holds at least the states. Whether it ended exactly where, and in the states that, it should.
+  bool (*decode)(ConstBytes stream, size_t groups, uint32_t escape, const uint32_t* table, uint16_t* symbols);
+};
+
+const Kernels& scalar_kernels();
+// The fastest that this machine runs.
+const Kernels& best_kernels();
+
+// For tests and benchmarks: the instruction sets that this machine runs, the best first and "scalar" last,
+// and a switch for the whole process that coders made later obey. An empty name restores the best.
+std::vector<std::string> instruction_sets();
+void use_instruction_set(std::string_view name);
+
+template <typename T>
+T load(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+void store(std::byte* to, const T& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+// Up to 8 bytes, padded with zeros.
+inline uint64_t load_word(const std::byte* from, size_t available) {
+  if (available >= 8) return load<uint64_t>(from);
+  uint64_t word = 0;
+  std::memcpy(&word, from, available);
+  return word;
+}
+
+// Grows on demand and is not cleared, so that a coder that sees only small tiles stays cheap.
+template <typename T>
+class Scratch {
+ public:
+  T* reserve(size_t count) {
+    if (count + kOverrun > capacity_) {
+      items_.reset(new (kAlignment) T[count + kOverrun]);
+      capacity_ = count + kOverrun;
+    }
+    return items_.get();
+  }
+  T* data() const { return items_.get(); }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(T* items) const { operator delete[](items, kAlignment); }
+  };
+  std::unique_ptr<T, Free> items_;
+  size_t capacity_ = 0;
+};
+
+}  // namespace tidemill::codec

@@ -1,0 +1,290 @@
+// Compiled once for each Highway target, and chosen at run time.
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "codec/kernels.h"
+#include "codec/model.h"
+
+// A group of 32 states needs vectors of a size known when compiling; Arm machines use NEON.
+#ifndef HWY_DISABLED_TARGETS
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#endif
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/simd_kernels.cpp"
+#include <hwy/foreach_target.h>
+#include <hwy/highway.h>
+
+#include "codec/simd_rans-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tidemill::codec::HWY_NAMESPACE {
+
+#if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
+
+const Kernels* kernels() {
+  return &scalar_kernels();
+}
+
+#else
+
+using D16 = hn::ScalableTag<uint16_t>;
+using V16 = hn::Vec<D16>;
+using Signed16 = hn::ScalableTag<int16_t>;
+using D64 = hn::ScalableTag<uint64_t>;
+using V64 = hn::Vec<D64>;
+constexpr size_t kStep = hn::MaxLanes(D16());
+
+HWY_INLINE V64 mix_round(V64 x, uint32_t factor) {
+  const hn::ScalableTag<uint32_t> halves;
+  return x ^ hn::MulEven(hn::BitCast(halves, x), hn::Set(halves, factor));
+}
+
+HWY_INLINE V64 swap_halves(V64 x) {
+  return hn::BitCast(D64(), hn::Shuffle2301(hn::BitCast(hn::ScalableTag<uint32_t>(), x)));
+}
+
+Digest digest(Rows rows) {
+  const D64 d;
+  constexpr size_t kWords = hn::MaxLanes(D64());
+  Digest result{mix(rows.row_bytes * rows.count), 0};
+  if (rows.stride == rows.row_bytes && rows.row_bytes % 8 == 0)
+    rows = {rows.data, rows.row_bytes * rows.count};
+
+  std::array<uint64_t, kWords> lanes{};
+  for (size_t i = 0; i < kWords; ++i) lanes[i] = (i + 1) * kChecksumStep;
+  const V64 first_keys = hn::LoadU(d, lanes.data());
+  V64 sums = hn::Zero(d);
+  V64 used = hn::Zero(d);
+  for (size_t row = 0; row < rows.count; ++row) {
+    const std::byte* data = rows.data + row * rows.stride;
+    // The hardware cannot guess where the next row starts.
+    const size_t ahead = row + 1 < rows.count ? rows.stride : 0;
+    const uint64_t first = row * ceil_div(rows.row_bytes, 8);
+    V64 keys = first_keys + hn::Set(d, first * kChecksumStep);
+    size_t at = 0;
+    for (; at + 8 * kWords <= rows.row_bytes; at += 8 * kWords) {
+      __builtin_prefetch(data + at + ahead);
+      const V64 words = load_bytes(d, data + at);
+      used = used | words;
+      const V64 mixed = swap_halves(mix_round(swap_halves(mix_round(words ^ keys, kMixFirst)), kMixSecond));
+      sums = sums + mix_round(mixed, kMixThird);
+      keys = keys + hn::Set(d, kWords * kChecksumStep);
+    }
+    for (; at < rows.row_bytes; at += 8) {
+      const uint64_t word = load_word(data + at, rows.row_bytes - at);
+      result.checksum += checksum_term(word, first + at / 8);
+      result.used |= word;
+    }
+  }
+  result.checksum += hn::GetLane(hn::SumOfLanes(d, sums));
+  hn::StoreU(used, d, lanes.data());
+  for (const uint64_t lane : lanes) result.used |= lane;
+  return result;
+}
+
+// The even or the odd limbs of two vectors.
+HWY_INLINE V16 alternate(V16 low, V16 high, bool odd) {
+  return odd ? hn::ConcatOdd(D16(), high, low) : hn::ConcatEven(D16(), high, low);
+}
+
+void split(const std::byte* values, size_t count, uint32_t width, uint32_t limb, std::byte* limbs) {
+  if (width == 2) {
+    std::memcpy(limbs, values, 2 * count);
+    return;
+  }
+  const size_t whole = count - count % kStep;
+  const auto pair = [&](const std::byte* from) HWY_ATTR {
+    return alternate(load_bytes(D16(), from), load_bytes(D16(), from + 2 * kStep), limb % 2 == 1);
+  };
+  for (size_t i = 0; i < whole; i += kStep) {
+    const std::byte* from = values + i * width;
+    if (width == 4) {
+      store_bytes(pair(from), limbs + 2 * i);
+    } else if (width == 8) {
+      store_bytes(alternate(pair(from), pair(from + 4 * kStep), limb >= 2), limbs + 2 * i);
+    } else {
+      store_bytes(hn::PromoteTo(D16(), load_bytes(hn::Rebind<uint8_t, D16>(), from)), limbs + 2 * i);
+    }
+  }
+  scalar_kernels().split(values + whole * width, count - whole, width, limb, limbs + 2 * whole);
+}
+
+void join(const std::byte* const* limbs, size_t count, uint32_t width, std::byte* values) {
+  if (width == 2) {
+    std::memcpy(values, limbs[0], 2 * count);
+    return;
+  }
+  const hn::Half<D16> half;
+  const hn::ScalableTag<uint32_t> d32;
+  const hn::Rebind<uint16_t, D64> quarter;
+  std::array<const std::byte*, 4> from{};
+  std::copy_n(limbs, (width + 1) / 2, from.begin());
+  size_t i = 0;
+  if (width == 4) {
+    for (; i + kStep / 2 <= count; i += kStep / 2) {
+      const auto low = hn::PromoteTo(d32, load_bytes(half, from[0] + 2 * i));
+      store_bytes(low | hn::ShiftLeft<16>(hn::PromoteTo(d32, load_bytes(half, from[1] + 2 * i))),
+                  values + 4 * i);
+    }
+  } else if (width == 8) {
+    for (; i + kStep / 4 <= count; i += kStep / 4) {
+      V64 value = hn::Zero(D64());
+      for (size_t limb = 4; limb-- > 0;) {
+        const auto part = hn::PromoteTo(hn::Rebind<uint32_t, D64>(), load_bytes(quarter, from[limb] + 2 * i));
+        value = hn::ShiftLeft<16>(value) | hn::PromoteTo(D64(), part);
+      }
+      store_bytes(value, values + 8 * i);
+    }
+  } else {
+    for (; i + kStep <= count; i += kStep) {
+      store_bytes(hn::TruncateTo(hn::Rebind<uint8_t, D16>(), load_bytes(D16(), from[0] + 2 * i)), values + i);
+    }
+  }
+  for (size_t limb = 0; limb < (width + 1) / 2; ++limb) from[limb] += 2 * i;
+  scalar_kernels().join(from.data(), count - i, width, values + i * width);
+}
+
+void pack(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes) {
+  const size_t group_bytes = 4 * count_ones(mask);
+  // A block at a time, so that each plane's short loop finds the limbs in the first-level cache.
+  constexpr size_t kBlock = 64;
+  for (size_t first = 0; first < groups; first += kBlock) {
+    const size_t last = std::min(groups, first + kBlock);
+    std::byte* plane = planes;
+    for (uint32_t rest = mask; rest != 0; rest &= rest - 1, plane += 4) {
+      const V16 bit = hn::Set(D16(), rest & -rest);
+#pragma GCC unroll 4
+      for (size_t group = first; group < last; ++group) {
+        uint32_t word = 0;
+        for (size_t i = 0; i < kLanes; i += kStep) {
+          word |= bits_of(D16(), hn::TestBit(hn::LoadU(D16(), limbs + group * kLanes + i), bit)) << i;
+        }
+        store(plane + group * group_bytes, word);
+      }
+    }
+  }
+}
+
+void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs) {
+  std::array<V16, 16> bits;
+  size_t count = 0;
+  for (uint32_t rest = mask; rest != 0; rest &= rest - 1) bits[count++] = hn::Set(D16(), rest & -rest);
+  for (size_t group = 0; group < groups; ++group, planes += 4 * count, limbs += kLanes) {
+    V16 values[kLanes / kStep];
+    for (size_t i = 0; i < kLanes / kStep; ++i) values[i] = hn::LoadU(D16(), limbs + i * kStep);
+    for (size_t plane = 0; plane < count; ++plane) {
+      for (size_t i = 0; i < kLanes / kStep; ++i) {
+        // Highway may read 8 bytes of a mask's bits.
+        std::array<uint8_t, 8> word{};
+        std::memcpy(word.data(), planes + 4 * plane + i * kStep / 8, kStep / 8);
+        values[i] = values[i] | hn::IfThenElseZero(hn::LoadMaskBits(D16(), word.data()), bits[plane]);
+      }
+    }
+    for (size_t i = 0; i < kLanes / kStep; ++i) hn::StoreU(values[i], D16(), limbs + i * kStep);
+  }
+}
+
+HWY_INLINE V16 load_keys(const uint16_t* heads, AnsHeader header) {
+  return hn::ShiftRightSame(hn::LoadU(D16(), heads), header.shift) & hn::Set(D16(), header.key_mask());
+}
+
+HWY_INLINE V16 predict(uint16_t base, const int16_t* col_terms, size_t i) {
+  return col_terms ? hn::Set(D16(), base) + load_bytes(D16(), col_terms + i) : hn::Set(D16(), base);
+}
+
+KeySum sum_keys(const uint16_t* heads, size_t count, AnsHeader header) {
+  const hn::ScalableTag<uint32_t> d32;
+  const auto widen = [&](V16 v) HWY_ATTR {
+    return (hn::BitCast(d32, v) & hn::Set(d32, 0xFFFF)) + hn::ShiftRight<16>(hn::BitCast(d32, v));
+  };
+  auto sums = hn::Zero(d32);
+  // Only tiles of two rows or more have row terms, so a lane sees at most 2^16 values; one is left to the
+  // tail.
+  V16 nonzero = hn::Zero(D16());
+  const size_t whole = std::min<size_t>(count / kStep, 0xFFFF) * kStep;
+  for (size_t i = 0; i < whole; i += kStep) {
+    const V16 keys = load_keys(heads + i, header);
+    sums = sums + widen(keys);
+    nonzero = nonzero + hn::Min(keys, hn::Set(D16(), 1));
+  }
+  const KeySum tail = scalar_kernels().sum_keys(heads + whole, count - whole, header);
+  return {tail.sum + hn::GetLane(hn::SumOfLanes(d32, sums)),
+          tail.nonzero + hn::GetLane(hn::SumOfLanes(d32, widen(nonzero)))};
+}
+
+void add_deviations(const uint16_t* heads, size_t count, AnsHeader header, uint16_t mean, int16_t* sums) {
+  const Signed16 d;
+  for (size_t i = 0; i < count; i += kStep) {
+    const auto keys = hn::BitCast(d, load_keys(heads + i, header));
+    const auto distance =
+        hn::Clamp(keys - hn::Set(d, mean), hn::Set(d, -kMaxDeviation), hn::Set(d, kMaxDeviation));
+    hn::StoreU(hn::LoadU(d, sums + i) + hn::IfThenZeroElse(keys == hn::Zero(d), distance), d, sums + i);
+  }
+}
+
+void to_symbols(const uint16_t* heads, size_t count, AnsHeader header, uint16_t base,
+                const int16_t* col_terms, uint16_t* symbols) {
+  const D16 d;
+  for (size_t i = 0; i < count; i += kStep) {
+    const V16 keys = load_keys(heads + i, header);
+    const V16 symbol = hn::Min(keys - predict(base, col_terms, i), hn::Set(d, header.window)) + hn::Set(d, 1);
+    hn::StoreU(hn::IfThenZeroElse(keys == hn::Zero(d), symbol), d, symbols + i);
+  }
+}
+
+void to_heads(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t base,
+              const int16_t* col_terms, uint16_t* heads) {
+  const D16 d;
+  for (size_t i = 0; i < count; i += kStep) {
+    const V16 symbol = hn::LoadU(d, symbols + i);
+    const auto predicted = hn::RebindMask(d, hn::BitCast(Signed16(), symbol) > hn::Zero(Signed16()));
+    const V16 keys = symbol + hn::IfThenElseZero(predicted, predict(base - 1, col_terms, i));
+    hn::StoreU(hn::ShiftLeftSame(keys & hn::Set(d, header.key_mask()), header.shift), d, heads + i);
+  }
+}
+
+const Kernels* kernels() {
+  static constexpr Kernels kKernels{digest,         split,      join,     pack,   unpack, sum_keys,
+                                    add_deviations, to_symbols, to_heads, encode, decode};
+  return &kKernels;
+}
+
+#endif
+
+}  // namespace tidemill::codec::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tidemill::codec {
+namespace {
+
+HWY_EXPORT(kernels);
+
+std::string name_of(int64_t target) {
+  return target == HWY_SCALAR || target == HWY_EMU128 ? "scalar" : hwy::TargetName(target);
+}
+
+}  // namespace
+
+const Kernels& best_kernels() {
+  return *HWY_DYNAMIC_DISPATCH(kernels)();
+}
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) names.push_back(name_of(target));
+  return names;
+}
+
+void use_instruction_set(std::string_view name) {
+  hwy::SetSupportedTargetsForTest(0);
+  if (name.empty()) return;
+  for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    if (name_of(target) == name) return hwy::SetSupportedTargetsForTest(target);
+  }
+  fail("this machine or build lacks the instruction set {}", name);
+}
+
+}  // namespace tidemill::codec
+#endif

@@ -1,0 +1,213 @@
+// The rANS loops for one Highway target. A group's 32 states live in a few vectors.
+#if defined(TIDEMILL_CODEC_SIMD_RANS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TIDEMILL_CODEC_SIMD_RANS_INL_H
+#undef TIDEMILL_CODEC_SIMD_RANS_INL_H
+#else
+#define TIDEMILL_CODEC_SIMD_RANS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <array>
+
+#include "codec/kernels.h"
+
+#if HWY_TARGET != HWY_SCALAR
+HWY_BEFORE_NAMESPACE();
+namespace tidemill::codec::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+// States are below 2^31, so signed lanes do, and those compare and convert in one instruction everywhere.
+using D32 = hn::ScalableTag<int32_t>;
+using V32 = hn::Vec<D32>;
+using Words = hn::Rebind<uint16_t, D32>;
+inline constexpr size_t kPerVector = hn::MaxLanes(D32());
+inline constexpr size_t kVectors = kLanes / kPerVector;
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load_bytes(D d, const void* from) {
+  return hn::BitCast(d, hn::LoadU(hn::Repartition<uint8_t, D>(), static_cast<const uint8_t*>(from)));
+}
+
+template <typename V>
+HWY_INLINE void store_bytes(V v, void* to) {
+  const hn::Repartition<uint8_t, hn::DFromV<V>> bytes;
+  hn::StoreU(hn::BitCast(bytes, v), bytes, static_cast<uint8_t*>(to));
+}
+
+template <typename D>
+HWY_INLINE uint32_t bits_of(D d, hn::Mask<D> mask) {
+  std::array<uint8_t, 8> bits{};
+  hn::StoreMaskBits(d, mask, bits.data());
+  return load<uint32_t>(reinterpret_cast<const std::byte*>(bits.data()));
+}
+
+// push moves the low halves of the chosen states to just before `end`; pull shifts words into them.
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+
+// Highway 1.0 has no Expand.
+HWY_INLINE V32 push(V32 states, hn::Mask<D32> chosen, uint16_t*& end) {
+  const auto count = static_cast<uint32_t>(hn::CountTrue(D32(), chosen));
+  const __m256i words = _mm512_cvtepi32_epi16(_mm512_mask_compress_epi32(states.raw, chosen.raw, states.raw));
+  end -= count;
+  _mm256_mask_storeu_epi16(end, static_cast<__mmask16>(_bzhi_u32(0xFFFF, count)), words);
+  return hn::IfThenElse(chosen, hn::ShiftRight<16>(states), states);
+}
+
+HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
+  const V32 words = hn::PromoteTo(D32(), load_bytes(Words(), next));
+  next += 2 * hn::CountTrue(D32(), chosen);
+  const V32 spread{_mm512_mask_expand_epi32(words.raw, chosen.raw, words.raw)};
+  return hn::IfThenElse(chosen, hn::ShiftLeft<16>(states) | spread, states);
+}
+
+#else
+
+// For each set of lanes, the byte shuffles that gather their words at the top and spread them from the
+// bottom.
+struct Shuffles {
+  using Table = std::array<std::array<uint16_t, kPerVector>, 1 << kPerVector>;
+  Table gather{};
+  Table spread{};
+};
+
+alignas(64) inline constexpr Shuffles kShuffles = [] {
+  Shuffles shuffles;
+  for (uint32_t set = 0; set < 1U << kPerVector; ++set) {
+    for (uint32_t lane = 0, rank = 0; lane < kPerVector; ++lane) {
+      if ((set >> lane & 1) == 0) continue;
+      shuffles.gather[set][kPerVector - count_ones(set) + rank] = 0x0100 + 0x0202 * lane;
+      shuffles.spread[set][lane] = 0x0100 + 0x0202 * rank++;
+    }
+  }
+  return shuffles;
+}();
+
+HWY_INLINE V32 push(V32 states, hn::Mask<D32> chosen, uint16_t*& end) {
+  const uint32_t set = bits_of(D32(), chosen);
+  const auto words = hn::TruncateTo(Words(), hn::BitCast(hn::RebindToUnsigned<D32>(), states));
+  hn::StoreU(hn::TableLookupBytes(words, hn::LoadU(Words(), kShuffles.gather[set].data())), Words(),
+             end - kPerVector);
+  end -= hwy::PopCount(set);
+  return hn::IfThenElse(chosen, hn::ShiftRight<16>(states), states);
+}
+
+HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
+  const uint32_t set = bits_of(D32(), chosen);
+  const auto words =
+      hn::TableLookupBytes(load_bytes(Words(), next), hn::LoadU(Words(), kShuffles.spread[set].data()));
+  next += 2 * hwy::PopCount(set);
+  return hn::IfThenElse(chosen, hn::ShiftLeft<16>(states) | hn::PromoteTo(D32(), words), states);
+}
+
+#endif
+
+HWY_INLINE V32 look_up(const uint32_t* table, V32 index) {
+  return hn::GatherIndex(D32(), reinterpret_cast<const int32_t*>(table), index);
+}
+
+HWY_INLINE V32 encode_step(V32 state, V32 entry, uint16_t*& end) {
+  const D32 d;
+  const hn::RebindToFloat<D32> floats;
+  const V32 frequency = entry & hn::Set(d, 0xFFFF);
+  state = push(state, state > hn::ShiftLeft<31 - kSlotBits>(frequency) - hn::Set(d, 1), end);
+  // The quotient is under 2^19 and the reciprocal 2^-21 too small, which outweighs three roundings of any
+  // mode. So the estimate is the quotient or one less, and the remainder tells which.
+  const auto reciprocal = hn::Set(floats, 1.0F - 0x1p-21F) / hn::ConvertTo(floats, frequency);
+  const V32 quotient = hn::ConvertTo(d, hn::ConvertTo(floats, state) * reciprocal);
+  const V32 remainder = state - quotient * frequency;
+  const V32 next = hn::ShiftLeft<kSlotBits>(quotient) + hn::ShiftRight<16>(entry) + remainder;
+  return hn::IfThenElse(frequency > remainder, next, next + (hn::Set(d, kSlots) - frequency));
+}
+
+HWY_INLINE uint32_t lanes_equal(const uint16_t* symbols, uint32_t symbol) {
+  const hn::ScalableTag<uint16_t> d;
+  uint32_t lanes = 0;
+  for (size_t i = 0; i < kLanes; i += hn::MaxLanes(d)) {
+    lanes |= bits_of(d, hn::LoadU(d, symbols + i) == hn::Set(d, symbol)) << i;
+  }
+  return lanes;
+}
+
+inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t groups, AnsHeader header,
+                        const uint32_t* table, uint16_t* end) {
+  const D32 d;
+  V32 states[kVectors];
+  for (V32& state : states) state = hn::Set(d, kLowestState);
+  for (size_t first = groups * kLanes; first > 0;) {
+    first -= kLanes;
+    for (uint32_t escapes = lanes_equal(symbols + first, header.escape()); HWY_UNLIKELY(escapes != 0);) {
+      const int lane = 31 - std::countl_zero(escapes);
+      *--end = heads[first + lane] >> header.shift & header.key_mask();
+      escapes ^= 1U << lane;
+    }
+#pragma GCC unroll 8
+    for (size_t done = 0; done < kVectors; ++done) {
+      const size_t i = kVectors - 1 - done;
+      const V32 symbol = hn::PromoteTo(d, hn::LoadU(Words(), symbols + first + i * kPerVector));
+      states[i] = encode_step(states[i], look_up(table, symbol), end);
+    }
+  }
+  end -= kStateWords;
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kVectors; ++i) store_bytes(states[i], end + 2 * i * kPerVector);
+  return end;
+}
+
+HWY_INLINE V32 decode_step(V32& state, const uint32_t* table, const std::byte*& next) {
+  const D32 d;
+  const hn::RebindToUnsigned<D32> du;
+  const V32 entry = look_up(table, state & hn::Set(d, kSlots - 1));
+  const auto frequency = hn::ShiftRight<20>(hn::BitCast(du, entry));
+  state = hn::BitCast(d, frequency * hn::ShiftRight<kSlotBits>(hn::BitCast(du, state))) +
+          (hn::ShiftRight<8>(entry) & hn::Set(d, 0xFFF));
+  state = pull(state, state < hn::Set(d, kLowestState), next);
+  return entry;
+}
+
+inline bool decode(ConstBytes stream, size_t groups, uint32_t escape, const uint32_t* table,
+                   uint16_t* symbols) {
+  const D32 d;
+  const hn::ScalableTag<uint16_t> d16;
+  V32 states[kVectors];
+#pragma GCC unroll 8
+  for (size_t i = 0; i < kVectors; ++i) states[i] = load_bytes(d, &stream[4 * i * kPerVector]);
+  const std::byte* next = stream.data() + 2 * kStateWords;
+  const std::byte* end = stream.data() + stream.size();
+
+  // A group reads at most this far, so the last words are read from a padded copy.
+  constexpr ptrdiff_t kReach = 4 * kLanes;
+  std::array<std::byte, 2 * kReach> tail{};
+  bool in_tail = false;
+  for (size_t group = 0; group < groups; ++group, symbols += kLanes) {
+    if (HWY_UNLIKELY(end - next < kReach)) {
+      if (next > end) return false;
+      if (!std::exchange(in_tail, true)) {
+        end = std::copy(next, end, tail.data());
+        next = tail.data();
+      }
+    }
+    uint32_t escapes = 0;
+#pragma GCC unroll 4
+    for (size_t i = 0; i < kVectors; i += 2) {
+      const auto low = hn::BitCast(d16, decode_step(states[i], table, next));
+      const auto high = hn::BitCast(d16, decode_step(states[i + 1], table, next));
+      const auto both = hn::ConcatEven(d16, high, low) & hn::Set(d16, 0xFF);
+      hn::StoreU(both, d16, symbols + i * kPerVector);
+      escapes |= bits_of(d16, both == hn::Set(d16, escape)) << (i * kPerVector);
+    }
+    for (; HWY_UNLIKELY(escapes != 0); escapes &= escapes - 1, next += 2) {
+      symbols[std::countr_zero(escapes)] = kEscaped | load<uint16_t>(next);
+    }
+  }
+  bool home = next == end;
+#pragma GCC unroll 8
+  for (const V32 state : states) home &= hn::AllTrue(d, state == hn::Set(d, kLowestState));
+  return home;
+}
+
+}  // namespace tidemill::codec::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+#endif
+#endif
