@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from tidemill._core import CorruptionError, Error
 
 if TYPE_CHECKING:
-    pass
+    from tidemill.engine.engine import Engine
 
 # Imported on first use, because they bring in torch or transformers.
 _HOMES = {

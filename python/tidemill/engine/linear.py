@@ -1,0 +1,105 @@
+"""A forward for `nn.Linear` that saves work when a layer is recomputed and differentiated."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+
+class LastProduct:
+    """Skips a layer's last matrix product when recomputing, if backward has no use for its result.
+
+    In most families that result is only added to the residual stream, and it is a quarter of the forward
+    pass. The first recomputation shows whether anything is saved for backward after it. Later ones put NaNs in
+    its place, so that if it were needed after all, the gradient would be refused as not finite.
+    """
+
+    def __init__(self) -> None:
+        self.skipped: int | None = None
+        self._recomputing = False
+        self._observed = False
+        self._calls: Counter[int] = Counter()
+        self._latest: int | None = None
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        self._recomputing = True
+        try:
+            if self._observed:
+                yield
+                return
+            self._calls.clear()
+            with torch.autograd.graph.saved_tensors_hooks(self._note_save, lambda tensor: tensor):
+                yield
+            if self._latest is not None and self._calls[self._latest] == 1:
+                self.skipped = self._latest
+            self._observed = True
+        finally:
+            self._recomputing = False
+
+    def skips(self, linear: int) -> bool:
+        return self._recomputing and linear == self.skipped
+
+    def note_call(self, linear: int) -> None:
+        if self._recomputing and not self._observed:
+            self._calls[linear] += 1
+            self._latest = linear
+
+    def _note_save(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._latest = None
+        return tensor.detach()
+
+
+class AccumulatingLinear:
+    """Adds the weight's gradient straight into `total`, a float32 sum, with no `.grad` in between."""
+
+    def __init__(self, module: torch.nn.Linear, total: torch.Tensor | None, last: LastProduct) -> None:
+        self.weight = module.weight
+        self.bias = module.bias
+        self.total = total
+        self._last = last
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        rows = input.reshape(-1, input.shape[-1])
+        output: torch.Tensor = _Product.apply(
+            rows, self.weight, self.bias, self.total, self._last.skips(id(self))
+        )
+        self._last.note_call(id(self))
+        return output.view(*input.shape[:-1], output.shape[-1])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any,
+        rows: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        total: torch.Tensor | None,
+        skip: bool,
+    ) -> torch.Tensor:
+        context.save_for_backward(None if total is None else rows, weight)
+        context.total = total
+        if skip:
+            return rows.new_full((len(rows), len(weight)), torch.nan)
+        return functional.linear(rows, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        rows, weight = context.saved_tensors
+        total = context.total
+        if total is not None and total.dtype == rows.dtype:
+            total.addmm_(gradient.T, rows)
+        elif total is not None:
+            total.add_(gradient.T @ rows)
+        wants_rows, _, wants_bias = context.needs_input_grad[:3]
+        return (
+            gradient @ weight if wants_rows else None,
+            None,
+            gradient.sum(0) if wants_bias else None,
+            None,
+            None,
+        )

@@ -1,0 +1,114 @@
+"""The Engine's options, checked before any long work."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any
+
+import torch
+
+from tidemill._core import Error
+
+_DTYPES = {
+    "float32": torch.float32,
+    "fp32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+}
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device)
+    except (RuntimeError, TypeError):
+        resolved = None
+    if resolved is None or resolved.type not in ("cpu", "cuda"):
+        raise Error(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if (resolved.index or 0) >= torch.cuda.device_count():
+        raise Error(f"cannot use {resolved}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
+    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+
+
+def resolve_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
+    if dtype == "auto":
+        fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+        return torch.bfloat16 if fast else torch.float32
+    resolved = _DTYPES.get(str(dtype).removeprefix("torch."))
+    if resolved is None:
+        raise Error(f"dtype must be auto, float32 or bfloat16, not {dtype!r}")
+    return resolved
+
+
+def number(name: str, value: Any, *, least: float = 0, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not least <= float(value) < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise Error(f"{name} must be a finite number of at least {least:g}{limit}, not {value!r}")
+    return float(value)
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """For tests and benchmarks. The link and the delays apply to the CPU device only."""
+
+    link_bytes_per_second: float = 0
+    max_jitter_seconds: float = 0
+    overlap: bool = True
+    poison: bool = False
+
+
+@dataclass(kw_only=True)
+class Options:
+    device: str | torch.device = "auto"
+    dtype: str | torch.dtype = "auto"
+    lr: float = 1e-5
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    max_grad_norm: float | None = 1.0
+    update: str = "deferred"
+    freeze: Sequence[str] = ()
+    router_loss: bool | None = None
+    device_memory: int | None = None
+    compile: bool = False
+    trace: bool = False
+    _simulation: Simulation = field(default_factory=Simulation)
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> "Options":
+        known = [option.name for option in fields(cls)]
+        for name in given:
+            if name not in known:
+                public = ", ".join(option for option in known if not option.startswith("_"))
+                raise Error(f"the Engine has no option {name!r}; it has {public}")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        self.device = resolve_device(self.device)
+        self.dtype = resolve_dtype(self.dtype, self.device)
+        self.lr = number("lr", self.lr)
+        if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
+            raise Error(f"betas must be two numbers, not {self.betas!r}")
+        self.betas = (number("betas[0]", self.betas[0], below=1), number("betas[1]", self.betas[1], below=1))
+        # Smaller is zero in float32, and a parameter without a gradient would become 0 / 0.
+        self.eps = number("eps", self.eps, least=1e-37)
+        self.weight_decay = number("weight_decay", self.weight_decay)
+        if self.max_grad_norm is not None:
+            self.max_grad_norm = number("max_grad_norm", self.max_grad_norm)
+            if self.max_grad_norm == 0:
+                raise Error("max_grad_norm=0 would zero every gradient; pass None to turn clipping off")
+        if self.update not in ("deferred", "streaming"):
+            raise Error(f"update must be deferred or streaming, not {self.update!r}")
+        if self.update == "streaming" and self.max_grad_norm is not None:
+            raise Error(
+                'update="streaming" changes a layer before the global norm is known; pass max_grad_norm=None'
+            )
+        self.freeze = (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ())
+        if not all(isinstance(pattern, str) for pattern in self.freeze):
+            raise Error(f"freeze must be glob patterns as text, not {self.freeze!r}")
+        if self.device_memory is not None:
+            self.device_memory = int(number("device_memory", self.device_memory, least=1, below=2**63))

@@ -1,0 +1,150 @@
+"""Finds a model's config and weight files, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from safetensors import SafetensorError, safe_open
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+
+from tidemill._core import Error
+
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
+GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    config: PreTrainedConfig
+    folder: Path
+    weight_files: tuple[Path, ...] = ()
+    generation_config: str | None = None
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def resolve(name_or_dir: str | os.PathLike[str], *, weights: bool = True) -> Source:
+    """Downloads what is missing, the config first, so that a model that cannot be trained costs nothing."""
+    if not isinstance(name_or_dir, str | os.PathLike):
+        raise Error(f"a model is a Hugging Face name or a folder, not a {type(name_or_dir).__name__}")
+    name = os.path.expanduser(name_or_dir)
+    if os.path.isfile(name):
+        raise Error(f"model {name} is a file; give the folder with its config.json and safetensors weights")
+    config_file = _fetch(name, "config.json")
+    if config_file is None:
+        raise Error(f"model {name} has no config.json (an adapter must be merged into its base model first)")
+    config = _read_config(config_file, f"model {name}")
+    if not weights:
+        return Source(config, config_file.parent)
+    require_trainable(config, f"model {name}")
+    generation = _fetch(name, GENERATION_CONFIG)
+    generation_text = generation and json.dumps(_read_json(generation), indent=2)
+    return Source(config, config_file.parent, _weight_files(name), generation_text)
+
+
+def config_from_text(text: str) -> PreTrainedConfig:
+    """The inverse of `config.to_json_string`."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "config.json")
+        file.write_text(text, encoding="utf-8")
+        return _read_config(file, "the stored model")
+
+
+def require_trainable(config: PreTrainedConfig, subject: str) -> None:
+    if quantization := getattr(config, "quantization_config", None):
+        settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
+        raise Error(
+            f"{subject} is quantised ({settings.get('quant_method', 'unknown method')}), and training needs "
+            "full-precision weights: use the unquantised release, or dequantise it with transformers"
+        )
+
+
+def _fetch(name: str, file: str) -> Path | None:
+    if os.path.isdir(name):
+        return Path(name, file) if os.path.isfile(Path(name, file)) else None
+    if name.startswith(("/", ".")) or (os.path.isdir(os.path.dirname(name)) and name.count("/") > 1):
+        raise Error(f"model folder {name} does not exist")
+    try:
+        return Path(hf_hub_download(name, file))
+    except HFValidationError:
+        raise Error(f"model folder {name} does not exist") from None
+    except Exception as error:  # The Hub's client raises its HTTP library's errors as well as its own.
+        # Offline, a file that is not in the cache looks the same as one that does not exist.
+        if isinstance(error, EntryNotFoundError) and file != "config.json":
+            return None
+        raise Error(
+            f"model {name} is not a folder here, and its {file} could not be fetched from Hugging Face: "
+            + first_line(error)
+        ) from None
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_bytes())  # Given bytes, json handles a BOM and UTF-16.
+    except (OSError, ValueError, RecursionError) as error:
+        raise Error(f"cannot read {file}: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise Error(f"cannot read {file}: expected a JSON object")
+    return value
+
+
+def _read_config(file: Path, subject: str) -> PreTrainedConfig:
+    settings = _read_json(file)
+    family = settings.get("model_type")
+    if not isinstance(family, str) or family not in CONFIG_MAPPING:
+        raise Error(
+            f"{subject} has model_type {family!r}, which this transformers does not know; "
+            "code that comes with a model is never run"
+        )
+    try:
+        with tempfile.TemporaryDirectory() as folder:  # transformers itself reads only plain UTF-8.
+            Path(folder, "config.json").write_text(json.dumps(settings))
+            config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each family validates in its own way.
+        raise Error(f"{subject} has an invalid config: {' '.join(str(error).split())}") from None
+    config.name_or_path = ""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+        raise Error(f"{subject} is a {family}, which is not a decoder-only language model")
+    return config
+
+
+def _weight_files(name: str) -> tuple[Path, ...]:
+    if single := _fetch(name, WEIGHTS):
+        files = [single]
+    elif index := _fetch(name, WEIGHTS_INDEX):
+        files = []
+        for shard in _shard_names(index):
+            if (file := _fetch(name, shard)) is None:
+                raise Error(f"model {name} lacks {shard}, which its {WEIGHTS_INDEX} lists")
+            files.append(file)
+    elif os.path.isdir(name) and not any(Path(name).glob("pytorch_model*.bin")):
+        raise Error(f"model {name} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
+    else:
+        raise Error(
+            f"model {name} has no safetensors weights, and pickled ones (pytorch_model.bin) are never loaded: "
+            "if you trust them, convert with transformers' from_pretrained and save_pretrained"
+        )
+    for file in files:
+        try:
+            with safe_open(file, "pt"):
+                pass
+        except (OSError, SafetensorError) as error:
+            raise Error(f"cannot read {file}: {first_line(error)}; is the download complete?") from None
+    return tuple(files)
+
+
+def _shard_names(index: Path) -> list[str]:
+    shards = _read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(shard, str) and Path(shard).name == shard for shard in shards.values()
+    ):
+        raise Error(f"cannot read {index}: expected a weight_map from tensor names to files beside it")
+    return sorted(set(shards.values()))

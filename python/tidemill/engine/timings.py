@@ -1,0 +1,49 @@
+"""Where a step's time went, and the Chrome trace, from the spans that the core records."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from tidemill._core import Error, Span
+
+_TRACKS = ("compute", "upload", "download", "optimizer", "host")
+_FOREGROUND = ("forward", "loss", "backward", "transfer_wait", "update_wait")
+_BACKGROUND = ("upload", "download", "update", "checkpoint_wait")
+_COUNTED_AS = {"embed": "forward", "norm": "update"}
+
+
+def summarise(spans: Iterable[Span], total: float) -> dict[str, float]:
+    seconds = dict.fromkeys((*_FOREGROUND, *_BACKGROUND), 0.0)
+    for span in spans:
+        key = span.track if span.track in seconds else _COUNTED_AS.get(span.name, span.name)
+        seconds[key] += span.end - span.start
+    # On a GPU the host may wait while the device is still busy, and that costs nothing.
+    left = total
+    for key in _FOREGROUND:
+        seconds[key] = min(seconds[key], left)
+        left -= seconds[key]
+    return {"total": total, **seconds, "other": left}
+
+
+def write_trace(path: str | os.PathLike[str], spans: Iterable[Span]) -> None:
+    events: list[dict[str, object]] = [
+        {"ph": "M", "name": "thread_name", "pid": 0, "tid": index, "args": {"name": track}}
+        for index, track in enumerate(_TRACKS)
+    ]
+    events += (
+        {
+            "ph": "X",
+            "name": span.name,
+            "pid": 0,
+            "tid": _TRACKS.index(span.track),
+            "ts": round(span.start * 1e6, 1),
+            "dur": round((span.end - span.start) * 1e6, 1),
+            "args": {"layer": span.block - 1} if span.block else {},
+        }
+        for span in spans
+    )
+    try:
+        Path(path).write_text(json.dumps({"traceEvents": events}))
+    except OSError as error:
+        raise Error(f"cannot write the trace to {path}: {error.strerror}") from error
