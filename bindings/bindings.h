@@ -19,4 +19,6 @@ void bind_snapshot(nb::module_& module);
 
 void bind_train(nb::module_& module);
 
+void bind_plan(nb::module_& module);
+
 }  // namespace tidemill::bindings

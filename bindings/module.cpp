@@ -9,4 +9,5 @@ NB_MODULE(_core, module) {
   bind_store(module);
   bind_snapshot(module);
   bind_train(module);
+  bind_plan(module);
 }

@@ -1,0 +1,1 @@
+target_sources(tidemill PRIVATE cost.cpp saving.cpp training.cpp)
