@@ -5,61 +5,117 @@
 #include "codec/runs.h"
 
 namespace tidemill::codec {
+namespace {
+
+// Values pass through every stage in blocks that stay in the first-level cache.
+constexpr size_t kBlock = 2048;
+constexpr size_t kBlockReach = kBlock / kLanes * kGroupReach;
+
+}  // namespace
 
 bool AnsDecoder::decode(ConstBytes chunk, Grid grid, std::byte* data, size_t stride) {
   if (chunk.size() < kRowMapOffset) return false;
+  chunk_ = chunk;
+  data_ = data;
+  stride_ = stride;
   grid_ = grid;
   header_ = load<AnsHeader>(&chunk[kChunkHeaderBytes]);
-  if (!header_.suits(grid) || chunk.size() < planes_offset(grid, header_)) return false;
+  if (!header_.suits(grid) || !read_row_map() || !read_side_data()) return false;
 
-  live_.clear();
-  for (uint32_t row = 0; header_.has(kHasRowMap) && row < grid.rows; ++row) {
-    if ((chunk[kRowMapOffset + row / 8] >> row % 8 & std::byte{1}) != std::byte{0}) {
-      live_.push_back(row);
-    } else {
-      std::memset(data + row * stride, 0, grid.row_bytes());
-    }
+  std::array<Stream, kMaxStreams> streams{};
+  size_t next = at_.streams;
+  for (size_t i = 0; i < at_.stream_count; ++i) {
+    const size_t words = load<uint16_t>(&chunk[at_.directory + 2 * i]);
+    if (words < kStateWords) return false;
+    const size_t first = i * at_.stream_values;
+    streams[i] = {next, next + 2 * words, first, std::min<size_t>(at_.stream_values, at_.values - first)};
+    next += 2 * words;
   }
-  at_ = AnsLayout::of(grid, header_, header_.has(kHasRowMap) ? live_.size() : grid.rows);
-  if (chunk.size() < at_.streams || !read_side_data(chunk)) return false;
+  if (next != chunk.size()) return false;
 
-  ConstBytes rest = chunk.subspan(at_.streams);
-  for (size_t stream = 0; stream < at_.stream_count; ++stream) {
-    const size_t words = load<uint16_t>(&chunk[at_.directory + 2 * stream]);
-    if (words < kStateWords || 2 * words > rest.size()) return false;
-    if (!read_stream(chunk, rest.first(2 * words), stream * at_.stream_values, data, stride)) return false;
-    rest = rest.subspan(2 * words);
+  const ConstBytes tail = chunk.last(std::min(chunk.size(), kBlockReach));
+  std::memcpy(tail_.reserve(2 * kBlockReach), tail.data(), tail.size());
+  // Batches of even size, because a stream alone is slow.
+  std::span<Stream> rest(streams.data(), at_.stream_count);
+  while (!rest.empty()) {
+    const size_t batch = ceil_div(rest.size(), ceil_div(rest.size(), kMaxCursors));
+    if (!read_streams(rest.first(batch))) return false;
+    rest = rest.subspan(batch);
   }
-  return rest.empty();
+  return true;
 }
 
-bool AnsDecoder::read_side_data(ConstBytes chunk) {
-  Starts starts;
-  if (!read_table(reinterpret_cast<const uint8_t*>(&chunk[at_.table]), header_.symbols(), starts))
-    return false;
-  uint32_t* table = table_.reserve(kSlots);
-  for (uint32_t symbol = 0; symbol < header_.symbols(); ++symbol) {
-    for (uint32_t slot = starts[symbol]; slot < starts[symbol + 1]; ++slot) {
-      table[slot] = decode_entry(starts, symbol, slot);
+bool AnsDecoder::read_row_map() {
+  if (chunk_.size() < planes_offset(grid_, header_)) return false;
+  live_.clear();
+  for (uint32_t row = 0; header_.has(kHasRowMap) && row < grid_.rows; ++row) {
+    if ((chunk_[kRowMapOffset + row / 8] >> row % 8 & std::byte{1}) != std::byte{0}) {
+      live_.push_back(row);
+    } else {
+      std::memset(data_ + row * stride_, 0, grid_.row_bytes());
     }
   }
-  const auto* terms = reinterpret_cast<const int8_t*>(&chunk[at_.col_terms]);
+  at_ = AnsLayout::of(grid_, header_, header_.has(kHasRowMap) ? live_.size() : grid_.rows);
+  return true;
+}
+
+bool AnsDecoder::read_side_data() {
+  Starts starts;
+  if (chunk_.size() < at_.streams) return false;
+  if (!read_table(reinterpret_cast<const uint8_t*>(&chunk_[at_.table]), header_.symbols(), starts))
+    return false;
+  kernels_.make_decode_table(starts, header_, table_.reserve(kSlots));
+  const auto* terms = reinterpret_cast<const int8_t*>(&chunk_[at_.col_terms]);
   const size_t count = at_.table - at_.col_terms;
   std::copy_n(terms, count, col_terms_.reserve(count));
   return true;
 }
 
-bool AnsDecoder::read_stream(ConstBytes chunk, ConstBytes stream, size_t first, std::byte* data,
-                             size_t stride) {
-  const size_t count = std::min<size_t>(at_.stream_values, at_.values - first);
-  const size_t groups = ceil_div(count, kLanes);
-  uint16_t* symbols = symbols_.reserve(groups * kLanes);
-  if (!kernels_.decode(stream, groups, header_.escape(), table_.data(), symbols)) return false;
+bool AnsDecoder::read_streams(std::span<Stream> streams) {
+  std::array<Cursor, kMaxCursors> cursors;
+  uint16_t* symbols = symbols_.reserve(streams.size() * kBlock);
+  for (size_t i = 0; i < streams.size(); ++i) {
+    cursors[i] = {load<decltype(Cursor::states)>(&chunk_[streams[i].next]), nullptr, symbols + i * kBlock, 0,
+                  kLanes * grid_.width};
+    streams[i].next += 2 * kStateWords;
+  }
+  const size_t tail_start = chunk_.size() - std::min(chunk_.size(), kBlockReach);
 
-  uint16_t* heads = limbs_[header_.limb].reserve(groups * kLanes);
+  // Only the last stream can be shorter than the others.
+  for (size_t active = streams.size(); active > 0;) {
+    const size_t groups = ceil_div(std::min(kBlock, streams[active - 1].count), kLanes);
+    std::array<const std::byte*, kMaxCursors> starts{};
+    for (size_t i = 0; i < active; ++i) {
+      cursors[i].destination =
+          reinterpret_cast<uintptr_t>(address(streams[i].first / grid_.cols, streams[i].first % grid_.cols));
+      const size_t next = streams[i].next;
+      cursors[i].next = starts[i] = next < tail_start ? &chunk_[next] : tail_.data() + (next - tail_start);
+    }
+    kernels_.decode({cursors.data(), active}, groups, header_, table_.data());
+    for (size_t i = 0; i < active; ++i) {
+      Stream& stream = streams[i];
+      stream.next += cursors[i].next - starts[i];
+      if (stream.next > stream.end) return false;
+      const size_t count = std::min(groups * kLanes, stream.count);
+      write_values(cursors[i].symbols, stream.first, count);
+      stream.first += count;
+      stream.count -= count;
+    }
+    for (; active > 0 && streams[active - 1].count == 0; --active) {
+      const auto& states = cursors[active - 1].states;
+      if (std::count(states.begin(), states.end(), kLowestState) != kLanes) return false;
+      if (streams[active - 1].next != streams[active - 1].end) return false;
+    }
+  }
+  return true;
+}
+
+void AnsDecoder::write_values(const uint16_t* symbols, size_t first, size_t count) {
+  const size_t groups = ceil_div(count, kLanes);
+  uint16_t* heads = limbs_[header_.limb].reserve(kBlock);
   for_each_run(first, count, grid_.cols, [&](size_t row, size_t col, size_t offset, size_t length) {
     uint16_t base = header_.base;
-    if (header_.has(kHasRowTerms)) base += load<uint16_t>(&chunk[at_.row_terms + 2 * row]);
+    if (header_.has(kHasRowTerms)) base += load<uint16_t>(&chunk_[at_.row_terms + 2 * row]);
     const int16_t* col_terms = header_.has(kHasColTerms) ? col_terms_.data() + col : nullptr;
     kernels_.to_heads(symbols + offset, length, header_, base, col_terms, heads + offset);
   });
@@ -67,19 +123,17 @@ bool AnsDecoder::read_stream(ConstBytes chunk, ConstBytes stream, size_t first, 
   std::array<const std::byte*, 4> limbs{};
   for (uint32_t limb = 0; limb < grid_.limbs(); ++limb) {
     const uint32_t plain = header_.plain_in(limb);
-    limbs[limb] = &chunk[at_.plane(header_, limb) + first / kLanes * 4 * count_ones(plain)];
+    limbs[limb] = &chunk_[at_.plane(header_, limb) + first / kLanes * 4 * count_ones(plain)];
     if (plain == 0xFFFF) continue;
-    uint16_t* unpacked = limbs_[limb].reserve(groups * kLanes);
+    uint16_t* unpacked = limbs_[limb].reserve(kBlock);
     if (limb != header_.limb) std::fill_n(unpacked, groups * kLanes, 0);
     if (plain != 0) kernels_.unpack(limbs[limb], groups, plain, unpacked);
     limbs[limb] = reinterpret_cast<const std::byte*>(unpacked);
   }
   for_each_run(first, count, grid_.cols, [&](size_t row, size_t col, size_t /*offset*/, size_t length) {
-    std::byte* to = data + (header_.has(kHasRowMap) ? live_[row] : row) * stride + col * grid_.width;
-    kernels_.join(limbs.data(), length, grid_.width, to);
+    kernels_.join(limbs.data(), length, grid_.width, address(row, col));
     for (uint32_t limb = 0; limb < grid_.limbs(); ++limb) limbs[limb] += 2 * length;
   });
-  return true;
 }
 
 }  // namespace tidemill::codec

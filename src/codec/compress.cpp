@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <condition_variable>
-#include <map>
 #include <mutex>
 #include <optional>
 
@@ -19,8 +18,12 @@ namespace {
 
 using namespace codec;
 
+size_t page_size() {
+  return static_cast<size_t>(sysconf(_SC_PAGESIZE));
+}
+
 void advise(Bytes memory, int advice) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t page = page_size();
   const auto address = reinterpret_cast<uintptr_t>(memory.data());
   const uintptr_t first = round_up(address, page);
   const uintptr_t last = (address + memory.size()) / page * page;
@@ -35,7 +38,13 @@ void prefer_huge_pages(Bytes memory) {
 
 void map_pages(Bytes memory) {
   constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries do not name.
-  if (memory.size() >= size_t{32} << 10) advise(memory, kPopulateWrite);
+  if (memory.size() < size_t{32} << 10) return;
+  // Recycled memory is mapped already, and walking its pages again would waste a fifth of the time.
+  unsigned char mapped = 0;
+  const uintptr_t last_page =
+      reinterpret_cast<uintptr_t>(&memory.back()) / page_size() * page_size() - page_size();
+  if (mincore(reinterpret_cast<void*>(last_page), 1, &mapped) == 0 && mapped % 2 == 0)
+    advise(memory, kPopulateWrite);
 }
 
 size_t count_workers(size_t threads, uint64_t chunks) {
@@ -70,22 +79,30 @@ class Placer {
   size_t offset_;
 };
 
-}  // namespace
+size_t encode_in_place(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options) {
+  Encoder encoder(options);
+  size_t end = blob.header_bytes();
+  size_t last_size = kMaxTileBytes;
+  for (uint64_t index = 0; index < blob.tiling().count(); ++index) {
+    const TileView tile = view_tile(tensor, blob.tiling(), index);
+    const Bytes room = out.subspan(end);
+    map_pages(room.first(std::min(last_size, tile.shape.bytes())));
+    last_size = encoder.encode(tile.shape, tile.data, tile.stride, room);
+    blob.add(index, room.first(last_size));
+    end += last_size;
+  }
+  return end;
+}
 
-size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions options, size_t threads) {
-  require_host(tensor);
-  check_options(options);
-  const BlobWriter blob(tensor, out);
-  const uint64_t chunks = blob.tiling().count();
-  prefer_huge_pages(out);
-
+size_t encode_in_parallel(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options,
+                          size_t threads) {
   struct Worker {
     std::optional<Encoder> encoder;
     Scratch<std::byte> chunk;
   };
-  std::vector<Worker> workers(count_workers(threads, chunks));
+  std::vector<Worker> workers(threads);
   Placer placer(blob.header_bytes());
-  parallel_for(chunks, workers.size(), [&](size_t index, size_t id) {
+  parallel_for(blob.tiling().count(), threads, [&](size_t index, size_t id) {
     Worker& worker = workers[id];
     const TileView tile = view_tile(tensor, blob.tiling(), index);
     Bytes chunk;
@@ -103,8 +120,23 @@ size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions
     std::memcpy(home.data(), chunk.data(), chunk.size());
     blob.add(index, chunk);
   });
-  blob.finish();
   return placer.end();
+}
+
+}  // namespace
+
+size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions options, size_t threads) {
+  require_host(tensor);
+  check_options(options);
+  const BlobWriter blob(tensor, out);
+  const uint64_t chunks = blob.tiling().count();
+  prefer_huge_pages(out);
+
+  const size_t workers = count_workers(threads, chunks);
+  const size_t size = workers == 1 ? encode_in_place(tensor, blob, out, options)
+                                   : encode_in_parallel(tensor, blob, out, options, workers);
+  blob.finish();
+  return size;
 }
 
 void decompress(std::span<const std::byte> blob, const TensorView& tensor, size_t threads) {

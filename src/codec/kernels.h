@@ -5,6 +5,7 @@
 // uint16_t and int16_t pointers are scratch, which may be read and written up to kOverrun items further.
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <memory>
 #include <string>
@@ -38,6 +39,27 @@ struct KeySum {
   uint32_t nonzero;
 };
 
+// A stream that is being decoded.
+struct Cursor {
+  std::array<uint32_t, kLanes> states;
+  const std::byte* next;
+  uint16_t* symbols;
+  // Where these values will be stored, and how far that moves a group. Only a hint, for prefetching.
+  uintptr_t destination;
+  size_t group_bytes;
+};
+
+inline void prefetch_destination(Cursor& cursor) {
+  cursor.destination += cursor.group_bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(cursor.destination - cursor.group_bytes), 1, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(cursor.destination - 1), 1, 2);
+}
+
+// The most streams that are decoded side by side, to hide each one's latency.
+inline constexpr size_t kMaxCursors = 4;
+// No group reads further than this from where it starts.
+inline constexpr size_t kGroupReach = 4 * kLanes;
+
 // A head is the limb of a value that holds its key. A group is kLanes values.
 struct Kernels {
   Digest (*digest)(Rows rows);
@@ -64,8 +86,11 @@ struct Kernels {
   // words a value, the states and kOverrun. `table` has kMaxSymbols entries.
   uint16_t* (*encode)(const uint16_t* symbols, const uint16_t* heads, size_t groups, AnsHeader header,
                       const uint32_t* table, uint16_t* end);
-  // `stream` holds at least the states. Whether it ended exactly where, and in the states that, it should.
-  bool (*decode)(ConstBytes stream, size_t groups, uint32_t escape, const uint32_t* table, uint16_t* symbols);
+
+  // Fills a table of kSlots entries, in whatever form this set's `decode` reads.
+  void (*make_decode_table)(const Starts& starts, AnsHeader header, uint32_t* table);
+  // Advances each cursor by `groups`. It checks no bounds: kGroupReach bytes a group must be readable.
+  void (*decode)(std::span<Cursor> cursors, size_t groups, AnsHeader header, const uint32_t* table);
 };
 
 const Kernels& scalar_kernels();
@@ -95,6 +120,14 @@ inline uint64_t load_word(const std::byte* from, size_t available) {
   uint64_t word = 0;
   std::memcpy(&word, from, available);
   return word;
+}
+
+// Gives each of the lanes in `escapes` its word, and returns where the stream goes on.
+inline const std::byte* read_escapes(uint32_t escapes, const std::byte* next, uint16_t* symbols) {
+  for (; escapes != 0; escapes &= escapes - 1, next += 2) [[unlikely]] {
+      symbols[std::countr_zero(escapes)] = kEscaped | load<uint16_t>(next);
+    }
+  return next;
 }
 
 // Grows on demand and is not cleared, so that a coder that sees only small tiles stays cheap.

@@ -23,6 +23,9 @@ inline constexpr uint32_t kMaxStreamWords = kStreamBytes / 2;
 inline constexpr uint32_t kMaxColumnSample = 256;
 inline constexpr int kMaxDeviation = 127;
 
+// With no more symbols than this, AVX-512 keeps the tables in registers and decodes three times as fast.
+inline constexpr uint32_t kFewSymbols = 64;
+
 // The models that compete, each the one before with something added.
 enum Candidate : uint8_t { kCoarseKey, kFineKey, kByRow, kByRowAndColumn, kCandidates };
 
@@ -86,7 +89,7 @@ struct Survey {
   constexpr uint32_t column_sample() const { return lesser(live_rows, kMaxColumnSample); }
   constexpr uint32_t column_sample_row(uint32_t i) const { return i * live_rows / column_sample(); }
 
-  constexpr uint32_t sample_bits() const { return values() >= 1 << 17 ? 13 : values() >= 1 << 15 ? 12 : 11; }
+  constexpr uint32_t sample_bits() const { return values() >= 1 << 17 ? 12 : 11; }
   constexpr uint32_t samples() const { return lesser(values(), 1 << sample_bits()); }
 
   // Rows in even steps and columns by the golden ratio, which covers both evenly.
@@ -100,7 +103,7 @@ struct Survey {
     AnsHeader header{};
     header.window = 255;
     header.limb = grid.limbs() - 1;
-    const uint32_t fine_bits = lesser(layout.exponent_shift, 3);
+    const uint32_t fine_bits = lesser(layout.exponent_shift, 2);
     if (!layout.is_float()) {
       while (used >> 16 * header.limb == 0) --header.limb;
       while (used >> (16 * header.limb + header.shift) > 0xFF) ++header.shift;
@@ -143,6 +146,16 @@ constexpr Fit fit(const Survey& survey, AnsHeader header, Histogram& counts) {
   while (last > first && counts[last] == 0) --last;
   const bool covers_every_key = header.bits <= 8 && !header.has(kHasRowTerms);
   if (last - first == 254 && !covers_every_key) escapes += counts[last--];
+
+  uint32_t low = first;
+  uint32_t high = last;
+  uint32_t cut = 0;
+  while (high - low + 3 > kFewSymbols) cut += counts[high] < counts[low] ? counts[high--] : counts[low++];
+  if (cut <= samples / 256) {
+    first = low;
+    last = high;
+    escapes += cut;
+  }
 
   header.base += first - 1;
   header.window = last - first + 1;
@@ -194,7 +207,9 @@ struct RepeatProbe {
   uint32_t live_rows;
   uint32_t row_words;
 
-  constexpr uint32_t count() const { return lesser(live_rows * row_words / 16, 1024); }
+  constexpr uint32_t count() const {
+    return lesser(live_rows * row_words / 16, 128 + live_rows * row_words / 128);
+  }
   constexpr Position word(uint32_t i) const {
     const uint64_t random = checksum_term(0, i);
     return {scale(static_cast<uint32_t>(random >> 32), live_rows),

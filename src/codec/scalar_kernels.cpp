@@ -113,33 +113,47 @@ uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t groups, 
   return end - kStateWords;
 }
 
-bool decode(ConstBytes stream, size_t groups, uint32_t escape, const uint32_t* table, uint16_t* symbols) {
-  auto states = load<std::array<uint32_t, kLanes>>(stream.data());
-  size_t at = sizeof states;
-  const auto next_word = [&]() -> uint16_t {
-    at += 2;
-    return at <= stream.size() ? load<uint16_t>(&stream[at - 2]) : 0;
-  };
-  for (size_t group = 0; group < groups; ++group, symbols += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      uint32_t& state = states[lane];
-      const uint32_t entry = table[state % kSlots];
-      symbols[lane] = entry & 0xFF;
-      state = (entry >> 20) * (state / kSlots) + (entry >> 8 & 0xFFF);
-      if (state < kLowestState) state = state << 16 | next_word();
-    }
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      if (symbols[lane] == escape) symbols[lane] = kEscaped | next_word();
+void make_decode_table(const Starts& starts, AnsHeader header, uint32_t* table) {
+  for (uint32_t symbol = 0; symbol < header.symbols(); ++symbol) {
+    for (uint32_t slot = starts[symbol]; slot < starts[symbol + 1]; ++slot) {
+      table[slot] = decode_entry(starts, symbol, slot);
     }
   }
-  return at == stream.size() && std::count(states.begin(), states.end(), kLowestState) == kLanes;
+}
+
+void decode(std::span<Cursor> cursors, size_t groups, AnsHeader header, const uint32_t* table) {
+  for (Cursor& cursor : cursors) {
+    const auto next_word = [&] { return load<uint16_t>(std::exchange(cursor.next, cursor.next + 2)); };
+    for (uint16_t* symbols = cursor.symbols; symbols != cursor.symbols + groups * kLanes; symbols += kLanes) {
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        uint32_t& state = cursor.states[lane];
+        const uint32_t entry = table[state % kSlots];
+        symbols[lane] = entry & 0xFF;
+        state = (entry >> 20) * (state / kSlots) + (entry >> 8 & 0xFFF);
+        if (state < kLowestState) state = state << 16 | next_word();
+      }
+      for (size_t lane = 0; lane < kLanes; ++lane) {
+        if (symbols[lane] == header.escape()) symbols[lane] = kEscaped | next_word();
+      }
+    }
+  }
 }
 
 }  // namespace
 
 const Kernels& scalar_kernels() {
-  static constexpr Kernels kKernels{digest,         split,      join,     pack,   unpack, sum_keys,
-                                    add_deviations, to_symbols, to_heads, encode, decode};
+  static constexpr Kernels kKernels{digest,
+                                    split,
+                                    join,
+                                    pack,
+                                    unpack,
+                                    sum_keys,
+                                    add_deviations,
+                                    to_symbols,
+                                    to_heads,
+                                    encode,
+                                    make_decode_table,
+                                    decode};
   return kKernels;
 }
 

@@ -10,6 +10,7 @@
 #ifndef HWY_DISABLED_TARGETS
 #define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #endif
+#define HWY_WANT_AVX3_DL
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/simd_kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -58,13 +59,13 @@ Digest digest(Rows rows) {
   V64 used = hn::Zero(d);
   for (size_t row = 0; row < rows.count; ++row) {
     const std::byte* data = rows.data + row * rows.stride;
-    // The hardware cannot guess where the next row starts.
-    const size_t ahead = row + 1 < rows.count ? rows.stride : 0;
+    // The hardware's own prefetch stops at each page, and cannot guess where the next row starts.
+    const size_t ahead = rows.count > 1 ? rows.stride : 4096;
     const uint64_t first = row * ceil_div(rows.row_bytes, 8);
     V64 keys = first_keys + hn::Set(d, first * kChecksumStep);
     size_t at = 0;
     for (; at + 8 * kWords <= rows.row_bytes; at += 8 * kWords) {
-      __builtin_prefetch(data + at + ahead);
+      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + at + ahead));
       const V64 words = load_bytes(d, data + at);
       used = used | words;
       const V64 mixed = swap_halves(mix_round(swap_halves(mix_round(words ^ keys, kMixFirst)), kMixSecond));
@@ -145,44 +146,60 @@ void join(const std::byte* const* limbs, size_t count, uint32_t width, std::byte
   scalar_kernels().join(from.data(), count - i, width, values + i * width);
 }
 
+// Calls body(count, bits) with a vector for each bit of `mask`. The usual counts, five low bits with or
+// without a sign, are passed as constants so that their loops unroll.
+template <typename Body>
+HWY_INLINE void with_planes(uint32_t mask, const Body& body) {
+  V16 bits[16];
+  size_t count = 0;
+  for (uint32_t rest = mask; rest != 0; rest &= rest - 1) bits[count++] = hn::Set(D16(), rest & -rest);
+  if (count == 5) return body(std::integral_constant<size_t, 5>(), bits);
+  if (count == 6) return body(std::integral_constant<size_t, 6>(), bits);
+  body(count, bits);
+}
+
 void pack(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes) {
-  const size_t group_bytes = 4 * count_ones(mask);
-  // A block at a time, so that each plane's short loop finds the limbs in the first-level cache.
-  constexpr size_t kBlock = 64;
-  for (size_t first = 0; first < groups; first += kBlock) {
-    const size_t last = std::min(groups, first + kBlock);
-    std::byte* plane = planes;
-    for (uint32_t rest = mask; rest != 0; rest &= rest - 1, plane += 4) {
-      const V16 bit = hn::Set(D16(), rest & -rest);
-#pragma GCC unroll 4
-      for (size_t group = first; group < last; ++group) {
-        uint32_t word = 0;
-        for (size_t i = 0; i < kLanes; i += kStep) {
-          word |= bits_of(D16(), hn::TestBit(hn::LoadU(D16(), limbs + group * kLanes + i), bit)) << i;
+  with_planes(mask, [=](auto count, const V16* bits) HWY_ATTR {
+    for (size_t group = 0; group < groups; ++group) {
+      for (size_t i = 0; i < kLanes; i += kStep) {
+        const V16 values = hn::LoadU(D16(), limbs + group * kLanes + i);
+        for (size_t plane = 0; plane < count; ++plane) {
+          const uint32_t set = bits_of(D16(), hn::TestBit(values, bits[plane]));
+          std::memcpy(planes + 4 * (group * count + plane) + i / 8, &set, kStep / 8);
         }
-        store(plane + group * group_bytes, word);
       }
     }
+  });
+}
+
+// `bit` in the lanes from `first` whose bit in the plane is set.
+HWY_INLINE V16 spread_plane(const std::byte* plane, size_t first, V16 bit) {
+  const D16 d;
+  if constexpr (kStep == kLanes) {
+    // Highway may read 8 bytes of a mask's bits.
+    std::array<uint8_t, 8> set{};
+    std::memcpy(set.data(), plane, 4);
+    return hn::IfThenElseZero(hn::LoadMaskBits(d, set.data()), bit);
+  } else {
+    static constexpr std::array<uint16_t, 32> kLaneBits{1,   2,   4,    8,    16,   32,   64,    128,
+                                                        256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
+    const V16 set = hn::Set(d, load<uint16_t>(plane + first / 16 * 2));
+    return hn::IfThenElseZero(hn::TestBit(set, hn::LoadU(d, &kLaneBits[first % 16])), bit);
   }
 }
 
 void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs) {
-  std::array<V16, 16> bits;
-  size_t count = 0;
-  for (uint32_t rest = mask; rest != 0; rest &= rest - 1) bits[count++] = hn::Set(D16(), rest & -rest);
-  for (size_t group = 0; group < groups; ++group, planes += 4 * count, limbs += kLanes) {
-    V16 values[kLanes / kStep];
-    for (size_t i = 0; i < kLanes / kStep; ++i) values[i] = hn::LoadU(D16(), limbs + i * kStep);
-    for (size_t plane = 0; plane < count; ++plane) {
-      for (size_t i = 0; i < kLanes / kStep; ++i) {
-        // Highway may read 8 bytes of a mask's bits.
-        std::array<uint8_t, 8> word{};
-        std::memcpy(word.data(), planes + 4 * plane + i * kStep / 8, kStep / 8);
-        values[i] = values[i] | hn::IfThenElseZero(hn::LoadMaskBits(D16(), word.data()), bits[plane]);
+  with_planes(mask, [=](auto count, const V16* bits) HWY_ATTR {
+    for (size_t group = 0; group < groups; ++group) {
+      for (size_t i = 0; i < kLanes; i += kStep) {
+        V16 values = hn::LoadU(D16(), limbs + group * kLanes + i);
+        for (size_t plane = 0; plane < count; ++plane) {
+          values = values | spread_plane(planes + 4 * (group * count + plane), i, bits[plane]);
+        }
+        hn::StoreU(values, D16(), limbs + group * kLanes + i);
       }
     }
-    for (size_t i = 0; i < kLanes / kStep; ++i) hn::StoreU(values[i], D16(), limbs + i * kStep);
-  }
+  });
 }
 
 HWY_INLINE V16 load_keys(const uint16_t* heads, AnsHeader header) {
@@ -245,8 +262,18 @@ void to_heads(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t 
 }
 
 const Kernels* kernels() {
-  static constexpr Kernels kKernels{digest,         split,      join,     pack,   unpack, sum_keys,
-                                    add_deviations, to_symbols, to_heads, encode, decode};
+  static constexpr Kernels kKernels{digest,
+                                    split,
+                                    join,
+                                    pack,
+                                    unpack,
+                                    sum_keys,
+                                    add_deviations,
+                                    to_symbols,
+                                    to_heads,
+                                    encode,
+                                    make_decode_table,
+                                    decode};
   return &kKernels;
 }
 

@@ -11,6 +11,11 @@
 #include <array>
 
 #include "codec/kernels.h"
+#include "codec/model.h"
+
+#if HWY_TARGET == HWY_AVX3_DL
+#include "codec/simd_search.h"
+#endif
 
 #if HWY_TARGET != HWY_SCALAR
 HWY_BEFORE_NAMESPACE();
@@ -40,7 +45,10 @@ template <typename D>
 HWY_INLINE uint32_t bits_of(D d, hn::Mask<D> mask) {
   std::array<uint8_t, 8> bits{};
   hn::StoreMaskBits(d, mask, bits.data());
-  return load<uint32_t>(reinterpret_cast<const std::byte*>(bits.data()));
+  // A load wider than the store before it would stall.
+  uint32_t set = 0;
+  std::memcpy(&set, bits.data(), ceil_div(hn::MaxLanes(d), 8));
+  return set;
 }
 
 // push moves the low halves of the chosen states to just before `end`; pull shifts words into them.
@@ -60,6 +68,23 @@ HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
   next += 2 * hn::CountTrue(D32(), chosen);
   const V32 spread{_mm512_mask_expand_epi32(words.raw, chosen.raw, words.raw)};
   return hn::IfThenElse(chosen, hn::ShiftLeft<16>(states) | spread, states);
+}
+
+HWY_INLINE V32 gather(const uint32_t* table, V32 index) {
+  return hn::GatherIndex(D32(), reinterpret_cast<const int32_t*>(table), index);
+}
+
+HWY_INLINE V32 look_up(const uint32_t* table, const uint32_t* index) {
+  return gather(table, load_bytes(D32(), index));
+}
+
+HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, bool few) {
+  const V32 index = hn::PromoteTo(D32(), hn::LoadU(Words(), symbols));
+  if (!few) return gather(table, index);
+  const auto among_32 = [&](const uint32_t* from) HWY_ATTR {
+    return V32{_mm512_permutex2var_epi32(_mm512_loadu_si512(from), index.raw, _mm512_loadu_si512(from + 16))};
+  };
+  return hn::IfThenElse(index > hn::Set(D32(), 31), among_32(table + 32), among_32(table));
 }
 
 #else
@@ -101,11 +126,23 @@ HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
   return hn::IfThenElse(chosen, hn::ShiftLeft<16>(states) | hn::PromoteTo(D32(), words), states);
 }
 
-#endif
-
-HWY_INLINE V32 look_up(const uint32_t* table, V32 index) {
-  return hn::GatherIndex(D32(), reinterpret_cast<const int32_t*>(table), index);
+// Broadcast loads and blends: twice as fast as the gather instruction on AMD's cores, and NEON has none.
+template <typename Index>
+HWY_INLINE V32 look_up(const uint32_t* table, const Index* index) {
+  const auto pair = [&](size_t i) HWY_ATTR {
+    const auto both = hn::OddEven(hn::Set(D32(), table[index[i + 1]]), hn::Set(D32(), table[index[i]]));
+    return hn::BitCast(hn::ScalableTag<uint64_t>(), both);
+  };
+  const V32 low = hn::BitCast(D32(), hn::OddEven(pair(2), pair(0)));
+  if constexpr (kPerVector == 4) return low;
+  return hn::ConcatUpperLower(D32(), hn::BitCast(D32(), hn::OddEven(pair(6), pair(4))), low);
 }
+
+HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, bool /*few*/) {
+  return look_up(table, symbols);
+}
+
+#endif
 
 HWY_INLINE V32 encode_step(V32 state, V32 entry, uint16_t*& end) {
   const D32 d;
@@ -133,6 +170,7 @@ HWY_INLINE uint32_t lanes_equal(const uint16_t* symbols, uint32_t symbol) {
 inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t groups, AnsHeader header,
                         const uint32_t* table, uint16_t* end) {
   const D32 d;
+  const bool few = header.symbols() <= kFewSymbols;
   V32 states[kVectors];
   for (V32& state : states) state = hn::Set(d, kLowestState);
   for (size_t first = groups * kLanes; first > 0;) {
@@ -142,11 +180,13 @@ inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t g
       *--end = heads[first + lane] >> header.shift & header.key_mask();
       escapes ^= 1U << lane;
     }
+    V32 entries[kVectors];
 #pragma GCC unroll 8
-    for (size_t done = 0; done < kVectors; ++done) {
-      const size_t i = kVectors - 1 - done;
-      const V32 symbol = hn::PromoteTo(d, hn::LoadU(Words(), symbols + first + i * kPerVector));
-      states[i] = encode_step(states[i], look_up(table, symbol), end);
+    for (size_t i = 0; i < kVectors; ++i)
+      entries[i] = look_up_symbols(table, symbols + first + i * kPerVector, few);
+#pragma GCC unroll 8
+    for (size_t i = 1; i <= kVectors; ++i) {
+      states[kVectors - i] = encode_step(states[kVectors - i], entries[kVectors - i], end);
     }
   }
   end -= kStateWords;
@@ -155,56 +195,73 @@ inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t g
   return end;
 }
 
-HWY_INLINE V32 decode_step(V32& state, const uint32_t* table, const std::byte*& next) {
+// Advances the states, and leaves in `slots` what the next step looks up.
+HWY_INLINE void decode_step(V32 entry, uint32_t* states, uint32_t* slots, const std::byte*& next) {
   const D32 d;
   const hn::RebindToUnsigned<D32> du;
-  const V32 entry = look_up(table, state & hn::Set(d, kSlots - 1));
   const auto frequency = hn::ShiftRight<20>(hn::BitCast(du, entry));
-  state = hn::BitCast(d, frequency * hn::ShiftRight<kSlotBits>(hn::BitCast(du, state))) +
-          (hn::ShiftRight<8>(entry) & hn::Set(d, 0xFFF));
+  const auto scaled = frequency * hn::ShiftRight<kSlotBits>(load_bytes(du, states));
+  V32 state = hn::BitCast(d, scaled) + (hn::ShiftRight<8>(entry) & hn::Set(d, 0xFFF));
   state = pull(state, state < hn::Set(d, kLowestState), next);
-  return entry;
+  store_bytes(state, states);
+  store_bytes(state & hn::Set(d, kSlots - 1), slots);
 }
 
-inline bool decode(ConstBytes stream, size_t groups, uint32_t escape, const uint32_t* table,
-                   uint16_t* symbols) {
-  const D32 d;
+// The streams take turns, so that one's look-ups overlap another's arithmetic.
+inline void decode_by_look_up(std::span<Cursor> cursors, size_t groups, uint32_t escape,
+                              const uint32_t* table) {
   const hn::ScalableTag<uint16_t> d16;
-  V32 states[kVectors];
+  HWY_ALIGN uint32_t slots[kMaxCursors][kLanes];
+  for (size_t stream = 0; stream < cursors.size(); ++stream) {
+    for (size_t lane = 0; lane < kLanes; ++lane) slots[stream][lane] = cursors[stream].states[lane] % kSlots;
+  }
+  for (size_t at = 0; at < groups * kLanes; at += kLanes) {
+    for (size_t stream = 0; stream < cursors.size(); ++stream) {
+      Cursor& cursor = cursors[stream];
+      const std::byte* next = cursor.next;
+      uint16_t* symbols = cursor.symbols + at;
+      prefetch_destination(cursor);
+      V32 entries[kVectors];
 #pragma GCC unroll 8
-  for (size_t i = 0; i < kVectors; ++i) states[i] = load_bytes(d, &stream[4 * i * kPerVector]);
-  const std::byte* next = stream.data() + 2 * kStateWords;
-  const std::byte* end = stream.data() + stream.size();
-
-  // A group reads at most this far, so the last words are read from a padded copy.
-  constexpr ptrdiff_t kReach = 4 * kLanes;
-  std::array<std::byte, 2 * kReach> tail{};
-  bool in_tail = false;
-  for (size_t group = 0; group < groups; ++group, symbols += kLanes) {
-    if (HWY_UNLIKELY(end - next < kReach)) {
-      if (next > end) return false;
-      if (!std::exchange(in_tail, true)) {
-        end = std::copy(next, end, tail.data());
-        next = tail.data();
-      }
-    }
-    uint32_t escapes = 0;
+      for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, &slots[stream][i * kPerVector]);
+      auto escapes = hn::FirstN(d16, 0);
 #pragma GCC unroll 4
-    for (size_t i = 0; i < kVectors; i += 2) {
-      const auto low = hn::BitCast(d16, decode_step(states[i], table, next));
-      const auto high = hn::BitCast(d16, decode_step(states[i + 1], table, next));
-      const auto both = hn::ConcatEven(d16, high, low) & hn::Set(d16, 0xFF);
-      hn::StoreU(both, d16, symbols + i * kPerVector);
-      escapes |= bits_of(d16, both == hn::Set(d16, escape)) << (i * kPerVector);
-    }
-    for (; HWY_UNLIKELY(escapes != 0); escapes &= escapes - 1, next += 2) {
-      symbols[std::countr_zero(escapes)] = kEscaped | load<uint16_t>(next);
+      for (size_t i = 0; i < kVectors; i += 2) {
+        const auto both =
+            hn::ConcatEven(d16, hn::BitCast(d16, entries[i + 1]), hn::BitCast(d16, entries[i])) &
+            hn::Set(d16, 0xFF);
+        hn::StoreU(both, d16, symbols + i * kPerVector);
+        escapes = hn::Or(escapes, both == hn::Set(d16, escape));
+      }
+#pragma GCC unroll 8
+      for (size_t i = 0; i < kVectors; ++i) {
+        decode_step(entries[i], &cursor.states[i * kPerVector], &slots[stream][i * kPerVector], next);
+      }
+      if (HWY_UNLIKELY(!hn::AllFalse(d16, escapes)))
+        next = read_escapes(lanes_equal(symbols, escape), next, symbols);
+      cursor.next = next;
     }
   }
-  bool home = next == end;
-#pragma GCC unroll 8
-  for (const V32 state : states) home &= hn::AllTrue(d, state == hn::Set(d, kLowestState));
-  return home;
+}
+
+inline void make_decode_table(const Starts& starts, AnsHeader header, uint32_t* table) {
+#if HWY_TARGET == HWY_AVX3_DL
+  if (header.symbols() <= kFewSymbols) return make_search_table(starts, header, table);
+#endif
+  const V32 steps = hn::ShiftLeft<8>(hn::Iota(D32(), 0));
+  for (uint32_t symbol = 0; symbol < header.symbols(); ++symbol) {
+    // What runs over a symbol's last slot is overwritten by the next symbol.
+    for (uint32_t slot = starts[symbol]; slot < starts[symbol + 1]; slot += kPerVector) {
+      store_bytes(hn::Set(D32(), decode_entry(starts, symbol, slot)) + steps, table + slot);
+    }
+  }
+}
+
+inline void decode(std::span<Cursor> cursors, size_t groups, AnsHeader header, const uint32_t* table) {
+#if HWY_TARGET == HWY_AVX3_DL
+  if (header.symbols() <= kFewSymbols) return decode_by_search(cursors, groups, header.escape(), table);
+#endif
+  decode_by_look_up(cursors, groups, header.escape(), table);
 }
 
 }  // namespace tidemill::codec::HWY_NAMESPACE
