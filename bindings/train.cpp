@@ -53,7 +53,8 @@ class PythonLayers final : public Layers {
   nb::handle object_;
 };
 
-using ByteTensor = nb::ndarray<nb::pytorch, uint8_t, nb::ndim<1>>;
+// A DLPack capsule. Were nanobind to call PyTorch for us, a Ctrl-C there would come out as another error.
+using ByteTensor = nb::ndarray<uint8_t, nb::ndim<1>>;
 
 ByteTensor as_tensor(const DeviceBytes& memory, DeviceIndex index) {
   const nb::capsule owner(new DeviceBytes(memory),
@@ -113,6 +114,19 @@ void bind_optimizer(nb::module_& module) {
            [](Self self, size_t block, size_t index) { return self.core->blocks().at(block)->offset(index); })
       .def("tensor", [](Self self, size_t block, size_t index,
                         Plane plane) { return self.core->blocks().at(block)->tensor(index, plane); })
+      .def("begin", [](Self self, double lr) { self.core->begin(lr); })
+      .def("gradient",
+           [](Self self, size_t block) {
+             Bytes bytes;
+             {
+               const nb::gil_scoped_release released;
+               bytes = self.core->gradient(block);
+             }
+             return as_tensor({{self.core, bytes.data()}, bytes.size()}, kHost);
+           })
+      .def("land", [](Self self, size_t block) { self.core->land(block, nullptr); })
+      .def(
+          "finish", [](Self self) { return self.core->finish(); }, ReleaseGil())
       .def_prop_ro("steps", [](Self self) { return self.core->steps(); })
       .def_prop_ro("torn", [](Self self) { return self.core->torn(); })
       .def("now", [](Self self) { return self.core->timeline().now(); })

@@ -78,6 +78,7 @@ def in_runs(batches: Iterator[MicroBatch], tokens: int) -> Iterator[list[MicroBa
     yield run
 
 
+@torch.inference_mode(False)
 def _read(entry: Any, limits: InputLimits) -> MicroBatch:
     if not isinstance(entry, Mapping):
         raise Error(f"expected a dict with input_ids and labels, found a {type(entry).__name__}")

@@ -105,7 +105,7 @@ def _report_unused(model: Any, names: set[str]) -> None:
     model._adjust_missing_and_unexpected_keys(info)
     if info.unexpected_keys:
         warnings.warn(
-            f"the weight files hold {len(info.unexpected_keys)} tensors that this model does not use and will "
-            f"not export, such as {min(info.unexpected_keys)}",
+            f"the weight files hold {len(info.unexpected_keys)} tensors that this model does not use and "
+            f"will not export, such as {min(info.unexpected_keys)}",
             stacklevel=2,
         )

@@ -185,7 +185,7 @@ class Engine:
             return self._state.tree()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes weights, moments and the step count. The options stay those that this Engine was made with."""
+        """Takes weights, moments and the step count. The options stay this Engine's own."""
         with self._exclusive(), torch.no_grad():
             self._state.load_tree(state_dict, in_place=self._restoring)
             self._restoring = False
@@ -222,8 +222,8 @@ class Engine:
 
         findings = check_family(self.config, router_loss, probe)
         warnings.warn(
-            f"{self.config.model_type} is not among the families that tidemill tests. Its only check was just "
-            "now: on a shrunken copy in float32, loss and gradients matched autograd's.",
+            f"{self.config.model_type} is not among the families that tidemill tests. Its only check was "
+            "just now: on a shrunken copy in float32, loss and gradients matched autograd's.",
             stacklevel=2,
         )
         return findings

@@ -1,52 +1,47 @@
 """A forward for `nn.Linear` that saves work when a layer is recomputed and differentiated."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch.nn import functional
+
+Result = TypeVar("Result")
 
 
 class LastProduct:
     """Skips a layer's last matrix product when recomputing, if backward has no use for its result.
 
     In most families that result is only added to the residual stream, and it is a quarter of the forward
-    pass. The first recomputation shows whether anything is saved for backward after it. Later ones put NaNs in
-    its place, so that if it were needed after all, the gradient would be refused as not finite.
+    pass. The first recomputation shows whether anything is saved for backward after it. Later ones put NaNs
+    in its place, so that if it were needed after all, the gradient would be refused as not finite.
     """
 
     def __init__(self) -> None:
-        self.skipped: int | None = None
-        self._recomputing = False
         self._observed = False
+        self._skipped: int | None = None
         self._calls: Counter[int] = Counter()
         self._latest: int | None = None
 
-    @contextmanager
-    def recomputing(self) -> Iterator[None]:
-        self._recomputing = True
-        try:
-            if self._observed:
-                yield
-                return
-            self._calls.clear()
-            with torch.autograd.graph.saved_tensors_hooks(self._note_save, lambda tensor: tensor):
-                yield
-            if self._latest is not None and self._calls[self._latest] == 1:
-                self.skipped = self._latest
-            self._observed = True
-        finally:
-            self._recomputing = False
+    def recompute(self, forward: Callable[[], Result]) -> Result:
+        if self._observed:
+            return forward()
+        self._calls.clear()
+        with torch.autograd.graph.saved_tensors_hooks(self._note_save, lambda tensor: tensor):
+            result = forward()
+        if self._latest is not None and self._calls[self._latest] == 1:
+            self._skipped = self._latest
+        self._observed = True
+        return result
 
     def skips(self, linear: int) -> bool:
-        return self._recomputing and linear == self.skipped
+        # The first forward, whose output counts, runs without autograd.
+        return linear == self._skipped and torch.is_grad_enabled()
 
     def note_call(self, linear: int) -> None:
-        if self._recomputing and not self._observed:
-            self._calls[linear] += 1
-            self._latest = linear
+        self._calls[linear] += 1
+        self._latest = linear
 
     def _note_save(self, tensor: torch.Tensor) -> torch.Tensor:
         self._latest = None

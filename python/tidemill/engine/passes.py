@@ -125,12 +125,14 @@ class Passes:
         output, logits = self._templates.recompute(layer, hidden, self._calls[index][layer])
         gradient = self._hidden_gradients[index]
         router_gradients = [saved.grad for saved in self._router_logits[index].pop()]
-        torch.autograd.backward([output, *logits], [gradient, *router_gradients])  # type: ignore[arg-type]
+        torch.autograd.backward([output, *logits], [gradient, *router_gradients])
         assert hidden.grad is not None
         gradient.copy_(hidden.grad)
 
     def _input(self, layer: int) -> torch.Tensor:
-        return self._pipeline.input(layer).view(self._templates.dtype).view(-1, self._width)  # type: ignore[no-any-return]
+        return (
+            torch.from_dlpack(self._pipeline.input(layer)).view(self._templates.dtype).view(-1, self._width)
+        )
 
     def _split(self, tokens: torch.Tensor) -> list[torch.Tensor]:
         parts = tokens.split([batch.targets.numel() for batch in self._batches])
@@ -139,8 +141,8 @@ class Passes:
     def _store(self, place: torch.Tensor, hidden: torch.Tensor) -> None:
         if hidden.shape != place.shape or hidden.dtype != place.dtype:
             raise Error(
-                f"cannot train {self._templates.model.config.model_type} a layer at a time: its hidden state is "
-                f"{hidden.dtype}{list(hidden.shape)}, where {place.dtype}{list(place.shape)} was expected"
+                f"cannot train {self._templates.model.config.model_type} a layer at a time: its hidden state "
+                f"is {hidden.dtype}{list(hidden.shape)}, where {place.dtype}{list(place.shape)} was expected"
             )
         place.copy_(hidden.detach())
 

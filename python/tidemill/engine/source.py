@@ -46,7 +46,7 @@ def resolve(name_or_dir: str | os.PathLike[str], *, weights: bool = True) -> Sou
         return Source(config, config_file.parent)
     require_trainable(config, f"model {name}")
     generation = _fetch(name, GENERATION_CONFIG)
-    generation_text = generation and json.dumps(_read_json(generation), indent=2)
+    generation_text = json.dumps(_read_json(generation), indent=2) if generation else None
     return Source(config, config_file.parent, _weight_files(name), generation_text)
 
 
@@ -129,8 +129,8 @@ def _weight_files(name: str) -> tuple[Path, ...]:
         raise Error(f"model {name} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
     else:
         raise Error(
-            f"model {name} has no safetensors weights, and pickled ones (pytorch_model.bin) are never loaded: "
-            "if you trust them, convert with transformers' from_pretrained and save_pretrained"
+            f"model {name} has no safetensors weights, and pickled ones (pytorch_model.bin) are never "
+            "loaded: if you trust them, convert with transformers' from_pretrained and save_pretrained"
         )
     for file in files:
         try:

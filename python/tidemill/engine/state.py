@@ -80,9 +80,7 @@ class HostState:
             name = self._stored_name.get(given, given)
             leaf = self.model[name]
             if list(values.shape) != list(leaf.shape):
-                raise Error(
-                    f"{given} is {list(values.shape)} in the weights and {list(leaf.shape)} by the config"
-                )
+                raise Error(f"{given} is {list(values.shape)}, but the config says {list(leaf.shape)}")
             if isinstance(leaf, HostTensor) and not values.is_floating_point():
                 raise Error(f"{given} is quantised ({values.dtype}); training needs full-precision weights")
             if name in missing:

@@ -37,6 +37,7 @@ class Templates:
         self.layers = skeleton.layers
         self.outside = StubbedModel(skeleton, tuple_length)
         self.router = RouterLoss(skeleton) if router_loss else None
+        self._parameters: list[list[nn.Parameter]] = [[] for _ in skeleton.blocks]
         self._last_products = [LastProduct() for _ in skeleton.blocks]
         self._forward: Callable[..., Any] = _forward
         if compile:
@@ -45,13 +46,21 @@ class Templates:
 
         none = torch.empty(0, dtype=dtype, device=device)
         self._gradients = [
-            pipeline.gradient(index).view(dtype) if any(weight.trainable for weight in block) else none
+            torch.from_dlpack(pipeline.gradient(index)).view(dtype)
+            if any(weight.trainable for weight in block)
+            else none
             for index, block in enumerate(skeleton.blocks)
         ]
         self._sums = self._gradients if dtype == torch.float32 else _float32_sums(self._gradients)
         for index, block in enumerate(skeleton.blocks):
             if block:
-                self._bind(skeleton, optimizer, index, pipeline.weights(index).view(dtype), compile)
+                self._bind(
+                    skeleton,
+                    optimizer,
+                    index,
+                    torch.from_dlpack(pipeline.weights(index)).view(dtype),
+                    compile,
+                )
 
     def _bind(
         self, skeleton: Skeleton, optimizer: HostOptimizer, block: int, slot: torch.Tensor, compile: bool
@@ -65,6 +74,7 @@ class Templates:
             total = self._sums[block][place].view(weight.shape).data if weight.trainable else None
             if total is not None:
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
+            self._parameters[block].append(parameter)
             for name in weight.names:
                 skeleton.assign(name, parameter)
                 totals[name] = total
@@ -92,11 +102,12 @@ class Templates:
         """Like `run`, but the output is good only for calling backward."""
         if self._forward is not _forward:
             return self.run(layer, hidden, call)
-        with self._last_products[layer + 1].recomputing():
-            return self.run(layer, hidden, call)
+        return self._last_products[layer + 1].recompute(partial(self.run, layer, hidden, call))
 
     def begin_gradient(self, block: int) -> None:
         self._sums[block].zero_()
+        for parameter in self._parameters[block]:
+            parameter.grad = None  # An interrupt can come between autograd and our hook.
 
     def end_gradient(self, block: int) -> None:
         if self._sums is not self._gradients:
@@ -108,7 +119,6 @@ def _forward(layer: nn.Module, hidden: torch.Tensor, args: tuple[Any, ...], kwar
 
 
 def _move_gradient(total: torch.Tensor, parameter: torch.Tensor) -> None:
-    # Taken first, so that an interrupt cannot leave it behind for the next step.
     gradient, parameter.grad = parameter.grad, None
     if gradient is not None:
         total.add_(gradient)
