@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch.nn import functional
 
+from tidemill.engine.gradients import GradientSum
+
 Result = TypeVar("Result")
 
 
@@ -49,9 +51,9 @@ class LastProduct:
 
 
 class AccumulatingLinear:
-    """Adds the weight's gradient straight into `total`, a float32 sum, with no `.grad` in between."""
+    """Adds the weight's gradient straight into its sum, with no `.grad` in between."""
 
-    def __init__(self, module: torch.nn.Linear, total: torch.Tensor | None, last: LastProduct) -> None:
+    def __init__(self, module: torch.nn.Linear, total: GradientSum | None, last: LastProduct) -> None:
         self.weight = module.weight
         self.bias = module.bias
         self.total = total
@@ -73,7 +75,7 @@ class _Product(torch.autograd.Function):
         rows: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        total: torch.Tensor | None,
+        total: GradientSum | None,
         skip: bool,
     ) -> torch.Tensor:
         context.save_for_backward(None if total is None else rows, weight)
@@ -85,11 +87,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows, weight = context.saved_tensors
-        total = context.total
-        if total is not None and total.dtype == rows.dtype:
-            total.addmm_(gradient.T, rows)
-        elif total is not None:
-            total.add_(gradient.T @ rows)
+        if context.total is not None:
+            context.total.add_product(gradient.T, rows)
         wants_rows, _, wants_bias = context.needs_input_grad[:3]
         return (
             gradient @ weight if wants_rows else None,

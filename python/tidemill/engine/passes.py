@@ -73,7 +73,7 @@ class Passes:
         if self._training:
             gradient = torch.zeros_like(hidden)
             self._hidden_gradients = self._split(gradient)
-            self._templates.begin_gradient(0)
+            self._templates.gradients[0].begin()
         for rows, targets in zip(
             self._upload(labelled).tensor_split(chunks),
             self._upload(all_targets[labelled]).tensor_split(chunks),
@@ -91,7 +91,7 @@ class Passes:
             self._add_router_loss()
 
     def backward(self, layer: int) -> None:
-        self._templates.begin_gradient(layer + 1)
+        self._templates.gradients[layer + 1].begin()
         resume = RandomState(self._templates.device)
         try:
             self._random[layer].restore()
@@ -99,12 +99,12 @@ class Passes:
                 self._differentiate(layer, index, hidden.data.requires_grad_())
         finally:
             resume.restore()
-        self._templates.end_gradient(layer + 1)
+        self._templates.gradients[layer + 1].end()
 
     def embed_backward(self) -> None:
         for hidden, gradient in zip(self._embedded, self._hidden_gradients, strict=False):
             hidden.backward(gradient)
-        self._templates.end_gradient(0)
+        self._templates.gradients[0].end()
 
     def _cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = self._templates.outside.logits(hidden).float()

@@ -87,9 +87,10 @@ class HostState:
                 _write(leaf, values)
                 missing.remove(name)
             elif not torch.equal(read(leaf), values.float()):
+                tied = " and ".join(alias for alias, stored in self._stored_name.items() if stored == name)
                 raise Error(
-                    f"the config ties {' and '.join(n for n, to in self._stored_name.items() if to == name)}, "
-                    "but their weights differ; set tie_word_embeddings to false in config.json"
+                    f"the config ties {tied}, but their weights differ; "
+                    "set tie_word_embeddings to false in config.json"
                 )
             del values
         if missing:

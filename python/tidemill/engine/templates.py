@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from tidemill._core import HostOptimizer, Pipeline
+from tidemill.engine.gradients import GradientSum, block_gradients
 from tidemill.engine.linear import AccumulatingLinear, LastProduct
 from tidemill.engine.router import RouterLoss
 from tidemill.engine.skeleton import Skeleton
@@ -37,7 +38,6 @@ class Templates:
         self.layers = skeleton.layers
         self.outside = StubbedModel(skeleton, tuple_length)
         self.router = RouterLoss(skeleton) if router_loss else None
-        self._parameters: list[list[nn.Parameter]] = [[] for _ in skeleton.blocks]
         self._last_products = [LastProduct() for _ in skeleton.blocks]
         self._forward: Callable[..., Any] = _forward
         if compile:
@@ -45,13 +45,13 @@ class Templates:
             self._forward = torch.compile(_forward, options={"fallback_random": True})
 
         none = torch.empty(0, dtype=dtype, device=device)
-        self._gradients = [
+        slots = [
             torch.from_dlpack(pipeline.gradient(index)).view(dtype)
             if any(weight.trainable for weight in block)
             else none
             for index, block in enumerate(skeleton.blocks)
         ]
-        self._sums = self._gradients if dtype == torch.float32 else _float32_sums(self._gradients)
+        self.gradients = block_gradients(slots)
         for index, block in enumerate(skeleton.blocks):
             if block:
                 self._bind(
@@ -65,16 +65,13 @@ class Templates:
     def _bind(
         self, skeleton: Skeleton, optimizer: HostOptimizer, block: int, slot: torch.Tensor, compile: bool
     ) -> None:
-        totals: dict[str, torch.Tensor | None] = {}
+        totals: dict[str, GradientSum | None] = {}
         for index, weight in enumerate(skeleton.blocks[block]):
             start = optimizer.offset(block, index)
             place = slice(start, start + weight.shape.numel())
             # `.data` gives each view a version counter of its own, and no base for the compiler to guard.
             parameter = nn.Parameter(slot[place].view(weight.shape).data, weight.trainable)
-            total = self._sums[block][place].view(weight.shape).data if weight.trainable else None
-            if total is not None:
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, total))
-            self._parameters[block].append(parameter)
+            total = self.gradients[block].attach(parameter, start) if weight.trainable else None
             for name in weight.names:
                 skeleton.assign(name, parameter)
                 totals[name] = total
@@ -104,28 +101,6 @@ class Templates:
             return self.run(layer, hidden, call)
         return self._last_products[layer + 1].recompute(partial(self.run, layer, hidden, call))
 
-    def begin_gradient(self, block: int) -> None:
-        self._sums[block].zero_()
-        for parameter in self._parameters[block]:
-            parameter.grad = None  # An interrupt can come between autograd and our hook.
-
-    def end_gradient(self, block: int) -> None:
-        if self._sums is not self._gradients:
-            self._gradients[block].copy_(self._sums[block])
-
 
 def _forward(layer: nn.Module, hidden: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(layer).forward(layer, hidden, *args, **kwargs)  # The instance's own forward is the stub.
-
-
-def _move_gradient(total: torch.Tensor, parameter: torch.Tensor) -> None:
-    gradient, parameter.grad = parameter.grad, None
-    if gradient is not None:
-        total.add_(gradient)
-
-
-def _float32_sums(gradients: list[torch.Tensor]) -> list[torch.Tensor]:
-    """One sum for what lies outside the layers, and one that the layers share."""
-    outer, *layers = gradients
-    shared = outer.new_empty(max(map(len, layers)), dtype=torch.float32)
-    return [torch.empty_like(outer, dtype=torch.float32), *(shared[: len(layer)] for layer in layers)]

@@ -175,7 +175,7 @@ def test_an_unlisted_family_runs_with_a_notice_and_without_packing(family, confi
 
 @pytest.mark.parametrize(
     ("family", "reason"),
-    [("opt", "its loss is"), ("bloom", "layer at a time"), ("gemma3n_text", "layer at a time")],
+    [("opt", "its loss is"), ("gemma3n_text", "layer at a time")],
 )
 def test_a_family_that_would_train_wrongly_is_refused_before_any_memory_is_taken(family, reason):
     with pytest.raises(Error, match=reason):

@@ -1,0 +1,152 @@
+"""The Engine's speed on the CPU: host AdamW, tokens a second, and overlap over a simulated slow link."""
+
+import argparse
+from functools import partial
+from statistics import median
+
+import torch
+
+from bench import report
+from bench.engine_parts.workload import (
+    TorchTrainer,
+    checkpointed_model,
+    llama,
+    race,
+    random_batches,
+    ratio,
+    whole_step,
+)
+from tidemill import Engine, _core
+from tidemill.engine import sizes
+from tidemill.engine.options import Simulation
+
+
+def adamw(rounds: int) -> None:
+    """Both sides take bf16 gradients, clip them by their global norm, and give bf16 weights."""
+    blocks, per_block, shape = 6, 4, (2048, 2048)
+    gradient = (0.01 * torch.randn(shape)).bfloat16()
+    gradients = [gradient.clone() for _ in range(blocks * per_block)]
+    weights = [torch.empty_like(gradient) for _ in gradients]
+    masters = [gradient.float() for _ in gradients]
+    upcast = [torch.empty(shape) for _ in gradients]
+    for master, buffer in zip(masters, upcast, strict=True):
+        master.grad = buffer
+    peer = torch.optim.AdamW(masters, lr=1e-5, weight_decay=0.1, fused=True)
+
+    def chain() -> None:
+        torch._foreach_copy_(upcast, gradients)
+        torch.nn.utils.clip_grad_norm_(masters, 1.0)
+        peer.step()
+        torch._foreach_copy_(weights, masters)
+
+    optimizer = _core.HostOptimizer(
+        [[(shape, True)] * per_block] * blocks,
+        bfloat16=True,
+        betas=(0.9, 0.999),
+        eps=1e-8,
+        weight_decay=0.1,
+        max_grad_norm=1.0,
+        streaming=False,
+        threads=torch.get_num_threads(),
+    )
+    for block in range(blocks):
+        torch.from_dlpack(optimizer.gradient(block)).view(torch.bfloat16).view(-1, *shape).copy_(gradient)
+
+    def ours() -> None:
+        optimizer.begin(1e-5)
+        for block in range(blocks):
+            optimizer.land(block)
+        optimizer.finish()
+        optimizer.wait()
+
+    seconds = race({"PyTorch: upcast, clip, fused step, downcast": chain, "tidemill": ours}, 2 * rounds)
+    count = gradient.numel() * len(gradients)
+    rates = {name: count / median(times) / 1e9 for name, times in seconds.items()}
+    report.table(f"Host AdamW, {count / 1e6:.0f}M parameters", ["", "billion parameters/s"], rates.items())
+    report.target("host AdamW against PyTorch's chain", ratio(*seconds.values()), at_least=1.8)
+
+
+def throughput(rounds: int, compile: bool = False) -> None:
+    config = llama(512, 1376, 4, 4096)
+    engine = Engine.from_config(config, device="cpu", compile=compile)
+    peer = TorchTrainer(checkpointed_model(config, "cpu", torch.float32), "cpu")
+    rows, ratios = [], []
+    for count, per_batch in ((1, 2), (2, 2)):
+        batches = random_batches(count, per_batch, 512, config.vocab_size)
+        seconds = race(
+            {"peer": partial(peer.step, batches), "ours": partial(whole_step, engine, batches)}, rounds
+        )
+        tokens = count * per_batch * 512
+        rates = [tokens / median(times) for times in seconds.values()]
+        rows.append((f"{count} x {per_batch * 512}", *rates))
+        ratios.append(ratio(seconds["peer"], seconds["ours"]))
+    report.table(
+        f"Tokens/s in float32, Llama of {peer.model.num_parameters() / 1e6:.0f}M parameters"
+        + (", tidemill with compile=True" if compile else ""),
+        ["micro-batches x tokens", "resident PyTorch", "tidemill", "ratio"],
+        [(*row, value) for row, value in zip(rows, ratios, strict=True)],
+    )
+    if not compile:
+        report.target("tokens/s against resident PyTorch", min(ratios), at_least=0.97)
+
+
+def overlap(rounds: int) -> None:
+    config = llama(256, 704, 24, 2048, tie_word_embeddings=True)
+    batches = random_batches(1, 2, 256, config.vocab_size)
+    unhindered = Engine.from_config(config, device="cpu")
+    # Compute is the time inside the layers and the loss alone: no copy, no update, none of our overhead.
+    runs = [whole_step(unhindered, batches) for _ in range(6)]
+    compute = median(run["forward"] + run["loss"] + run["backward"] for run in runs[1:])
+    measured = sizes.measure(config)
+    moved = 4 * (
+        2 * measured.outer.parameters + (3 * len(measured.layers) - 2) * measured.layers[0].parameters
+    )
+    link = moved / (0.8 * compute)
+
+    engines = {
+        "link at full speed": unhindered,
+        "slow link": Engine.from_config(config, device="cpu", _simulation=Simulation(link)),
+        "slow link, overlap off": Engine.from_config(
+            config, device="cpu", _simulation=Simulation(link, overlap=False)
+        ),
+    }
+    timings: dict[str, list[dict[str, float]]] = {name: [] for name in engines}
+
+    def step(name: str) -> None:
+        timings[name].append(whole_step(engines[name], batches))
+
+    seconds = race({name: partial(step, name) for name in engines}, rounds)
+
+    def spent(name: str, *parts: str) -> list[float]:
+        return [sum(run[part] for part in parts) for run in timings[name][1:]]
+
+    computed = spent("link at full speed", "forward", "loss", "backward")
+    report.table(
+        f"Simulation: the CPU device's link slowed to {link / 1e6:.0f} MB/s",
+        ["", "transfers / compute", "step / compute"],
+        [
+            (name, ratio(spent(name, "upload", "download"), computed), ratio(seconds[name], computed))
+            for name in engines
+        ],
+    )
+    report.target("simulated step over compute", ratio(seconds["slow link"], computed), at_most=1.15)
+
+
+def main() -> None:
+    parts = {
+        "adamw": adamw,
+        "throughput": throughput,
+        "overlap": overlap,
+        "compile": partial(throughput, compile=True),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("--rounds", type=int, default=9)
+    arguments = parser.parse_args()
+    print(report.machine("torch", "transformers"))
+    for name in arguments.parts or parts:
+        parts[name](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What the Engine's benchmarks share."""

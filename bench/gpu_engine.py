@@ -1,0 +1,143 @@
+"""Training speed on one GPU in bf16, on Llamas with random weights. Every peer checkpoints its layers."""
+
+import argparse
+import gc
+import importlib.util
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from transformers import LlamaConfig
+
+from bench import report
+from bench.engine_parts.workload import Batches, TorchTrainer, checkpointed_model, llama, random_batches
+from tidemill import Engine, _core
+from tidemill.engine import sizes
+
+Step = Callable[[Batches], object]
+TOKENS = (8192, 32768, 131072)
+ROWS, LENGTH = 4, 2048
+FITTING = llama(2048, 5632, 22, 32000, num_attention_heads=16, num_key_value_heads=4)
+LARGE = llama(4096, 11008, 32, 32000, num_attention_heads=32)
+
+
+def tidemill(config: LlamaConfig, device: str) -> Step:
+    return Engine.from_config(config, device=device, dtype="bfloat16").step
+
+
+def resident(config: LlamaConfig, device: str) -> Step:
+    """All in bf16, which is PyTorch at its fastest, though it has no float32 masters."""
+    return TorchTrainer(checkpointed_model(config, device, torch.bfloat16), device).step
+
+
+def fsdp2(config: LlamaConfig, device: str) -> Step:
+    model = checkpointed_model(config, device, torch.float32)
+    policies: dict[str, Any] = {
+        "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+        "offload_policy": CPUOffloadPolicy(pin_memory=device != "cpu"),
+    }
+    for module in (*model.model.layers, model):
+        fully_shard(module, **policies)
+    return TorchTrainer(model, device).step
+
+
+def zero3(config: LlamaConfig, device: str) -> Step:
+    import deepspeed
+
+    offload = {"device": "cpu", "pin_memory": True}
+    settings = {
+        "train_micro_batch_size_per_gpu": ROWS,
+        "bf16": {"enabled": True},
+        "gradient_clipping": 1.0,
+        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
+        "zero_optimization": {"stage": 3, "offload_param": offload, "offload_optimizer": offload},
+    }
+    model = checkpointed_model(config, device, torch.bfloat16)
+    engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=settings)[0]
+
+    def step(batches: Batches) -> None:
+        for index, batch in enumerate(batches, 1):
+            engine.set_gradient_accumulation_boundary(index == len(batches))
+            inputs = {key: value.to(device) for key, value in batch.items()}
+            engine.backward(engine(**inputs, use_cache=False).loss / len(batches))
+            engine.step()
+
+    return step
+
+
+@contextmanager
+def process_group() -> Iterator[None]:
+    for name, value in {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, value)
+    with tempfile.TemporaryDirectory() as folder:
+        dist.init_process_group("cuda:nccl,cpu:gloo", f"file://{folder}/store", rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def tokens_per_second(make: Callable[[LlamaConfig, str], Step], config: LlamaConfig) -> list[float]:
+    """In the steady state: each timed step of the Engine also runs the update of the step before it."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    step = make(config, "cuda")
+    work = [random_batches(tokens // (ROWS * LENGTH), ROWS, LENGTH, config.vocab_size) for tokens in TOKENS]
+    for _ in range(2):  # Until an update has touched the moments' pages.
+        step(work[0])
+    rates = []
+    for tokens, batches in zip(TOKENS, work, strict=True):
+        repeats = 1 if tokens == max(TOKENS) else 3
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step(batches)
+        torch.cuda.synchronize()
+        rates.append(repeats * tokens / (time.perf_counter() - start))
+    return rates
+
+
+def parameters(config: LlamaConfig) -> int:
+    measured = sizes.measure(config)
+    return sum(block.parameters for block in (measured.outer, *measured.layers))
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if not torch.cuda.is_available():
+        print("gpu_engine: there is no GPU here, so nothing was measured.")
+        return
+    print(f"{torch.cuda.get_device_name()}, {report.machine('torch', 'transformers')}")
+    header = ["", *(f"{tokens // 1024}k tokens a step" for tokens in TOKENS)]
+    offloading = {"FSDP2, CPU offload": fsdp2}
+    if importlib.util.find_spec("deepspeed"):
+        offloading["DeepSpeed ZeRO-3, CPU offload"] = zero3
+    contestants = {"tidemill": tidemill, "resident PyTorch": resident, **offloading}
+    with process_group():
+        rates = {name: tokens_per_second(make, FITTING) for name, make in contestants.items()}
+    title = f"Tokens/s, {parameters(FITTING) / 1e9:.1f}B parameters"
+    report.table(title, header, [(name, *map(round, values)) for name, values in rates.items()])
+    for name in ("resident PyTorch", *offloading):
+        bound = 1.84 if name in offloading else 0.9
+        report.target(
+            f"tokens/s at 32k against {name}", rates["tidemill"][1] / rates[name][1], at_least=bound
+        )
+
+    count = parameters(LARGE)
+    gc.collect()
+    if _core.available_memory() < 15 * count:
+        print(f"The 7B model needs {15 * count / 2**30:.0f} GiB of host memory, so it was not run.")
+        return
+    teraflops = [6 * count * rate / 1e12 for rate in tokens_per_second(tidemill, LARGE)]
+    report.table(f"TFLOPS as 6 x {count / 1e9:.2f}B parameters x tokens", header, [("tidemill", *teraflops)])
+    report.target("TFLOPS on 7B at 32k", teraflops[1], at_least=400)
+
+
+if __name__ == "__main__":
+    main()
