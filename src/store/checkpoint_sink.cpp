@@ -1,0 +1,124 @@
+// Every save takes every rank through the same three exchanges, whatever fails, so that they stay in step:
+// rank 0 names the draft folder, each rank reports its file, and rank 0 gives the verdict.
+#include "base/fail.h"
+#include "store/sink.h"
+
+namespace tidemill::store {
+namespace {
+
+// The first byte of a message. The rest is a result, or the text of an error.
+constexpr char kFine = '+';
+constexpr char kFailed = '-';
+constexpr char kDiscarded = '~';
+
+std::string failure_message(const std::exception_ptr& cause, const std::string& origin = "") {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const Discarded& error) {
+    return kDiscarded + origin + error.what();
+  } catch (const std::exception& error) {
+    return kFailed + origin + error.what();
+  }
+}
+
+std::string result_of(const std::string& message) {
+  if (message.starts_with(kFine)) return message.substr(1);
+  if (message.starts_with(kDiscarded)) throw Discarded(message.substr(1));
+  throw Error(message.substr(1));
+}
+
+class Alone : public Group {
+ public:
+  size_t rank() const override { return 0; }
+  std::vector<std::string> gather(const std::string& message) override { return {message}; }
+  std::string broadcast(const std::string& message) override { return message; }
+};
+
+class CheckpointSink : public Sink {
+ public:
+  CheckpointSink(std::shared_ptr<Folder> folder, int64_t step, std::shared_ptr<Group> group)
+      : folder_(std::move(folder)), step_(step), group_(std::move(group)), leads_(group_->rank() == 0) {}
+
+  std::unique_ptr<WriteFile> open() override {
+    // Only the name travels, since hosts may mount the folder in different places.
+    draft_ = folder_->path() + decide([&] { return folder_->begin(step_); });
+    return folder_->storage()->create(draft_ + "/" + rank_file_name(group_->rank()));
+  }
+
+  std::string commit(RankReport report) override {
+    report.step = step_;
+    return conclude(kFine + encode_report(report));
+  }
+
+  void abandon(const std::exception_ptr& cause) noexcept override {
+    try {
+      if (!draft_.empty()) conclude(failure_message(cause, fmt::format("rank {}: ", group_->rank())));
+    } catch (const std::exception&) {
+      // The verdict is this rank's own failure, or one that came with it.
+    }
+  }
+
+  void tidy() noexcept override {
+    if (leads_) folder_->prune();
+  }
+
+ private:
+  // Rank 0 produces a path in the folder. Every rank gets its last part, or the error.
+  template <typename Produce>
+  std::string decide(const Produce& produce) {
+    std::string message;
+    try {
+      if (leads_) message = kFine + produce().substr(folder_->path().size());
+    } catch (const std::exception&) {
+      message = failure_message(std::current_exception());
+    }
+    return result_of(group_->broadcast(message));
+  }
+
+  std::string conclude(const std::string& message) {
+    std::vector<std::string> reports;
+    try {
+      reports = group_->gather(message);
+    } catch (...) {
+      if (leads_) folder_->abandon(draft_);
+      throw;
+    }
+    return folder_->path() + decide([&] {
+             try {
+               for (std::string& report : reports) report = result_of(report);
+               const Manifest manifest = merge_reports(reports);
+               expect_visible(manifest);
+               return folder_->commit(draft_, manifest);
+             } catch (...) {
+               folder_->abandon(draft_);
+               throw;
+             }
+           });
+  }
+
+  // Catches a folder that is not really shared, and files that were removed while they were written.
+  void expect_visible(const Manifest& manifest) const {
+    std::set<std::string> names;
+    for (const Listed& file : folder_->storage()->list(draft_)) names.insert(file.name);
+    for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
+      // A network file system's listing can lag; opening the file asks the server.
+      if (!names.contains(rank_file_name(rank))) folder_->storage()->open(draft_ + "/" + rank_file_name(rank));
+    }
+  }
+
+  std::shared_ptr<Folder> folder_;
+  int64_t step_;
+  std::shared_ptr<Group> group_;
+  bool leads_;
+  std::string draft_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, std::shared_ptr<Group> group) {
+  if (step < 0) fail("cannot save step {}: steps start at 0", step);
+  if (!group) group = std::make_shared<Alone>();
+  return std::make_unique<CheckpointSink>(std::move(folder), step, std::move(group));
+}
+
+}  // namespace tidemill::store

@@ -1,0 +1,52 @@
+// Where one save goes, and how it becomes final. One thread calls `open`, and then exactly one of `commit`
+// and `abandon`, whether or not `open` succeeded.
+#pragma once
+
+#include <exception>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "store/folder.h"
+#include "store/manifest.h"
+#include "store/storage.h"
+
+namespace tidemill::store {
+
+// A tensor was written to while a lazy save read it. The save is dropped, but the store is healthy.
+class Discarded : public Error {
+ public:
+  using Error::Error;
+};
+
+class Sink {
+ public:
+  virtual ~Sink() = default;
+  virtual std::unique_ptr<WriteFile> open() = 0;
+  // The file is finished. Returns the final path, once durable; cleans up after itself if it throws.
+  virtual std::string commit(RankReport report) = 0;
+  virtual void abandon(const std::exception_ptr& cause) noexcept = 0;
+  // Housekeeping after a commit.
+  virtual void tidy() noexcept {}
+};
+
+// The ranks that save together, on a channel that nothing else uses meanwhile. A call throws if a rank has
+// died or does not arrive in time.
+class Group {
+ public:
+  virtual ~Group() = default;
+  virtual size_t rank() const = 0;
+  // Rank 0 gets every rank's message, in order; the others get nothing.
+  virtual std::vector<std::string> gather(const std::string& message) = 0;
+  // Every rank gets rank 0's message.
+  virtual std::string broadcast(const std::string& message) = 0;
+};
+
+// One file, which replaces any old one atomically.
+std::unique_ptr<Sink> file_sink(std::shared_ptr<Storage> storage, std::string path);
+
+// One checkpoint in a folder. With a group, it commits only if every rank's file is durable.
+std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
+                                      std::shared_ptr<Group> group = nullptr);
+
+}  // namespace tidemill::store
