@@ -1,18 +1,140 @@
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include <cstdio>
 
 #include "bindings.h"
-#include "snapshot/host_tensor.h"
+#include "handles.h"
+#include "snapshot/restore.h"
+#include "snapshot/snapshotter.h"
 
 namespace tidemill::bindings {
 
-using snapshot::HostTensor;
+using namespace nb::literals;
+using namespace snapshot;
+
+namespace {
+
+LiveTensor live(uintptr_t address, std::string_view dtype, Shape shape, Shape strides, DeviceIndex device) {
+  LiveTensor tensor;
+  tensor.view = {reinterpret_cast<void*>(address), dtype_from_name(dtype), std::move(shape), device};
+  tensor.strides = std::move(strides);
+  return tensor;
+}
+
+void bind_requests(nb::module_& module) {
+  nb::class_<Request>(module, "Request", "What to save. A save uses it up.")
+      .def(nb::init<>())
+      .def_rw("metadata", &Request::metadata)
+      .def_rw("streams", &Request::streams)
+      .def("watch", [](Request& self, std::function<std::string()> check) { self.find_changed = std::move(check); })
+      .def("add",
+           [](Request& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape, Shape strides,
+              DeviceIndex device, bool lazy) {
+             self.sources.push_back(
+                 {std::move(name), live(address, dtype, std::move(shape), std::move(strides), device), lazy, {}});
+           })
+      .def("add_host",
+           [](Request& self, std::string name, const HostTensor& tensor) {
+             self.sources.push_back({std::move(name), {tensor, {}}, false, {}});
+           })
+      .def(
+          "share_last",
+          [](Request& self, Shape global_shape, Shape offset, bool store) {
+            self.sources.at(self.sources.size() - 1).shard = {std::move(global_shape), std::move(offset), store};
+          },
+          "global_shape"_a, "offset"_a, "store"_a);
+
+  nb::class_<RestoreRequest>(module, "RestoreRequest")
+      .def(nb::init<>())
+      .def_rw("rank", &RestoreRequest::rank)
+      .def_rw("streams", &RestoreRequest::streams)
+      .def(
+          "add",
+          [](RestoreRequest& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape,
+             Shape strides, DeviceIndex device, std::optional<Shape> offset) {
+            self.targets.push_back({std::move(name), live(address, dtype, std::move(shape), std::move(strides), device),
+                                    std::move(offset)});
+          },
+          "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a, "offset"_a.none())
+      .def("add_host", [](RestoreRequest& self, std::string name, const HostTensor& tensor) {
+        self.targets.push_back({std::move(name), {tensor, {}}, {}});
+      });
+}
+
+void bind_saving(nb::module_& module) {
+  nb::class_<SaveStats>(module, "SaveStats")
+      .def_ro("raw_bytes", &SaveStats::raw_bytes)
+      .def_ro("stored_bytes", &SaveStats::stored_bytes)
+      .def_ro("stall_seconds", &SaveStats::stall_seconds)
+      .def_ro("durable_seconds", &SaveStats::durable_seconds);
+
+  nb::class_<Save>(module, "Save")
+      .def("fence", &Save::fence, ReleaseGil())
+      .def("wait_for", &Save::wait_for, "seconds"_a, ReleaseGil())
+      .def("result", &Save::result, ReleaseGil())
+      .def("stats", &Save::stats);
+
+  module.attr("BLOCKING_STAGING_BYTES") = kBlockingStagingBytes;
+  nb::class_<Snapshotter>(module, "Snapshotter")
+      .def(
+          "__init__",
+          [](Snapshotter* self, std::string_view codec, int level, std::optional<uint64_t> staging_bytes,
+             size_t threads, bool check_on_device) {
+            new (self) Snapshotter({{codec_from_name(codec), level}, staging_bytes, threads, check_on_device});
+          },
+          "codec"_a, "level"_a, "staging_bytes"_a.none(), "threads"_a, "check_on_device"_a)
+      .def_ro_static("MOST_PENDING", &Snapshotter::kMostPending)
+      .def(
+          "save",
+          [](Snapshotter& self, Request& request, SinkHandle& sink, bool eager) {
+            return self.save(std::move(request), std::move(sink.get), eager);
+          },
+          "request"_a, "sink"_a, "eager"_a, ReleaseGil())
+      .def(
+          "save_failure",
+          [](Snapshotter& self, const std::string& cause, SinkHandle& sink) {
+            return self.save_failure(cause, std::move(sink.get));
+          },
+          "cause"_a, "sink"_a, ReleaseGil())
+      .def("staging_allocated", &Snapshotter::staging_allocated)
+      .def("take_warnings", &Snapshotter::take_warnings, ReleaseGil());
+}
+
+}  // namespace
 
 void bind_snapshot(nb::module_& module) {
-  nb::class_<HostTensor>(module, "HostTensor",
-                         "A tensor in an Engine's host state, saved and restored in place.")
+  nb::class_<HostTensor>(module, "HostTensor", "A tensor in an Engine's host state, saved and restored in place.")
       .def_prop_ro("dtype", [](const HostTensor& self) { return dtype_name(self.view.dtype); })
       .def_prop_ro("shape", [](const HostTensor& self) { return self.view.shape; });
+  bind_requests(module);
+  bind_saving(module);
+
+  module.def(
+      "restore", [](store::Reader& reader, const RestoreRequest& request) { return restore(reader, request); },
+      "reader"_a, "request"_a, ReleaseGil());
+  module.def(
+      "verify",
+      [](store::Reader& reader, size_t rank, const std::function<void(uint64_t)>& progress) {
+        return verify(reader.rank_file(rank), progress);
+      },
+      "reader"_a, "rank"_a, "progress"_a, ReleaseGil());
+
+  module.def(
+      "fail_at_exit",
+      [] {
+        return 0 == Py_AtExit([] {
+                 std::fflush(nullptr);
+                 _exit(1);
+               });
+      },
+      "Makes the exit status 1, after Python's own shutdown has run in full. Returns whether it could.");
 }
 
 }  // namespace tidemill::bindings

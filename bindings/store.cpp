@@ -1,7 +1,123 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "base/dtype.h"
 #include "bindings.h"
+#include "handles.h"
+#include "python_storage.h"
+#include "store/fallback.h"
+#include "store/reader.h"
 
 namespace tidemill::bindings {
 
-void bind_store(nb::module_& /*module*/) {}
+using namespace nb::literals;
+using namespace store;
+
+namespace {
+
+void bind_folder(nb::module_& module) {
+  nb::class_<Checkpoint>(module, "Checkpoint").def_ro("step", &Checkpoint::step).def_ro("path", &Checkpoint::path);
+
+  nb::class_<FolderHandle>(module, "Folder")
+      .def(
+          "__init__",
+          [](FolderHandle* self, const StorageHandle& storage, std::string path, size_t keep, int64_t keep_every) {
+            new (self) FolderHandle{std::make_shared<Folder>(storage.get, std::move(path), Retention{keep, keep_every})};
+          },
+          "storage"_a, "path"_a, "keep"_a = 0, "keep_every"_a = 0)
+      .def(
+          "checkpoints", [](FolderHandle& self) { return self.get->list(); }, ReleaseGil())
+      .def(
+          "steps", [](FolderHandle& self) { return self.get->steps(); }, ReleaseGil())
+      .def(
+          "lock", [](FolderHandle& self) { self.get->lock(); }, ReleaseGil())
+      .def(
+          "unlock", [](FolderHandle& self) { self.get->unlock(); }, ReleaseGil())
+      .def("note_unreadable", [](FolderHandle& self, const std::string& path) { self.get->note_unreadable(path); })
+      .def("take_warnings", [](FolderHandle& self) { return self.get->take_warnings(); });
+
+  nb::class_<Fallback>(module, "Fallback")
+      .def(
+          "__init__",
+          [](Fallback* self, FolderHandle& folder, std::optional<int64_t> step) { new (self) Fallback(*folder.get, step); },
+          "folder"_a, "step"_a.none(), nb::keep_alive<1, 2>())
+      .def("next", &Fallback::next, ReleaseGil())
+      .def("damaged", &Fallback::damaged, "cause"_a, ReleaseGil());
+}
+
+void bind_reader(nb::module_& module) {
+  using Described = std::tuple<std::string, std::string_view, Shape>;
+  using Sized = std::tuple<std::string, std::string_view, Shape, uint64_t, uint64_t>;
+  nb::class_<Reader>(module, "Reader")
+      .def_static(
+          "open_file",
+          [](const StorageHandle& storage, const std::string& path) { return Reader::open_file(storage.get, path); },
+          ReleaseGil())
+      .def_static(
+          "open_folder",
+          [](const StorageHandle& storage, const std::string& path) { return Reader::open_folder(storage.get, path); },
+          ReleaseGil())
+      .def_prop_ro("path", &Reader::path)
+      .def_prop_ro("step", &Reader::step)
+      .def_prop_ro("ranks", &Reader::ranks)
+      .def(
+          "metadata", [](Reader& self, size_t rank) { return self.rank_file(rank).index.metadata; }, "rank"_a,
+          ReleaseGil())
+      .def(
+          "file_bytes", [](Reader& self, size_t rank) { return self.rank_file(rank).file->size(); }, "rank"_a,
+          ReleaseGil())
+      .def(
+          "tensors",
+          [](Reader& self, size_t rank) {
+            std::vector<Described> tensors;
+            for (auto& each : self.list(rank)) tensors.emplace_back(each.name, dtype_name(each.dtype), each.shape);
+            return tensors;
+          },
+          "rank"_a, "Name, dtype and whole shape of each tensor that the rank can read.", ReleaseGil())
+      .def(
+          "entries",
+          [](Reader& self, size_t rank) {
+            std::vector<Sized> entries;
+            for (const TensorEntry& each : self.rank_file(rank).index.tensors) {
+              entries.emplace_back(each.name, dtype_name(each.dtype), each.global_shape,
+                                   byte_size(each.dtype, each.box.shape), each.stored_bytes());
+            }
+            return entries;
+          },
+          "rank"_a, "Name, dtype, whole shape, raw bytes and stored bytes of each piece in the rank's file.",
+          ReleaseGil());
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module) {
+  const nb::exception<Discarded> discarded(module, "Discarded", module.attr("Error"));
+
+  nb::class_<StorageHandle>(module, "Storage")
+      .def_static("local", [] { return StorageHandle{local_storage()}; })
+      .def_static("objects", [](nb::object store) { return StorageHandle{object_storage(std::move(store))}; });
+
+  nb::class_<GroupHandle>(module, "Group").def("__init__", [](GroupHandle* self, const nb::object& group) {
+    new (self) GroupHandle{python_group(group)};
+  });
+
+  bind_folder(module);
+  bind_reader(module);
+
+  nb::class_<SinkHandle>(module, "Sink", "Where one save goes. A save uses it up.")
+      .def_static("file", [](const StorageHandle& storage,
+                             std::string path) { return SinkHandle{file_sink(storage.get, std::move(path))}; })
+      .def_static(
+          "checkpoint",
+          [](const FolderHandle& folder, int64_t step, const GroupHandle* group) {
+            return SinkHandle{checkpoint_sink(folder.get, step, group != nullptr ? group->get : nullptr)};
+          },
+          "folder"_a, "step"_a, "group"_a.none());
+}
 
 }  // namespace tidemill::bindings

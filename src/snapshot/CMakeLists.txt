@@ -1,1 +1,3 @@
-target_sources(tidemill PRIVATE region.cpp)
+target_sources(tidemill PRIVATE
+  capture.cpp checkpointer.cpp device_lane.cpp device_reader.cpp file.cpp flush.cpp live_tensor.cpp
+  read_chunks.cpp region.cpp restore.cpp snapshotter.cpp staging_pool.cpp write_file.cpp)

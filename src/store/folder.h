@@ -58,6 +58,7 @@ class Folder {
   // Applies retention. The newest checkpoint is already safe, so trouble here is only a warning.
   void prune() noexcept;
 
+  void warn(std::string message);
   std::vector<std::string> take_warnings();
 
  private:
@@ -74,7 +75,6 @@ class Folder {
   bool remove_our_files(const std::string& path);
   void check_lock();
   void record_damage();
-  void warn(std::string message);
 
   const std::shared_ptr<Storage> storage_;
   const std::string path_;

@@ -92,6 +92,18 @@ TensorPieces Reader::find(const std::string& name, size_t rank) {
   fail("{} holds no tensor {}", path_, name);
 }
 
+std::vector<TensorPieces> Reader::list(size_t rank) {
+  const RankFile& file = rank_file(rank);
+  std::vector<TensorPieces> tensors;
+  tensors.reserve(file.index.tensors.size());
+  for (const TensorEntry& entry : file.index.tensors) tensors.push_back(find(entry.name, rank));
+  if (!manifest_) return tensors;
+  for (const TensorPieces& tensor : manifest_->shared) {
+    if (!file.entry_by_name.contains(tensor.name)) tensors.push_back(tensor);
+  }
+  return tensors;
+}
+
 const TensorEntry& Reader::entry_of(const TensorPieces& tensor, const Piece& piece) {
   const RankFile& file = rank_file(piece.rank);
   if (piece.entry < file.index.tensors.size()) {

@@ -37,6 +37,8 @@ class Reader {
 
   // The tensor that `rank` saved under this name, with the pieces of other ranks if it is shared.
   TensorPieces find(const std::string& name, size_t rank);
+  // Every tensor that `find` gives this rank.
+  std::vector<TensorPieces> list(size_t rank);
   // Checked against what the manifest says of it.
   const TensorEntry& entry_of(const TensorPieces& tensor, const Piece& piece);
 

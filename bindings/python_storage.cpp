@@ -1,0 +1,196 @@
+#include "python_storage.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "base/fail.h"
+
+namespace tidemill::bindings {
+namespace {
+
+// A Python object that any thread may call and drop. Its exceptions become ours, so that the core never holds
+// one that needs the GIL.
+class Callee {
+ public:
+  explicit Callee(nb::object object) : object_(std::move(object)) {}
+  Callee(const Callee&) = delete;
+  Callee& operator=(const Callee&) = delete;
+  ~Callee() {
+    const nb::gil_scoped_acquire gil;
+    object_.reset();
+  }
+
+  template <typename Body>
+  auto call(const Body& body) const {
+    const nb::gil_scoped_acquire gil;
+    try {
+      return body(object_);
+    } catch (const nb::python_error& error) {
+      const std::string message = nb::str(error.value()).c_str();
+      if (error.matches(PyExc_FileNotFoundError)) throw store::NotFound(message);
+      throw Error(message);
+    }
+  }
+
+ private:
+  nb::object object_;
+};
+
+nb::bytes to_python(std::string_view text) {
+  return nb::bytes(text.data(), text.size());
+}
+
+std::string from_python(nb::handle object) {
+  const auto bytes = nb::cast<nb::bytes>(object);
+  return {bytes.c_str(), bytes.size()};
+}
+
+class ObjectWriteFile : public store::WriteFile {
+ public:
+  explicit ObjectWriteFile(nb::object file) : file_(std::move(file)) {}
+  ~ObjectWriteFile() override {
+    try {
+      if (!finished_) file_.call([](nb::handle file) { file.attr("abandon")(); });
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the failure that led here is the one to report.
+    }
+  }
+
+  void append(std::span<const ConstBytes> blocks) override {
+    for (const ConstBytes block : blocks) {
+      file_.call([&](nb::handle file) { file.attr("append")(nb::bytes(block.data(), block.size())); });
+    }
+  }
+
+  void finish() override {
+    file_.call([](nb::handle file) { file.attr("finish")(); });
+    finished_ = true;
+  }
+
+ private:
+  Callee file_;
+  bool finished_ = false;
+};
+
+class ObjectReadFile : public store::ReadFile {
+ public:
+  explicit ObjectReadFile(const nb::object& file) : size_(nb::cast<uint64_t>(file.attr("size"))), file_(file) {}
+
+  uint64_t size() const override { return size_; }
+
+  ConstBytes read(uint64_t offset, size_t size, Buffer& scratch) const override {
+    if (size == 0) return {};
+    if (scratch.size() < size) scratch = Buffer(size);
+    file_.call([&](nb::handle file) {
+      const auto bytes = nb::cast<nb::bytes>(file.attr("read")(offset, size));
+      if (bytes.size() != size) fail("the store returned {} bytes where {} were asked for", bytes.size(), size);
+      std::memcpy(scratch.data(), bytes.data(), size);
+    });
+    return scratch.bytes().first(size);
+  }
+
+ private:
+  uint64_t size_;
+  Callee file_;
+};
+
+class ObjectLock : public store::Lock {
+ public:
+  explicit ObjectLock(nb::object lock) : lock_(std::move(lock)) {}
+
+  void check() override {
+    lock_.call([](nb::handle lock) { lock.attr("check")(); });
+  }
+
+ private:
+  Callee lock_;
+};
+
+class ObjectStorage : public store::Storage {
+ public:
+  explicit ObjectStorage(nb::object implementation) : store_(std::move(implementation)) {}
+
+  bool renames() const override { return false; }
+
+  std::unique_ptr<store::WriteFile> create(const std::string& path) override {
+    return store_.call([&](nb::handle store) { return std::make_unique<ObjectWriteFile>(store.attr("create")(path)); });
+  }
+
+  std::unique_ptr<store::ReadFile> open(const std::string& path) override {
+    return store_.call([&](nb::handle store) { return std::make_unique<ObjectReadFile>(store.attr("open")(path)); });
+  }
+
+  std::vector<store::Listed> list(const std::string& folder) override {
+    return store_.call([&](nb::handle store) {
+      std::vector<store::Listed> entries;
+      for (const nb::handle entry : store.attr("list")(folder)) {
+        auto [name, is_folder, size] = nb::cast<std::tuple<std::string, bool, uint64_t>>(entry);
+        entries.push_back({std::move(name), is_folder, size});
+      }
+      return entries;
+    });
+  }
+
+  void make_folder(const std::string& folder) override {
+    store_.call([&](nb::handle store) { store.attr("make_folder")(folder); });
+  }
+
+  void sync_folder(const std::string& /*folder*/) override {}
+
+  void rename(const std::string& from, const std::string& /*to*/) override {
+    fail("cannot rename {}: an object store has no renames", from);
+  }
+
+  void remove_file(const std::string& path) override {
+    store_.call([&](nb::handle store) { store.attr("remove_file")(path); });
+  }
+
+  bool remove_folder(const std::string& folder) override {
+    return store_.call([&](nb::handle store) { return nb::cast<bool>(store.attr("remove_folder")(folder)); });
+  }
+
+  std::unique_ptr<store::Lock> lock(const std::string& path) override {
+    return store_.call([&](nb::handle store) { return std::make_unique<ObjectLock>(store.attr("lock")(path)); });
+  }
+
+ private:
+  Callee store_;
+};
+
+class PythonGroup : public store::Group {
+ public:
+  explicit PythonGroup(const nb::object& implementation)
+      : rank_(nb::cast<size_t>(implementation.attr("rank"))), group_(implementation) {}
+
+  size_t rank() const override { return rank_; }
+
+  std::vector<std::string> gather(const std::string& message) override {
+    return group_.call([&](nb::handle group) {
+      std::vector<std::string> messages;
+      for (const nb::handle each : group.attr("gather")(to_python(message))) messages.push_back(from_python(each));
+      return messages;
+    });
+  }
+
+  std::string broadcast(const std::string& message) override {
+    return group_.call([&](nb::handle group) { return from_python(group.attr("broadcast")(to_python(message))); });
+  }
+
+ private:
+  size_t rank_;
+  Callee group_;
+};
+
+}  // namespace
+
+std::shared_ptr<store::Storage> object_storage(nb::object implementation) {
+  return std::make_shared<ObjectStorage>(std::move(implementation));
+}
+
+std::shared_ptr<store::Group> python_group(const nb::object& implementation) {
+  return std::make_shared<PythonGroup>(implementation);
+}
+
+}  // namespace tidemill::bindings

@@ -1,0 +1,118 @@
+// Hands each chunk of one save out of the live tensors exactly once: straight to an encoder if one gets there
+// first, or through the staging pool when a fence cannot wait. Thread-safe.
+//
+// Chunks are grouped in sets by what must wait for them. The first failure ends the capture and wakes every
+// waiter; even then a fence returns only once nobody is reading its memory.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "codec/chunk.h"
+#include "snapshot/request.h"
+#include "snapshot/staging_pool.h"
+
+namespace tidemill::snapshot {
+
+struct ChunkId {
+  uint32_t source = 0;
+  uint32_t tile = 0;
+};
+
+// A chunk that no longer depends on the live tensor.
+struct Captured {
+  ChunkId id;
+  ConstBytes bytes;
+  bool encoded = false;
+  Block block;  // Holds the bytes, unless they are in the encoder's own buffer.
+};
+
+class Capture {
+ public:
+  // The sets of the tensors' Regions follow these.
+  enum SetId : uint8_t { kEager, kLazy, kEagerOnDevice, kLazyOnDevice, kFirstRegion };
+
+  Capture(Request request, std::shared_ptr<StagingPool> pool, size_t threads);
+
+  StagingPool& pool() const { return *pool_; }
+  const Request& request() const { return request_; }
+  const codec::Tiling& tiling(size_t source) const { return tilings_[source]; }
+  codec::ChunkShape shape(ChunkId id) const;
+  const std::vector<ChunkId>& chunks(size_t set) const { return sets_[set].chunks; }
+  size_t chunk_count() const { return chunk_count_; }
+  uint64_t raw_bytes() const { return raw_bytes_; }
+  // In the order of their sets.
+  const std::vector<std::shared_ptr<Region>>& regions() const { return regions_; }
+
+  // A Region's set is not read before this.
+  void release(size_t set, const std::exception_ptr& error);
+
+  // For encoders: waits for the next chunk, reading a live one into `buffer`. Empty when none is left.
+  std::optional<Captured> next(std::byte* buffer);
+  // Whether a fence would still have host memory to copy.
+  bool reading_host() const { return unread_on_host_ > 0; }
+
+  // For the device lane: runs `read`, which stages every chunk of the set, unless the capture has failed.
+  void read_on_device(SetId set, const std::function<void()>& read);
+  void stage(Captured chunk);
+
+  // Returns once the set's live memory is no longer needed.
+  void fence(size_t set) noexcept;
+  // After the lazy sets are read: fails the capture if one of their tensors changed. Only the first call checks.
+  void verify() noexcept;
+  // Waits until no live memory is in use, and lets go of the caller's objects.
+  void end() noexcept;
+
+  void fail(const std::exception_ptr& error) noexcept;
+  bool failed() const { return failed_; }
+  void throw_if_failed();
+  [[noreturn]] static void throw_changed(const std::string& name);
+
+ private:
+  struct Set {
+    std::vector<ChunkId> chunks;
+    std::atomic<size_t> next = 0;  // Changed with the mutex held.
+    size_t reading = 0;
+    bool released = true;
+
+    bool claimed() const { return next == chunks.size(); }
+  };
+
+  ChunkId claim(Set& set);
+  void read(Set& set, ChunkId id, std::byte* out);
+  void end_reading(Set& set, const std::exception_ptr& error);
+  bool stage_one(Set& set);
+  bool watched(const Source& source) const;
+
+  Request request_;
+  const std::shared_ptr<StagingPool> pool_;
+  const size_t threads_;
+  std::vector<codec::Tiling> tilings_;
+  std::vector<uint64_t> samples_;
+  std::vector<std::shared_ptr<Region>> regions_;
+  size_t chunk_count_ = 0;
+  uint64_t raw_bytes_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Set> sets_;
+  std::deque<Captured> staged_;
+  size_t undelivered_ = 0;
+  std::atomic<size_t> unread_on_host_ = 0;
+  // Fences fill one block after another. The reference is weak so that a drained block is not held back.
+  std::weak_ptr<std::byte> open_block_;
+  size_t open_block_used_ = 0;
+  std::exception_ptr error_;
+  std::atomic<bool> failed_ = false;
+
+  std::mutex verify_mutex_;
+  bool verified_ = false;
+};
+
+}  // namespace tidemill::snapshot

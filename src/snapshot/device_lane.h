@@ -1,0 +1,38 @@
+// Moves the tensors that live on devices into the staging pool, on its own thread and side streams, one save
+// after another. It waits only for its own streams, never for a whole device.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "snapshot/capture.h"
+#include "snapshot/serial_queue.h"
+
+namespace tidemill::snapshot {
+
+class DeviceReader;
+
+class DeviceLane {
+ public:
+  DeviceLane(CodecOptions codec, bool check, OpenDevice open_device);
+  ~DeviceLane();
+
+  // One thread at a time. Marks the point in the caller's streams at which the tensors are to be read.
+  void start(const std::shared_ptr<Capture>& capture);
+
+  std::vector<std::string> take_warnings();
+
+ private:
+  const CodecOptions codec_;
+  const bool check_;
+  const OpenDevice open_device_;
+
+  std::mutex mutex_;
+  std::map<DeviceIndex, std::unique_ptr<DeviceReader>> readers_;
+  SerialQueue queue_;
+};
+
+}  // namespace tidemill::snapshot

@@ -1,0 +1,40 @@
+// A tensor in the caller's memory, however it is laid out, read and written as row-major elements.
+#pragma once
+
+#include <cstdint>
+
+#include "codec/tiling.h"
+#include "snapshot/host_tensor.h"
+
+namespace tidemill::snapshot {
+
+struct LiveTensor : HostTensor {
+  // In elements, none negative. Empty if dense, which a tensor on a device always is.
+  Shape strides;
+
+  bool on_device() const { return view.device != kHost; }
+  bool dense() const { return strides.empty() && lower == nullptr; }
+  // Dense tensors only.
+  std::byte* address(uint64_t element) const;
+
+  // Host tensors only. The buffers are aligned for the element type.
+  void read(uint64_t start, uint64_t count, std::byte* out) const;
+  void write(uint64_t start, uint64_t count, const std::byte* in) const;
+  void read_tile(const codec::Tiling& tiling, const codec::Tile& tile, std::byte* out) const;
+};
+
+// Which elements are sampled to notice a write that goes around the fence: evenly spaced, from the first.
+struct SamplePoints {
+  static constexpr size_t kMaxCount = 32;
+  static constexpr size_t kMaxBytes = kMaxCount * 16;
+
+  explicit SamplePoints(const TensorView& view);
+
+  uint64_t count;
+  uint64_t spacing;
+};
+
+// A hash of a host tensor's sample.
+uint64_t sample(const LiveTensor& tensor);
+
+}  // namespace tidemill::snapshot

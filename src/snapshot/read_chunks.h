@@ -1,0 +1,35 @@
+// Reads many stored chunks in file order, neighbours in one request, with several requests in flight.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "store/reader.h"
+
+namespace tidemill::snapshot {
+
+struct ChunkRead {
+  const store::RankFile* file = nullptr;
+  const store::TensorEntry* entry = nullptr;
+  uint64_t tile_index = 0;
+  size_t tag = 0;   // The caller's.
+  ConstBytes bytes;  // Valid while the chunk is visited.
+
+  const store::ChunkEntry& stored() const { return entry->chunks[tile_index]; }
+  codec::Tile tile() const { return entry->tiling.tile(tile_index); }
+
+  // Throws CorruptionError unless this is the chunk that the index means.
+  void check_identity() const;
+  // Errors name the file and the tensor.
+  void decode(codec::Decoder& decoder, std::byte* data, size_t stride) const;
+};
+
+// Calls visit(some chunks, worker) from `threads` threads; `worker` is below that number.
+void read_chunks(std::vector<ChunkRead> chunks, size_t threads,
+                 const std::function<void(std::span<const ChunkRead>, size_t worker)>& visit);
+
+// Threads for read_chunks. There are more than cores, so that some decode while others wait for the disk.
+size_t reading_threads(size_t requested);
+
+}  // namespace tidemill::snapshot

@@ -1,0 +1,157 @@
+#include "snapshot/restore.h"
+
+#include <mutex>
+
+#include "base/dtype.h"
+#include "base/fail.h"
+#include "snapshot/read_chunks.h"
+
+namespace tidemill::snapshot {
+namespace {
+
+// One stored piece on its way into one target.
+struct Transfer {
+  const Target* target;
+  // Empty if the two are the same box, so that an element keeps its number.
+  std::optional<store::BoxMapping> mapping;
+
+  // Calls visit(element in the tile, element in the target, count) for each run that the target wants.
+  template <typename Visit>
+  void for_each_run(const codec::Tiling& tiling, const codec::Tile& tile, const Visit& visit) const {
+    const bool whole_rows = tile.cols == tiling.cols;
+    const uint64_t count = whole_rows ? uint64_t{tile.rows} * tile.cols : tile.cols;
+    for (uint64_t row = 0; row < (whole_rows ? 1 : tile.rows); ++row) {
+      const uint64_t start = (tile.row + row) * tiling.cols + tile.col;
+      if (!mapping) {
+        visit(row * count, start, count);
+        continue;
+      }
+      mapping->for_each_run(start, count,
+                            [&](uint64_t from, uint64_t to, uint64_t n) { visit(row * count + from - start, to, n); });
+    }
+  }
+};
+
+struct Plan {
+  std::vector<Transfer> transfers;
+  std::vector<ChunkRead> chunks;  // Tagged with their transfers.
+
+  void add(store::Reader& reader, const Target& target, size_t rank) {
+    const TensorView& view = target.tensor.view;
+    const store::TensorPieces stored = reader.find(target.name, rank);
+    const store::Box wanted = target.offset ? store::Box{*target.offset, view.shape} : store::Box::whole(view.shape);
+    if (stored.dtype != view.dtype || !(target.offset ? wanted.within(stored.shape) : view.shape == stored.shape)) {
+      fail("cannot restore {} from {}: expected {}, found {}", target.name, reader.path(),
+           describe(view.dtype, view.shape), describe(stored.dtype, stored.shape));
+    }
+    std::vector<store::Box> found;
+    for (const store::Piece& piece : stored.pieces) {
+      if (auto common = store::intersection(piece.box, wanted)) {
+        found.push_back(std::move(*common));
+        transfers.push_back({&target, std::nullopt});
+        if (piece.box != wanted) transfers.back().mapping.emplace(piece.box, wanted);
+        add_chunks(reader.rank_file(piece.rank), reader.entry_of(stored, piece));
+      }
+    }
+    if (!store::covers_exactly(wanted, found)) {
+      fail("cannot restore {}: {} holds only a shard of it; load the whole checkpoint's folder", target.name,
+           reader.path());
+    }
+  }
+
+  void add_chunks(const store::RankFile& file, const store::TensorEntry& entry) {
+    const Transfer& transfer = transfers.back();
+    for (uint64_t index = 0; index < entry.chunks.size(); ++index) {
+      bool needed = !transfer.mapping;
+      if (!needed) transfer.for_each_run(entry.tiling, entry.tiling.tile(index), [&](auto...) { needed = true; });
+      if (needed) chunks.push_back({&file, &entry, index, transfers.size() - 1, {}});
+    }
+  }
+};
+
+using Devices = std::map<DeviceIndex, std::shared_ptr<device::Device>>;
+
+class Worker {
+ public:
+  void restore(const ChunkRead& chunk, const Transfer& transfer, const Devices& devices) {
+    const LiveTensor& tensor = transfer.target->tensor;
+    const codec::Tiling& tiling = chunk.entry->tiling;
+    const codec::Tile tile = chunk.tile();
+    const size_t size = element_size(tensor.view.dtype);
+    if (tensor.dense() && !tensor.on_device() && !transfer.mapping) {
+      return chunk.decode(decoder_, tensor.address(tile.row * tiling.cols + tile.col), tiling.cols * size);
+    }
+    const std::byte* values = decode_aside(chunk);
+    if (!tensor.on_device()) {
+      return transfer.for_each_run(tiling, tile, [&](uint64_t from, uint64_t to, uint64_t count) {
+        tensor.write(to, count, values + from * size);
+      });
+    }
+    std::unique_ptr<device::Stream>& stream = streams_[tensor.view.device];
+    if (!stream) stream = devices.at(tensor.view.device)->make_stream();
+    transfer.for_each_run(tiling, tile, [&](uint64_t from, uint64_t to, uint64_t count) {
+      stream->upload({tensor.address(to), values + from * size, count * size});
+    });
+    stream->synchronize();
+  }
+
+  const std::byte* decode_aside(const ChunkRead& chunk) {
+    if (tile_.size() == 0) tile_ = Buffer(codec::kMaxTileBytes);
+    chunk.decode(decoder_, tile_.data(), chunk.entry->shape_of(chunk.tile()).row_bytes());
+    return tile_.data();
+  }
+
+ private:
+  codec::Decoder decoder_;
+  Buffer tile_;
+  std::map<DeviceIndex, std::unique_ptr<device::Stream>> streams_;
+};
+
+}  // namespace
+
+std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& request, const RestoreOptions& options) {
+  Plan plan;
+  Devices devices;
+  for (const Target& target : request.targets) {
+    plan.add(reader, target, request.rank);
+    const DeviceIndex index = target.tensor.view.device;
+    if (!target.tensor.on_device() || devices.contains(index)) continue;
+    const auto handle = request.streams.find(index);
+    devices[index] = options.open_device(index);
+    devices[index]->caller_stream(handle == request.streams.end() ? 0 : handle->second)->synchronize();
+  }
+  std::vector<Worker> workers(reading_threads(options.threads));
+  read_chunks(std::move(plan.chunks), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
+    for (const ChunkRead& chunk : chunks) workers[worker].restore(chunk, plan.transfers[chunk.tag], devices);
+  });
+  return {};
+}
+
+std::vector<std::string> verify(const store::RankFile& file, const std::function<void(uint64_t)>& progress) {
+  std::vector<ChunkRead> all;
+  for (const store::TensorEntry& entry : file.index.tensors) {
+    for (uint64_t index = 0; index < entry.chunks.size(); ++index) all.push_back({&file, &entry, index, 0, {}});
+  }
+  std::mutex mutex;
+  std::map<const store::TensorEntry*, std::string> damage;
+  std::vector<Worker> workers(reading_threads(0));
+  read_chunks(std::move(all), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
+    uint64_t bytes = 0;
+    for (const ChunkRead& chunk : chunks) {
+      bytes += chunk.bytes.size();
+      try {
+        workers[worker].decode_aside(chunk);
+      } catch (const CorruptionError& error) {
+        const std::lock_guard lock(mutex);
+        damage.emplace(chunk.entry, error.what());
+      }
+    }
+    if (progress) progress(bytes);
+  });
+  std::vector<std::string> messages;
+  messages.reserve(damage.size());
+  for (auto& [entry, message] : damage) messages.push_back(std::move(message));
+  return messages;
+}
+
+}  // namespace tidemill::snapshot
