@@ -1,5 +1,5 @@
-// How Python holds objects that the core's threads also own. nanobind's own shared_ptr would refer back to the
-// Python object, and so need the GIL wherever the core drops it.
+// How Python holds objects that the core's threads also own. nanobind's own shared_ptr would refer back to
+// the Python object, and so need the GIL wherever the core drops it.
 #pragma once
 
 #include <memory>

@@ -33,12 +33,15 @@ void bind_requests(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("metadata", &Request::metadata)
       .def_rw("streams", &Request::streams)
-      .def("watch", [](Request& self, std::function<std::string()> check) { self.find_changed = std::move(check); })
+      .def("watch",
+           [](Request& self, std::function<std::string()> check) { self.find_changed = std::move(check); })
       .def("add",
-           [](Request& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape, Shape strides,
-              DeviceIndex device, bool lazy) {
-             self.sources.push_back(
-                 {std::move(name), live(address, dtype, std::move(shape), std::move(strides), device), lazy, {}});
+           [](Request& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape,
+              Shape strides, DeviceIndex device, bool lazy) {
+             self.sources.push_back({std::move(name),
+                                     live(address, dtype, std::move(shape), std::move(strides), device),
+                                     lazy,
+                                     {}});
            })
       .def("add_host",
            [](Request& self, std::string name, const HostTensor& tensor) {
@@ -47,7 +50,8 @@ void bind_requests(nb::module_& module) {
       .def(
           "share_last",
           [](Request& self, Shape global_shape, Shape offset, bool store) {
-            self.sources.at(self.sources.size() - 1).shard = {std::move(global_shape), std::move(offset), store};
+            self.sources.at(self.sources.size() - 1).shard = {std::move(global_shape), std::move(offset),
+                                                              store};
           },
           "global_shape"_a, "offset"_a, "store"_a);
 
@@ -59,7 +63,8 @@ void bind_requests(nb::module_& module) {
           "add",
           [](RestoreRequest& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape,
              Shape strides, DeviceIndex device, std::optional<Shape> offset) {
-            self.targets.push_back({std::move(name), live(address, dtype, std::move(shape), std::move(strides), device),
+            self.targets.push_back({std::move(name),
+                                    live(address, dtype, std::move(shape), std::move(strides), device),
                                     std::move(offset)});
           },
           "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a, "offset"_a.none())
@@ -87,7 +92,8 @@ void bind_saving(nb::module_& module) {
           "__init__",
           [](Snapshotter* self, std::string_view codec, int level, std::optional<uint64_t> staging_bytes,
              size_t threads, bool check_on_device) {
-            new (self) Snapshotter({{codec_from_name(codec), level}, staging_bytes, threads, check_on_device});
+            new (self)
+                Snapshotter({{codec_from_name(codec), level}, staging_bytes, threads, check_on_device});
           },
           "codec"_a, "level"_a, "staging_bytes"_a.none(), "threads"_a, "check_on_device"_a)
       .def_ro_static("MOST_PENDING", &Snapshotter::kMostPending)
@@ -110,14 +116,16 @@ void bind_saving(nb::module_& module) {
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
-  nb::class_<HostTensor>(module, "HostTensor", "A tensor in an Engine's host state, saved and restored in place.")
+  nb::class_<HostTensor>(module, "HostTensor",
+                         "A tensor in an Engine's host state, saved and restored in place.")
       .def_prop_ro("dtype", [](const HostTensor& self) { return dtype_name(self.view.dtype); })
       .def_prop_ro("shape", [](const HostTensor& self) { return self.view.shape; });
   bind_requests(module);
   bind_saving(module);
 
   module.def(
-      "restore", [](store::Reader& reader, const RestoreRequest& request) { return restore(reader, request); },
+      "restore",
+      [](store::Reader& reader, const RestoreRequest& request) { return restore(reader, request); },
       "reader"_a, "request"_a, ReleaseGil());
   module.def(
       "verify",

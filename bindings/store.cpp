@@ -21,13 +21,17 @@ using namespace store;
 namespace {
 
 void bind_folder(nb::module_& module) {
-  nb::class_<Checkpoint>(module, "Checkpoint").def_ro("step", &Checkpoint::step).def_ro("path", &Checkpoint::path);
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_ro("step", &Checkpoint::step)
+      .def_ro("path", &Checkpoint::path);
 
   nb::class_<FolderHandle>(module, "Folder")
       .def(
           "__init__",
-          [](FolderHandle* self, const StorageHandle& storage, std::string path, size_t keep, int64_t keep_every) {
-            new (self) FolderHandle{std::make_shared<Folder>(storage.get, std::move(path), Retention{keep, keep_every})};
+          [](FolderHandle* self, const StorageHandle& storage, std::string path, size_t keep,
+             int64_t keep_every) {
+            new (self) FolderHandle{
+                std::make_shared<Folder>(storage.get, std::move(path), Retention{keep, keep_every})};
           },
           "storage"_a, "path"_a, "keep"_a = 0, "keep_every"_a = 0)
       .def(
@@ -38,13 +42,16 @@ void bind_folder(nb::module_& module) {
           "lock", [](FolderHandle& self) { self.get->lock(); }, ReleaseGil())
       .def(
           "unlock", [](FolderHandle& self) { self.get->unlock(); }, ReleaseGil())
-      .def("note_unreadable", [](FolderHandle& self, const std::string& path) { self.get->note_unreadable(path); })
+      .def("note_unreadable",
+           [](FolderHandle& self, const std::string& path) { self.get->note_unreadable(path); })
       .def("take_warnings", [](FolderHandle& self) { return self.get->take_warnings(); });
 
   nb::class_<Fallback>(module, "Fallback")
       .def(
           "__init__",
-          [](Fallback* self, FolderHandle& folder, std::optional<int64_t> step) { new (self) Fallback(*folder.get, step); },
+          [](Fallback* self, FolderHandle& folder, std::optional<int64_t> step) {
+            new (self) Fallback(*folder.get, step);
+          },
           "folder"_a, "step"_a.none(), nb::keep_alive<1, 2>())
       .def("next", &Fallback::next, ReleaseGil())
       .def("damaged", &Fallback::damaged, "cause"_a, ReleaseGil());
@@ -56,11 +63,15 @@ void bind_reader(nb::module_& module) {
   nb::class_<Reader>(module, "Reader")
       .def_static(
           "open_file",
-          [](const StorageHandle& storage, const std::string& path) { return Reader::open_file(storage.get, path); },
+          [](const StorageHandle& storage, const std::string& path) {
+            return Reader::open_file(storage.get, path);
+          },
           ReleaseGil())
       .def_static(
           "open_folder",
-          [](const StorageHandle& storage, const std::string& path) { return Reader::open_folder(storage.get, path); },
+          [](const StorageHandle& storage, const std::string& path) {
+            return Reader::open_folder(storage.get, path);
+          },
           ReleaseGil())
       .def_prop_ro("path", &Reader::path)
       .def_prop_ro("step", &Reader::step)
@@ -75,7 +86,8 @@ void bind_reader(nb::module_& module) {
           "tensors",
           [](Reader& self, size_t rank) {
             std::vector<Described> tensors;
-            for (auto& each : self.list(rank)) tensors.emplace_back(each.name, dtype_name(each.dtype), each.shape);
+            for (auto& each : self.list(rank))
+              tensors.emplace_back(each.name, dtype_name(each.dtype), each.shape);
             return tensors;
           },
           "rank"_a, "Name, dtype and whole shape of each tensor that the rank can read.", ReleaseGil())
@@ -99,8 +111,17 @@ void bind_store(nb::module_& module) {
   const nb::exception<Discarded> discarded(module, "Discarded", module.attr("Error"));
 
   nb::class_<StorageHandle>(module, "Storage")
+      .def(
+          "names",
+          [](const StorageHandle& self, const std::string& folder) {
+            std::vector<std::string> names;
+            for (Listed& entry : self.get->list(folder)) names.push_back(std::move(entry.name));
+            return names;
+          },
+          "folder"_a, ReleaseGil())
       .def_static("local", [] { return StorageHandle{local_storage()}; })
-      .def_static("objects", [](nb::object store) { return StorageHandle{object_storage(std::move(store))}; });
+      .def_static("objects",
+                  [](nb::object store) { return StorageHandle{object_storage(std::move(store))}; });
 
   nb::class_<GroupHandle>(module, "Group").def("__init__", [](GroupHandle* self, const nb::object& group) {
     new (self) GroupHandle{python_group(group)};
@@ -110,8 +131,10 @@ void bind_store(nb::module_& module) {
   bind_reader(module);
 
   nb::class_<SinkHandle>(module, "Sink", "Where one save goes. A save uses it up.")
-      .def_static("file", [](const StorageHandle& storage,
-                             std::string path) { return SinkHandle{file_sink(storage.get, std::move(path))}; })
+      .def_static("file",
+                  [](const StorageHandle& storage, std::string path) {
+                    return SinkHandle{file_sink(storage.get, std::move(path))};
+                  })
       .def_static(
           "checkpoint",
           [](const FolderHandle& folder, int64_t step, const GroupHandle* group) {

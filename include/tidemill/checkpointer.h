@@ -57,8 +57,8 @@ class Checkpointer {
   // Returns once every save is durable, with the figures of the last. Throws the first failure.
   SaveStats wait();
 
-  // Fills the tensors from the newest good checkpoint and returns its step; empty if there are no checkpoints.
-  // Throws CorruptionError if there are some and all are damaged.
+  // Fills the tensors from the newest good checkpoint and returns its step; empty if there are no
+  // checkpoints. Throws CorruptionError if there are some and all are damaged.
   std::optional<int64_t> restore(const Tensors& state);
 
   // In the order of their commits.

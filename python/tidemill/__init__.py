@@ -10,6 +10,9 @@ from tidemill._core import CorruptionError, Error
 
 if TYPE_CHECKING:
     from tidemill.engine.engine import Engine
+    from tidemill.checkpoint.checkpointer import Checkpointer
+    from tidemill.checkpoint.extras import Gradients, Replicated, RngState
+    from tidemill.checkpoint.files import load, save
 
 # Imported on first use, because they bring in torch or transformers.
 _HOMES = {
@@ -20,6 +23,7 @@ _HOMES = {
     "load": "tidemill.checkpoint.files",
     "RngState": "tidemill.checkpoint.extras",
     "Gradients": "tidemill.checkpoint.extras",
+    "Replicated": "tidemill.checkpoint.extras",
     "Engine": "tidemill.engine.engine",
 }
 
@@ -29,6 +33,7 @@ __all__ = [
     "Engine",
     "Error",
     "Gradients",
+    "Replicated",
     "RngState",
     "compress",
     "decompress",

@@ -64,7 +64,8 @@ class Capture {
 
   // Returns once the set's live memory is no longer needed.
   void fence(size_t set) noexcept;
-  // After the lazy sets are read: fails the capture if one of their tensors changed. Only the first call checks.
+  // After the lazy sets are read: fails the capture if one of their tensors changed. Only the first call
+  // checks.
   void verify() noexcept;
   // Waits until no live memory is in use, and lets go of the caller's objects.
   void end() noexcept;

@@ -13,7 +13,8 @@ void download_samples(device::Stream& stream, const std::vector<const Source*>& 
   for (const Source* source : sources) {
     const SamplePoints points(source->tensor.view);
     const size_t size = element_size(source->tensor.view.dtype);
-    if (points.count > 0) stream.download({out, source->tensor.address(0), size, points.count, size, points.spacing * size});
+    if (points.count > 0)
+      stream.download({out, source->tensor.address(0), size, points.count, size, points.spacing * size});
     out += SamplePoints::kMaxBytes;
   }
 }
@@ -23,7 +24,9 @@ void download_samples(device::Stream& stream, const std::vector<const Source*>& 
 // Pinned room for two samples of each tensor: one from when it was saved, one from after it was read.
 struct DeviceReader::Samples {
   Samples(device::Device& device, size_t tensors)
-      : capacity(tensors), memory(2 * tensors * SamplePoints::kMaxBytes), pinning(device.pin(memory.bytes())) {}
+      : capacity(tensors),
+        memory(2 * tensors * SamplePoints::kMaxBytes),
+        pinning(device.pin(memory.bytes())) {}
 
   std::byte* before() const { return memory.data(); }
   std::byte* after() const { return memory.data() + memory.size() / 2; }
@@ -139,8 +142,9 @@ void DeviceReader::copy_raw(Capture& capture, std::span<const ChunkId> chunks) {
     const codec::Tile tile = tiling.tile(id.tile);
     const codec::ChunkShape shape = capture.shape(id);
     const LiveTensor& tensor = capture.request().sources[id.source].tensor;
-    stream_->download({packer.place(id, shape.bytes(), false), tensor.address(tile.row * tiling.cols + tile.col),
-                       shape.row_bytes(), shape.rows, shape.row_bytes(), tiling.cols * element_size(shape.dtype)});
+    stream_->download({packer.place(id, shape.bytes(), false),
+                       tensor.address(tile.row * tiling.cols + tile.col), shape.row_bytes(), shape.rows,
+                       shape.row_bytes(), tiling.cols * element_size(shape.dtype)});
   }
   packer.finish();
 }
@@ -153,7 +157,8 @@ void DeviceReader::compare_samples(const Request& request, const Samples& sample
     const TensorView& view = sources[i]->tensor.view;
     const size_t at = i * SamplePoints::kMaxBytes;
     const size_t size = SamplePoints(view).count * element_size(view.dtype);
-    if (std::memcmp(samples.before() + at, samples.after() + at, size) != 0) Capture::throw_changed(sources[i]->name);
+    if (std::memcmp(samples.before() + at, samples.after() + at, size) != 0)
+      Capture::throw_changed(sources[i]->name);
   }
 }
 

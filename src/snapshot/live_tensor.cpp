@@ -21,7 +21,8 @@ void walk_strided(const LiveTensor& tensor, uint64_t start, uint64_t count, cons
   for (uint64_t done = 0; done < count;) {
     auto* element = static_cast<std::byte*>(tensor.view.data);
     uint64_t rest = start + done;
-    for (size_t d = shape.size(); d-- > 0; rest /= shape[d]) element += rest % shape[d] * tensor.strides[d] * kSize;
+    for (size_t d = shape.size(); d-- > 0; rest /= shape[d])
+      element += rest % shape[d] * tensor.strides[d] * kSize;
     const uint64_t run = std::min(count - done, width - (start + done) % width);
     for (uint64_t i = 0; i < run; ++i) copy(element + i * step, (done + i) * kSize, kSize);
     done += run;
@@ -60,8 +61,9 @@ void LiveTensor::read(uint64_t start, uint64_t count, std::byte* out) const {
   } else if (lower != nullptr) {
     join_halves(upper(*this) + start, lower + start, count, reinterpret_cast<uint32_t*>(out));
   } else {
-    for_each_strided(*this, start, count,
-                     [out](std::byte* element, size_t at, size_t size) { std::memcpy(out + at, element, size); });
+    for_each_strided(*this, start, count, [out](std::byte* element, size_t at, size_t size) {
+      std::memcpy(out + at, element, size);
+    });
   }
 }
 
@@ -71,8 +73,9 @@ void LiveTensor::write(uint64_t start, uint64_t count, const std::byte* in) cons
   } else if (lower != nullptr) {
     split_halves(reinterpret_cast<const uint32_t*>(in), count, upper(*this) + start, lower + start);
   } else {
-    for_each_strided(*this, start, count,
-                     [in](std::byte* element, size_t at, size_t size) { std::memcpy(element, in + at, size); });
+    for_each_strided(*this, start, count, [in](std::byte* element, size_t at, size_t size) {
+      std::memcpy(element, in + at, size);
+    });
   }
 }
 
@@ -80,7 +83,8 @@ void LiveTensor::read_tile(const codec::Tiling& tiling, const codec::Tile& tile,
   const uint64_t first = tile.row * tiling.cols + tile.col;
   if (tile.cols == tiling.cols) return read(first, uint64_t{tile.rows} * tile.cols, out);
   const size_t row_bytes = tile.cols * element_size(view.dtype);
-  for (uint64_t row = 0; row < tile.rows; ++row) read(first + row * tiling.cols, tile.cols, out + row * row_bytes);
+  for (uint64_t row = 0; row < tile.rows; ++row)
+    read(first + row * tiling.cols, tile.cols, out + row * row_bytes);
 }
 
 SamplePoints::SamplePoints(const TensorView& view) {

@@ -24,8 +24,8 @@ void ChunkRead::decode(codec::Decoder& decoder, std::byte* data, size_t stride) 
   try {
     decoder.decode(bytes, entry->shape_of(tile()), data, stride);
   } catch (const CorruptionError& error) {
-    fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged ({})", file->path, tile_index, entry->name,
-                          error.what());
+    fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged ({})", file->path, tile_index,
+                          entry->name, error.what());
   } catch (const Error& error) {
     fail("cannot read {} in {}: {}", entry->name, file->path, error.what());
   }

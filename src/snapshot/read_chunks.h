@@ -13,7 +13,7 @@ struct ChunkRead {
   const store::RankFile* file = nullptr;
   const store::TensorEntry* entry = nullptr;
   uint64_t tile_index = 0;
-  size_t tag = 0;   // The caller's.
+  size_t tag = 0;    // The caller's.
   ConstBytes bytes;  // Valid while the chunk is visited.
 
   const store::ChunkEntry& stored() const { return entry->chunks[tile_index]; }

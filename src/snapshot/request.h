@@ -35,8 +35,8 @@ struct Request {
   std::vector<Source> sources;
   // For each device, the stream on which the caller last wrote the tensors. The default stream if absent.
   std::map<DeviceIndex, uintptr_t> streams;
-  // Called at most once, on any thread, after the lazy tensors are read and before the fence returns. It gives
-  // the name of one that was written to meanwhile, or "".
+  // Called at most once, on any thread, after the lazy tensors are read and before the fence returns. It
+  // gives the name of one that was written to meanwhile, or "".
   std::function<std::string()> find_changed;
 };
 

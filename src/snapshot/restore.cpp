@@ -26,8 +26,9 @@ struct Transfer {
         visit(row * count, start, count);
         continue;
       }
-      mapping->for_each_run(start, count,
-                            [&](uint64_t from, uint64_t to, uint64_t n) { visit(row * count + from - start, to, n); });
+      mapping->for_each_run(start, count, [&](uint64_t from, uint64_t to, uint64_t n) {
+        visit(row * count + from - start, to, n);
+      });
     }
   }
 };
@@ -39,8 +40,10 @@ struct Plan {
   void add(store::Reader& reader, const Target& target, size_t rank) {
     const TensorView& view = target.tensor.view;
     const store::TensorPieces stored = reader.find(target.name, rank);
-    const store::Box wanted = target.offset ? store::Box{*target.offset, view.shape} : store::Box::whole(view.shape);
-    if (stored.dtype != view.dtype || !(target.offset ? wanted.within(stored.shape) : view.shape == stored.shape)) {
+    const store::Box wanted =
+        target.offset ? store::Box{*target.offset, view.shape} : store::Box::whole(view.shape);
+    if (stored.dtype != view.dtype ||
+        !(target.offset ? wanted.within(stored.shape) : view.shape == stored.shape)) {
       fail("cannot restore {} from {}: expected {}, found {}", target.name, reader.path(),
            describe(view.dtype, view.shape), describe(stored.dtype, stored.shape));
     }
@@ -63,7 +66,8 @@ struct Plan {
     const Transfer& transfer = transfers.back();
     for (uint64_t index = 0; index < entry.chunks.size(); ++index) {
       bool needed = !transfer.mapping;
-      if (!needed) transfer.for_each_run(entry.tiling, entry.tiling.tile(index), [&](auto...) { needed = true; });
+      if (!needed)
+        transfer.for_each_run(entry.tiling, entry.tiling.tile(index), [&](auto...) { needed = true; });
       if (needed) chunks.push_back({&file, &entry, index, transfers.size() - 1, {}});
     }
   }
@@ -109,7 +113,8 @@ class Worker {
 
 }  // namespace
 
-std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& request, const RestoreOptions& options) {
+std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& request,
+                                 const RestoreOptions& options) {
   Plan plan;
   Devices devices;
   for (const Target& target : request.targets) {
@@ -130,7 +135,8 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
 std::vector<std::string> verify(const store::RankFile& file, const std::function<void(uint64_t)>& progress) {
   std::vector<ChunkRead> all;
   for (const store::TensorEntry& entry : file.index.tensors) {
-    for (uint64_t index = 0; index < entry.chunks.size(); ++index) all.push_back({&file, &entry, index, 0, {}});
+    for (uint64_t index = 0; index < entry.chunks.size(); ++index)
+      all.push_back({&file, &entry, index, 0, {}});
   }
   std::mutex mutex;
   std::map<const store::TensorEntry*, std::string> damage;

@@ -37,6 +37,7 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
 
 // Decodes every chunk of one rank's file, and returns a message for each tensor that is damaged.
 // `progress` is given stored bytes as they are done, on any thread.
-std::vector<std::string> verify(const store::RankFile& file, const std::function<void(uint64_t)>& progress = nullptr);
+std::vector<std::string> verify(const store::RankFile& file,
+                                const std::function<void(uint64_t)>& progress = nullptr);
 
 }  // namespace tidemill::snapshot

@@ -76,7 +76,8 @@ struct Snapshotter::State {
   explicit State(SnapshotOptions given)
       : options(std::move(given)),
         threads(threads_or_default(options.threads)),
-        pool(std::make_shared<StagingPool>(options.staging_bytes ? *options.staging_bytes : available_memory() / 2)),
+        pool(std::make_shared<StagingPool>(options.staging_bytes ? *options.staging_bytes
+                                                                 : available_memory() / 2)),
         lane(options.codec, options.check_on_device, options.open_device) {}
 
   const pid_t process = getpid();
@@ -97,7 +98,8 @@ Snapshotter::Snapshotter(SnapshotOptions options) {
 }
 
 Snapshotter::~Snapshotter() {
-  if (getpid() != state_->process) static_cast<void>(state_.release());  // NOLINT(bugprone-unused-return-value)
+  if (getpid() != state_->process)
+    static_cast<void>(state_.release());  // NOLINT(bugprone-unused-return-value)
   // Tasks reach the state through this pointer, so it stays set until they are done.
   for (size_t i = 0; state_ && i < state_->recent.size(); ++i) {
     while (!state_->recent[i]->wait_for(60)) {
@@ -111,7 +113,8 @@ std::shared_ptr<Save> Snapshotter::save(Request request, std::unique_ptr<store::
     const TensorView& view = source.tensor.view;
     const auto& shard = source.shard;
     if (shard && !(store::Box{shard->offset, view.shape}.within(shard->global_shape))) {
-      fail("cannot save {}: its shard does not lie within {}", source.name, describe(view.dtype, shard->global_shape));
+      fail("cannot save {}: its shard does not lie within {}", source.name,
+           describe(view.dtype, shard->global_shape));
     }
     if (eager) source.lazy = false;
   }
@@ -125,8 +128,9 @@ std::shared_ptr<Save> Snapshotter::save_failure(const std::string& cause, std::u
   return submit(capture, std::move(sink), std::make_shared<Save>(), false);
 }
 
-std::shared_ptr<Save> Snapshotter::submit(const std::shared_ptr<Capture>& capture, std::unique_ptr<store::Sink> sink,
-                                          std::shared_ptr<Save> save, bool eager) {
+std::shared_ptr<Save> Snapshotter::submit(const std::shared_ptr<Capture>& capture,
+                                          std::unique_ptr<store::Sink> sink, std::shared_ptr<Save> save,
+                                          bool eager) {
   State& state = *state_;
   if (getpid() != state.process) fail("cannot save from a forked process; make a new Checkpointer in it");
   save->capture_ = capture;

@@ -50,7 +50,8 @@ void StagingPool::make_room_for(uint64_t bytes) {
 bool StagingPool::available(Use use, bool reserve_only) const {
   if (used_[use] < kReserve[use]) return true;
   size_t shared = 0;
-  for (size_t each = 0; each < used_.size(); ++each) shared += used_[each] - std::min(used_[each], kReserve[each]);
+  for (size_t each = 0; each < used_.size(); ++each)
+    shared += used_[each] - std::min(used_[each], kReserve[each]);
   return !reserve_only && shared < limit_;
 }
 

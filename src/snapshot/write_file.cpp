@@ -15,7 +15,8 @@ class FileContents {
   FileContents(Capture& capture, Flush& flush)
       : capture_(capture), sources_(capture.request().sources), flush_(flush), digests_(sources_.size()) {
     chunks_.reserve(sources_.size());
-    for (size_t source = 0; source < sources_.size(); ++source) chunks_.emplace_back(capture.tiling(source).count());
+    for (size_t source = 0; source < sources_.size(); ++source)
+      chunks_.emplace_back(capture.tiling(source).count());
   }
 
   void encode_chunks(CodecOptions options) {
@@ -75,8 +76,7 @@ class FileContents {
 
 }  // namespace
 
-store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOptions options,
-                             size_t threads) {
+store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOptions options, size_t threads) {
   Flush flush(file, capture.pool());
   const std::string header = store::make_header(store::FileKind::kTensors);
   flush.append(std::as_bytes(std::span(header)));
@@ -94,7 +94,8 @@ store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOpti
   capture.throw_if_failed();
 
   store::RankReport report;
-  const store::Trailer trailer = store::make_trailer(store::encode_index(contents.make_index(report)), flush.size());
+  const store::Trailer trailer =
+      store::make_trailer(store::encode_index(contents.make_index(report)), flush.size());
   flush.append(std::as_bytes(std::span(trailer.bytes)));
   flush.finish();
   report.file = trailer.identity;

@@ -8,7 +8,6 @@
 namespace tidemill::snapshot {
 
 // The file is finished only if the capture is whole and verified. Otherwise this throws.
-store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOptions options,
-                             size_t threads);
+store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOptions options, size_t threads);
 
 }  // namespace tidemill::snapshot

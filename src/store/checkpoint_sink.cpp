@@ -15,9 +15,9 @@ std::string failure_message(const std::exception_ptr& cause, const std::string& 
   try {
     std::rethrow_exception(cause);
   } catch (const Discarded& error) {
-    return kDiscarded + origin + error.what();
+    return fmt::format("{}{}{}", kDiscarded, origin, error.what());
   } catch (const std::exception& error) {
-    return kFailed + origin + error.what();
+    return fmt::format("{}{}{}", kFailed, origin, error.what());
   }
 }
 
@@ -47,7 +47,7 @@ class CheckpointSink : public Sink {
 
   std::string commit(RankReport report) override {
     report.step = step_;
-    return conclude(kFine + encode_report(report));
+    return conclude(fmt::format("{}{}", kFine, encode_report(report)));
   }
 
   void abandon(const std::exception_ptr& cause) noexcept override {
@@ -68,7 +68,7 @@ class CheckpointSink : public Sink {
   std::string decide(const Produce& produce) {
     std::string message;
     try {
-      if (leads_) message = kFine + produce().substr(folder_->path().size());
+      if (leads_) message = fmt::format("{}{}", kFine, produce().substr(folder_->path().size()));
     } catch (const std::exception&) {
       message = failure_message(std::current_exception());
     }
@@ -102,7 +102,8 @@ class CheckpointSink : public Sink {
     for (const Listed& file : folder_->storage()->list(draft_)) names.insert(file.name);
     for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
       // A network file system's listing can lag; opening the file asks the server.
-      if (!names.contains(rank_file_name(rank))) folder_->storage()->open(draft_ + "/" + rank_file_name(rank));
+      if (!names.contains(rank_file_name(rank)))
+        folder_->storage()->open(draft_ + "/" + rank_file_name(rank));
     }
   }
 
@@ -115,7 +116,8 @@ class CheckpointSink : public Sink {
 
 }  // namespace
 
-std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, std::shared_ptr<Group> group) {
+std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
+                                      std::shared_ptr<Group> group) {
   if (step < 0) fail("cannot save step {}: steps start at 0", step);
   if (!group) group = std::make_shared<Alone>();
   return std::make_unique<CheckpointSink>(std::move(folder), step, std::move(group));

@@ -71,7 +71,8 @@ Container read_container(const ReadFile& file, FileKind kind) {
          kFormatVersion);
   }
   if (header.kind != kind) {
-    fail("it is a file of kind {}, not {}; to load a checkpoint, give its folder", int(header.kind), int(kind));
+    fail("it is a file of kind {}, not {}; to load a checkpoint, give its folder", int(header.kind),
+         int(kind));
   }
 
   if (size < kHeaderBytes + kFooterBytes) fail<CorruptionError>("it is cut short, at {} bytes", size);

@@ -23,7 +23,9 @@ std::optional<Checkpoint> Fallback::next() {
 void Fallback::damaged(const std::string& cause) {
   // Files that are missing because the writer has just pruned the checkpoint are no damage.
   const std::vector<Checkpoint> now = folder_.list();
-  if (std::none_of(now.begin(), now.end(), [&](const Checkpoint& each) { return each.path == current_.path; })) return;
+  if (std::none_of(now.begin(), now.end(),
+                   [&](const Checkpoint& each) { return each.path == current_.path; }))
+    return;
   if (first_cause_.empty()) first_cause_ = cause;
   folder_.note_damaged(current_.path, cause);
   folder_.warn(fmt::format("passing over the damaged checkpoint of step {}: {}", current_.step, cause));

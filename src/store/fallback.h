@@ -1,5 +1,5 @@
-// The order in which a restore tries a folder's checkpoints: newest first, going back only past proven damage.
-// The folder outlives it, and may have a writer in another process meanwhile.
+// The order in which a restore tries a folder's checkpoints: newest first, going back only past proven
+// damage. The folder outlives it, and may have a writer in another process meanwhile.
 #pragma once
 
 #include <optional>
@@ -13,7 +13,8 @@ namespace tidemill::store {
 class Fallback {
  public:
   // With a step, only copies of that step are tried.
-  explicit Fallback(Folder& folder, std::optional<int64_t> step = std::nullopt) : folder_(folder), step_(step) {}
+  explicit Fallback(Folder& folder, std::optional<int64_t> step = std::nullopt)
+      : folder_(folder), step_(step) {}
 
   // Empty only if the folder has no checkpoint and no step was asked for. Throws CorruptionError once every
   // one has proved damaged, so that a run never starts from scratch by mistake.

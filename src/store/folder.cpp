@@ -129,7 +129,8 @@ void Folder::lock() {
   if (const std::lock_guard guard(mutex_); locked_) return;
   storage_->make_folder(path_);
   std::shared_ptr<Lock> lock = storage_->lock(join(path_, kLockName));
-  if (!lock) warn(fmt::format("the file system of {} has no locks, so a second writer would go unnoticed", path_));
+  if (!lock)
+    warn(fmt::format("the file system of {} has no locks, so a second writer would go unnoticed", path_));
   const std::lock_guard guard(mutex_);
   lock_ = std::move(lock);
   locked_ = true;

@@ -12,10 +12,12 @@ namespace {
 // Gathers the ranks' reports of one tensor.
 class Merger {
  public:
-  Merger(std::string_view name, DType dtype, const Shape& shape) : tensor_{std::string(name), dtype, shape, {}} {}
+  Merger(std::string_view name, DType dtype, const Shape& shape)
+      : tensor_{std::string(name), dtype, shape, {}} {}
 
   void add(uint32_t rank, RankReport::Shard shard) {
-    if (shard.dtype != tensor_.dtype || shard.global_shape != tensor_.shape || !shard.box.within(tensor_.shape)) {
+    if (shard.dtype != tensor_.dtype || shard.global_shape != tensor_.shape ||
+        !shard.box.within(tensor_.shape)) {
       fail("ranks disagree on {}: rank {} has part of {}, an earlier rank of {}", tensor_.name, rank,
            describe(shard.dtype, shard.global_shape), describe(tensor_.dtype, tensor_.shape));
     }
@@ -24,7 +26,8 @@ class Merger {
     key.insert(key.end(), shard.box.shape.begin(), shard.box.shape.end());
     Seen& seen = seen_.try_emplace(std::move(key), Seen{rank, shard.digest}).first->second;
     if (seen.digest != shard.digest) {
-      fail("{} should be the same on ranks {} and {}, but their values differ", tensor_.name, seen.rank, rank);
+      fail("{} should be the same on ranks {} and {}, but their values differ", tensor_.name, seen.rank,
+           rank);
     }
     if (shard.entry && !std::exchange(seen.stored, true)) {
       tensor_.pieces.push_back({rank, *shard.entry, std::move(shard.box)});

@@ -29,6 +29,9 @@ class Reader {
   static std::unique_ptr<Reader> open_file(std::shared_ptr<Storage> storage, const std::string& path);
   static std::unique_ptr<Reader> open_folder(std::shared_ptr<Storage> storage, const std::string& folder);
 
+  Reader(const Reader&) = delete;
+  Reader& operator=(const Reader&) = delete;
+
   const std::string& path() const { return path_; }
   // Empty for a lone file.
   std::optional<int64_t> step() const;

@@ -1,0 +1,1 @@
+"""Saving and restoring Python and PyTorch state through the snapshot engine."""

@@ -1,0 +1,79 @@
+"""Things to put in a state beside the model and the optimizer."""
+
+import random
+import warnings
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+
+class RngState:
+    """The global random generators of Python, numpy, PyTorch and CUDA."""
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, gauss = random.getstate()
+        # Asking an uninitialised CUDA would initialise it, which takes seconds and breaks later forks.
+        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return {
+            "python": (version, np.array(words, dtype=np.uint32), gauss),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+            "cuda": cuda,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        version, words, gauss = state["python"]
+        random.setstate((version, tuple(words.tolist()), gauss))
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"].cpu())
+        saved = state["cuda"]
+        if saved and len(saved) != torch.cuda.device_count():
+            warnings.warn(
+                f"the random state of {len(saved)} GPUs was saved and {torch.cuda.device_count()} are here, "
+                "so random draws may differ from the saved run's",
+                stacklevel=2,
+            )
+        for index, value in enumerate(saved[: torch.cuda.device_count()]):
+            # Otherwise the state is only queued, and a seed that was queued earlier is applied after it.
+            torch.cuda.init()
+            torch.cuda.set_rng_state(value.cpu(), index)
+
+
+@dataclass(frozen=True)
+class Like:
+    """Stands in a restore target for a tensor, or None, that is shaped and placed like `template`."""
+
+    template: torch.Tensor
+    current: object
+    dtype: torch.dtype | None = None
+
+
+class Gradients:
+    """The `.grad` of each of a model's parameters, for saving in the middle of an accumulation."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, torch.Tensor | None]:
+        return {name: parameter.grad for name, parameter in self._model.named_parameters()}
+
+    def load_state_dict(self, state: dict[str, torch.Tensor | None]) -> None:
+        for name, parameter in self._model.named_parameters():
+            parameter.grad = state[name]
+
+    def _restore_target(self) -> dict[str, Like]:
+        return {
+            name: Like(parameter, parameter.grad, getattr(parameter, "grad_dtype", parameter.dtype))
+            for name, parameter in self._model.named_parameters()
+        }
+
+
+@dataclass
+class Replicated(Generic[T]):
+    """Marks a value as the same on every rank: it is stored once, and a save fails if the ranks differ."""
+
+    value: T

@@ -1,0 +1,147 @@
+"""Turns a state into a request for the snapshot engine: what is lazy, what is shared, and what keeps it alive."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from tidemill import _core, tensors
+from tidemill.checkpoint import arrays, optimizers, shards
+from tidemill.checkpoint.flatten import Flattened, Leaf
+from tidemill.checkpoint.ranks import Ranks
+
+# Below this, copying a host tensor at once costs less than watching it.
+_SMALLEST_LAZY_BYTES = 4096
+# Up to this much of what is not lazy is copied on its GPU, so that `save` need not wait for the GPU.
+_MOST_CLONED_BYTES = 64 << 20
+
+
+def current_streams(devices: set[int]) -> dict[int, int]:
+    return {index: torch.cuda.current_stream(index).cuda_stream for index in devices if index >= 0}
+
+
+def addressable(tensor: torch.Tensor) -> bool:
+    """Whether the core can read and write this tensor where it lies."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.is_cpu or (tensor.is_cuda and tensor.is_contiguous())
+
+
+def describe(tensor: torch.Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    return tensor.data_ptr(), tensors.dtype_name(tensor.dtype), tensor.shape, strides, tensor.get_device()
+
+
+class _Watch:
+    """Keeps the lazy tensors' memory alive while the core holds this, and tells if one was changed."""
+
+    def __init__(self) -> None:
+        self.entries: list[tuple[str, torch.Tensor, int, torch.UntypedStorage, int]] = []
+
+    def __call__(self) -> str:
+        for name, tensor, version, storage, address in self.entries:
+            if tensor._version != version or storage.data_ptr() != address:
+                return name
+        return ""
+
+
+class Prepared:
+    """The tensors that are not lazy stay valid as long as this object."""
+
+    def __init__(self, state: object, ranks: Ranks | None, *, lazy: bool, blocking: bool = False) -> None:
+        """With `blocking` the caller waits for the whole save, so everything may be read in place."""
+        self._flat = Flattened(state, ranks.size if ranks else 1)
+        self.request = _core.Request()
+        self.request.metadata = self._flat.text
+        self._owned = optimizers.owned_storages(self._flat.optimizers) if lazy and not blocking else set()
+        self._blocking = blocking
+        self._clone_budget = _MOST_CLONED_BYTES if lazy else 0
+        self._watch = _Watch()
+        self._copies: list[object] = []
+        self._devices: set[int] = set()
+
+        shared = self._shared(ranks) if ranks and ranks.size > 1 else {}
+        for leaf in self._flat.leaves:
+            self._add(leaf)
+            if leaf.name in shared:
+                self.request.share_last(*shared[leaf.name])
+        self.request.streams = current_streams(self._devices)
+        self.request.watch(self._watch)
+
+    def _add(self, leaf: Leaf) -> None:
+        name, value, _ = leaf
+        if isinstance(value, torch.Tensor):
+            self._add_tensor(name, value)
+        elif isinstance(value, _core.HostTensor):
+            self.request.add_host(name, value)
+        else:
+            array = np.ascontiguousarray(value)
+            self._copies.append(array)
+            self.request.add(
+                name, array.ctypes.data, *arrays.stored_as(value.dtype, value.shape), (), -1, False
+            )
+
+    def _add_tensor(self, name: str, given: torch.Tensor) -> None:
+        tensor = shards.local(given)
+        size = tensor.nbytes
+        on_gpu = tensor.is_cuda
+        if copied := not addressable(tensor):
+            given = tensor = tensors.dense(tensor if on_gpu else tensor.cpu())
+            self._copies.append(tensor)
+        storage = tensor.untyped_storage()
+        if storage.nbytes() == 0 and size:
+            raise _core.Error(f"cannot save {name}: its memory has been freed")
+        lazy = (on_gpu or size >= _SMALLEST_LAZY_BYTES) and (
+            self._blocking or storage.data_ptr() in self._owned or (copied and on_gpu)
+        )
+        if on_gpu:
+            self._devices.add(tensor.get_device())
+            if not lazy and size <= self._clone_budget:
+                self._clone_budget -= size
+                given = tensor = tensor.detach().clone()
+                storage, lazy = tensor.untyped_storage(), True
+        if lazy:
+            # An inference tensor has no version; any tensor on the same storage keeps that alive.
+            watched = _UNCHANGING if given.is_inference() else given
+            self._watch.entries.append((name, watched, watched._version, storage, storage.data_ptr()))
+        self.request.add(name, *describe(tensor), lazy)
+
+    def _shared(self, ranks: Ranks) -> dict[str, tuple[Any, Any, bool]]:
+        """Global shape, offset, and whether this rank stores it, for each tensor that several ranks hold."""
+        data_parallel = self._data_parallel_storages(ranks)
+        placed: dict[str, tuple[Any, Any]] = {}
+        parts = []
+        for name, value, replicated in self._flat.leaves:
+            if shards.is_dtensor(value):
+                where = shards.placement(value, name)
+                placed[name] = where.shape, where.offset
+                parts.append((shards.local(value).nbytes, name, where.replicas))
+            elif replicated or (
+                isinstance(value, torch.Tensor) and value.untyped_storage().data_ptr() in data_parallel
+            ):
+                shape = (
+                    arrays.stored_as(value.dtype, value.shape)[1]
+                    if isinstance(value, np.ndarray)
+                    else value.shape
+                )
+                placed[name] = shape, [0] * len(shape)
+                parts.append((getattr(value, "nbytes", 1), name, ranks.members))
+        writers = shards.choose_writers(parts)
+        return {name: (*where, writers[name] == ranks.members[ranks.rank]) for name, where in placed.items()}
+
+    def _data_parallel_storages(self, ranks: Ranks) -> set[int]:
+        """DDP's parameters and their optimizer state. Its buffers differ between ranks, so they are not here."""
+        replicated: set[torch.Tensor] = set()
+        for module in self._flat.modules:
+            inner = getattr(module, "_orig_mod", module)
+            if isinstance(inner, DistributedDataParallel) and inner.process_group.size() == ranks.size:
+                replicated.update(inner._module_parameters)
+        found = optimizers.storages(replicated)
+        for optimizer in self._flat.optimizers:
+            found |= optimizers.storages(optimizers.with_state(optimizer, replicated))
+        return found - {0}
+
+
+with torch.inference_mode(False):
+    _UNCHANGING = torch.empty(0, device="cpu")

@@ -1,0 +1,68 @@
+"""Which part of a tensor this rank holds, and which rank stores a part that several hold."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tidemill._core import Error
+
+
+@dataclass(frozen=True)
+class Placement:
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+    # The global ranks that hold this same part, and the lowest that holds any.
+    replicas: tuple[int, ...]
+    first_rank: int
+    ranks: int
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    inner: torch.Tensor = (
+        tensor if type(tensor) is torch.Tensor or not is_dtensor(tensor) else tensor._local_tensor
+    )
+    return inner
+
+
+def placement(dtensor: Any, path: str) -> Placement:
+    if any(each.is_partial() for each in dtensor.placements):
+        raise Error(f"{path} is a DTensor with a pending reduction; redistribute it first")
+    if dtensor.device_mesh.get_coordinate() is None:
+        raise Error(
+            f"{path} is a DTensor whose mesh does not include this rank; leave it out of this rank's state"
+        )
+    return _placement(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+
+
+@lru_cache(maxsize=1024)
+def _placement(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Placement:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    _, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
+    here = zip(placements, mesh.get_coordinate(), strict=True)
+    replicas = mesh.mesh[tuple(slice(None) if each.is_replicate() else at for each, at in here)]
+    return Placement(
+        tuple(shape), tuple(offset), tuple(replicas.flatten().tolist()), int(mesh.mesh.min()), mesh.size()
+    )
+
+
+def choose_writers(parts: Sequence[tuple[int, str, tuple[int, ...]]]) -> dict[str, int]:
+    """Gives each (bytes, name, replicas) to the replica with the least so far. All replicas reach one answer."""
+    loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+    writers = {}
+    for size, name, replicas in sorted(parts, reverse=True):
+        load = loads[replicas]
+        writer = replicas[len(load)] if len(load) < len(replicas) else min(load, key=load.__getitem__)
+        load[writer] += size
+        writers[name] = writer
+    return writers
