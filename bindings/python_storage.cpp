@@ -76,7 +76,8 @@ class ObjectWriteFile : public store::WriteFile {
 
 class ObjectReadFile : public store::ReadFile {
  public:
-  explicit ObjectReadFile(const nb::object& file) : size_(nb::cast<uint64_t>(file.attr("size"))), file_(file) {}
+  explicit ObjectReadFile(const nb::object& file)
+      : size_(nb::cast<uint64_t>(file.attr("size"))), file_(file) {}
 
   uint64_t size() const override { return size_; }
 
@@ -85,7 +86,8 @@ class ObjectReadFile : public store::ReadFile {
     if (scratch.size() < size) scratch = Buffer(size);
     file_.call([&](nb::handle file) {
       const auto bytes = nb::cast<nb::bytes>(file.attr("read")(offset, size));
-      if (bytes.size() != size) fail("the store returned {} bytes where {} were asked for", bytes.size(), size);
+      if (bytes.size() != size)
+        fail("the store returned {} bytes where {} were asked for", bytes.size(), size);
       std::memcpy(scratch.data(), bytes.data(), size);
     });
     return scratch.bytes().first(size);
@@ -115,11 +117,13 @@ class ObjectStorage : public store::Storage {
   bool renames() const override { return false; }
 
   std::unique_ptr<store::WriteFile> create(const std::string& path) override {
-    return store_.call([&](nb::handle store) { return std::make_unique<ObjectWriteFile>(store.attr("create")(path)); });
+    return store_.call(
+        [&](nb::handle store) { return std::make_unique<ObjectWriteFile>(store.attr("create")(path)); });
   }
 
   std::unique_ptr<store::ReadFile> open(const std::string& path) override {
-    return store_.call([&](nb::handle store) { return std::make_unique<ObjectReadFile>(store.attr("open")(path)); });
+    return store_.call(
+        [&](nb::handle store) { return std::make_unique<ObjectReadFile>(store.attr("open")(path)); });
   }
 
   std::vector<store::Listed> list(const std::string& folder) override {
@@ -152,7 +156,8 @@ class ObjectStorage : public store::Storage {
   }
 
   std::unique_ptr<store::Lock> lock(const std::string& path) override {
-    return store_.call([&](nb::handle store) { return std::make_unique<ObjectLock>(store.attr("lock")(path)); });
+    return store_.call(
+        [&](nb::handle store) { return std::make_unique<ObjectLock>(store.attr("lock")(path)); });
   }
 
  private:
@@ -169,13 +174,15 @@ class PythonGroup : public store::Group {
   std::vector<std::string> gather(const std::string& message) override {
     return group_.call([&](nb::handle group) {
       std::vector<std::string> messages;
-      for (const nb::handle each : group.attr("gather")(to_python(message))) messages.push_back(from_python(each));
+      for (const nb::handle each : group.attr("gather")(to_python(message)))
+        messages.push_back(from_python(each));
       return messages;
     });
   }
 
   std::string broadcast(const std::string& message) override {
-    return group_.call([&](nb::handle group) { return from_python(group.attr("broadcast")(to_python(message))); });
+    return group_.call(
+        [&](nb::handle group) { return from_python(group.attr("broadcast")(to_python(message))); });
   }
 
  private:

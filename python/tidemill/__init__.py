@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from tidemill._core import CorruptionError, Error
 
 if TYPE_CHECKING:
-    from tidemill.engine.engine import Engine
     from tidemill.checkpoint.checkpointer import Checkpointer
     from tidemill.checkpoint.extras import Gradients, Replicated, RngState
     from tidemill.checkpoint.files import load, save
+    from tidemill.engine.engine import Engine
 
 # Imported on first use, because they bring in torch or transformers.
 _HOMES = {

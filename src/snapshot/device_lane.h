@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "device/work_queue.h"
 #include "snapshot/capture.h"
-#include "snapshot/serial_queue.h"
 
 namespace tidemill::snapshot {
 
@@ -32,7 +32,7 @@ class DeviceLane {
 
   std::mutex mutex_;
   std::map<DeviceIndex, std::unique_ptr<DeviceReader>> readers_;
-  SerialQueue queue_;
+  device::WorkQueue queue_;
 };
 
 }  // namespace tidemill::snapshot

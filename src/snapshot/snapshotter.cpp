@@ -3,12 +3,13 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <deque>
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "device/work_queue.h"
 #include "snapshot/capture.h"
 #include "snapshot/device_lane.h"
-#include "snapshot/serial_queue.h"
 #include "snapshot/threads.h"
 #include "snapshot/write_file.h"
 
@@ -89,7 +90,7 @@ struct Snapshotter::State {
   // Held while a save is submitted, so that the lane and the writer see the saves in one order.
   std::mutex submit_mutex;
   std::deque<std::shared_ptr<Save>> recent;
-  SerialQueue writer;
+  device::WorkQueue writer;
 };
 
 Snapshotter::Snapshotter(SnapshotOptions options) {

@@ -29,7 +29,9 @@ class FileContents {
       const Source& source = sources_[id.source];
       ConstBytes bytes = chunk->bytes;
       if (source.shard) {
-        const uint64_t checksum = XXH3_64bits(bytes.data(), bytes.size());
+        const uint64_t checksum = chunk->encoded
+                                      ? codec::content_checksum(bytes)
+                                      : codec::content_checksum(shape, bytes.data(), shape.row_bytes());
         digests_[id.source] += XXH3_64bits_withSeed(&checksum, sizeof checksum, id.tile);
         if (!source.shard->store) continue;
       }

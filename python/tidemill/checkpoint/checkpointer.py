@@ -75,8 +75,8 @@ class Checkpointer:
     def restore(self, state: object, step: int | None = None, *, partial: bool = False) -> int | None:
         """Fills `state` in place from the newest good checkpoint, or from `step`, and returns its step.
 
-        Returns None if there are no checkpoints. `state` may leave out top-level keys, which `partial` says is
-        intended; without it there is a warning.
+        Returns None if there are no checkpoints. `state` may leave out top-level keys: there is then a
+        warning, unless `partial` says that this is intended.
         """
         self._saver.join()
         saver.fence_all()
@@ -111,8 +111,9 @@ class Checkpointer:
             )
         if self._ranks and self._ranks.size != reader.ranks:
             warnings.warn(
-                f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: rank r "
-                f"takes the per-rank values of rank r % {reader.ranks}, and new ranks keep their own RngState",
+                f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: "
+                f"rank r takes the per-rank values of rank r % {reader.ranks}, "
+                "and new ranks keep their own RngState",
                 stacklevel=2,
             )
         return reader.step
@@ -139,7 +140,7 @@ class Checkpointer:
         warn_all(self._folder.take_warnings())
 
     def fence(self) -> None:
-        """Returns once pending saves no longer read the live tensors. Optimizer steps do this by themselves."""
+        """Returns once pending saves no longer read the live tensors. Each optimizer step does this."""
         self._saver.fence()
 
     def lock(self) -> None:

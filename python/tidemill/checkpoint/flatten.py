@@ -121,8 +121,8 @@ class Flattened:
         if is_stateful(value):
             return self._object(value, path, depth)
         raise Error(
-            f"cannot save {path or 'the state'}: a {kind.__module__}.{kind.__qualname__} is not a tensor, array, "
-            "scalar, bytes, dict, list or tuple, and has no state_dict and load_state_dict"
+            f"cannot save {path or 'the state'}: a {kind.__module__}.{kind.__qualname__} is not a tensor, "
+            "array, scalar, bytes, dict, list or tuple, and has no state_dict and load_state_dict"
         )
 
     def _add(self, path: str, value: object) -> str:
@@ -148,7 +148,7 @@ class Flattened:
         if tensor.layout is not torch.strided:
             if tensor.layout is not torch.sparse_coo:
                 raise Error(
-                    f"cannot save {path or 'the state'}: {tensor.layout} is not supported; use to_sparse_coo()"
+                    f"cannot save {path or 'the state'}: {tensor.layout} is refused; use to_sparse_coo()"
                 )
             indices = self._tensor(tensor._indices(), join(path, "indices"))
             values = self._tensor(tensor._values(), join(path, "values"))

@@ -165,7 +165,7 @@ class Loader:
                     check_invariants=True,
                 )
         raise Error(
-            f"cannot read {self._reader.path}: this release does not know the value {str(node)[:60]}; upgrade tidemill"
+            f"cannot read {self._reader.path}: the value {str(node)[:60]} is unknown; upgrade tidemill"
         )
 
     @contextmanager

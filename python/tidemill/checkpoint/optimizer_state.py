@@ -39,7 +39,7 @@ def compare(optimizer: Optimizer, wrapper: Node, state: Node) -> list[str]:
 
 
 def target(optimizer: Optimizer, state: Node) -> dict[str, Any]:
-    """Where the saved state goes: into the optimizer's tensors where it has them, else beside each parameter."""
+    """Where the saved state goes: into the optimizer's own tensors, or else beside each parameter."""
     inner = optimizers.innermost(optimizer)
     saved = _children(_children(state).get("state"))
     slots = {}
@@ -55,7 +55,7 @@ class _Shielded:
 
 
 def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """load_state_dict without its conversions: it casts moments to the parameter's dtype, and garbles strings."""
+    """load_state_dict without casting moments to the parameter's dtype, or garbling strings."""
     inner = optimizers.innermost(optimizer)
     parameters = dict(enumerate(optimizers.parameters(inner)))
     saved = {index: entry for index, entry in state.get("state", {}).items() if index in parameters}

@@ -68,7 +68,7 @@ class Ranks:
         return shared
 
     def together(self, action: Callable[[], T]) -> T:
-        """Runs `action` here. If it fails on any rank, it raises on all: as damage only if nothing else failed."""
+        """Runs `action`. A failure on any rank is raised on all, as damage only if nothing else failed."""
         failure: Exception | None = None
         try:
             result = action()

@@ -1,4 +1,4 @@
-"""Turns a state into a request for the snapshot engine: what is lazy, what is shared, and what keeps it alive."""
+"""Turns a state into a request for the snapshot engine: what is lazy, shared and kept alive."""
 
 from typing import Any
 
@@ -131,7 +131,7 @@ class Prepared:
         return {name: (*where, writers[name] == ranks.members[ranks.rank]) for name, where in placed.items()}
 
     def _data_parallel_storages(self, ranks: Ranks) -> set[int]:
-        """DDP's parameters and their optimizer state. Its buffers differ between ranks, so they are not here."""
+        """DDP's parameters and their optimizer state. Not its buffers, which differ between ranks."""
         replicated: set[torch.Tensor] = set()
         for module in self._flat.modules:
             inner = getattr(module, "_orig_mod", module)

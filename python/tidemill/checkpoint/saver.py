@@ -1,4 +1,4 @@
-"""Saves in flight: their handles, the fence before every optimizer step, failures, and the end of the process."""
+"""Saves in flight: handles, the fence before every optimizer step, failures, and the process's exit."""
 
 import atexit
 import multiprocessing
@@ -80,7 +80,7 @@ class SaveHandle:
 
 
 class Saver:
-    """A queue of background saves. It stays alive, in `_unsettled`, until every outcome has been looked at."""
+    """A queue of background saves. `_unsettled` keeps it alive until every outcome has been seen."""
 
     def __init__(self, encoding: Encoding, *, lazy: bool = True, ranks: Ranks | None = None) -> None:
         encoding.snapshotter()  # Refuses bad options now.

@@ -57,7 +57,7 @@ def _placement(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Pla
 
 
 def choose_writers(parts: Sequence[tuple[int, str, tuple[int, ...]]]) -> dict[str, int]:
-    """Gives each (bytes, name, replicas) to the replica with the least so far. All replicas reach one answer."""
+    """Gives each (bytes, name, replicas) to the replica with the least so far, the same on each."""
     loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
     writers = {}
     for size, name, replicas in sorted(parts, reverse=True):
