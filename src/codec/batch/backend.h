@@ -1,0 +1,36 @@
+// What differs between devices for a DeviceCodec: how kernels run, and whether nvCOMP is there.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "codec/batch/job.h"
+#include "codec/batch/nvcomp.h"
+#include "device/device.h"
+
+namespace tidemill::codec {
+
+// What is known of one GPU's kernels. Every codec for that GPU shares it.
+struct Trust {
+  std::mutex checking;
+  bool checked = false;
+  std::atomic<bool> lost = false;
+};
+
+struct Backend {
+  // Runs the kernel on each of the jobs, which are in device memory, in the stream's order.
+  std::function<void(Kernel, std::span<Job>, device::Stream&)> launch;
+  // Runs its argument with the device current on this thread.
+  std::function<void(const std::function<void()>&)> on_device = [](const auto& body) { body(); };
+  const NvcompApi* nvcomp = nullptr;
+  std::shared_ptr<Trust> trust = std::make_shared<Trust>();
+};
+
+// The host codec, working on the CPU device's memory.
+Backend cpu_backend(CodecOptions options);
+
+Backend cuda_backend(DeviceIndex index);
+
+}  // namespace tidemill::codec
