@@ -19,6 +19,8 @@ from bench import report
 from bench.engine_parts.workload import Batches, TorchTrainer, checkpointed_model, llama, random_batches
 from tidemill import Engine, _core
 from tidemill.engine import sizes
+from tidemill.engine.options import Options
+from tidemill.engine.skeleton import Skeleton
 
 Step = Callable[[Batches], object]
 TOKENS = (8192, 32768, 131072)
@@ -28,7 +30,13 @@ LARGE = llama(4096, 11008, 32, 32000, num_attention_heads=32)
 
 
 def tidemill(config: LlamaConfig, device: str) -> Step:
-    return Engine.from_config(config, device=device, dtype="bfloat16").step
+    # from_config draws its weights on one CPU core, which takes over a minute for 7B.
+    def draw(shape: torch.Size) -> torch.Tensor:
+        return torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape, device=device)
+
+    engine = Engine(config, Options(device=device, dtype="bfloat16"))
+    engine._state.load_weights(((w.name, draw(w.shape)) for w in Skeleton(config).weights), fresh=True)
+    return engine.step
 
 
 def resident(config: LlamaConfig, device: str) -> Step:
@@ -118,12 +126,16 @@ def main() -> None:
     offloading = {"FSDP2, CPU offload": fsdp2}
     if importlib.util.find_spec("deepspeed"):
         offloading["DeepSpeed ZeRO-3, CPU offload"] = zero3
-    contestants = {"tidemill": tidemill, "resident PyTorch": resident, **offloading}
+    rates = {"tidemill": tokens_per_second(tidemill, FITTING)}
     with process_group():
-        rates = {name: tokens_per_second(make, FITTING) for name, make in contestants.items()}
+        for name, make in {"resident PyTorch": resident, **offloading}.items():
+            try:
+                rates[name] = tokens_per_second(make, FITTING)
+            except Exception as error:  # A peer that fails should not cost the other figures.
+                print(f"FAILED {name}: {error!r}")
     title = f"Tokens/s, {parameters(FITTING) / 1e9:.1f}B parameters"
     report.table(title, header, [(name, *map(round, values)) for name, values in rates.items()])
-    for name in ("resident PyTorch", *offloading):
+    for name in list(rates)[1:]:
         bound = 1.84 if name in offloading else 0.9
         report.target(
             f"tokens/s at 32k against {name}", rates["tidemill"][1] / rates[name][1], at_least=bound

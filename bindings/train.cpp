@@ -169,6 +169,7 @@ void bind_pipeline(nb::module_& module) {
       .def("weights", &buffer<&Pipeline::weights>)
       .def("gradient", &buffer<&Pipeline::gradient>)
       .def("input", &buffer<&Pipeline::input>)
+      .def_prop_ro("input_capacity", [](Self self) { return self.core->input_capacity(); })
       .def_prop_ro("device_bytes", [](Self self) { return self.core->device_bytes(); });
 }
 

@@ -72,6 +72,8 @@ class Pipeline {
   device::Device& device() const { return *device_; }
   // All the device memory that the pipeline holds.
   size_t device_bytes() const;
+  // The part of it that is for layer inputs. A run that needs more allocates it anew.
+  size_t input_capacity() const { return input_memory_.size; }
 
  private:
   // A device buffer, and the work that its next user must wait for.

@@ -132,7 +132,9 @@ class Engine:
         with self._computing("step", labelled, training=True) as (passes, stream):
             optimizer = self._state.optimizer
             start = optimizer.now()
-            outcome = self._pipeline.step(passes, stream, passes.input_bytes, self._spilled(labelled), rate)
+            spilled = self._spilled(labelled)
+            self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
+            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, rate)
             loss = passes.mean_loss.item()
             if not outcome.applied:
                 self._require_whole("finish the step, whose gradient is not finite")
@@ -155,6 +157,7 @@ class Engine:
             tokens += sum(batch.tokens for batch in run)
             if labelled := [batch for batch in run if batch.label_tokens]:
                 with self._computing("evaluate", labelled, training=False) as (passes, stream):
+                    self._make_room(2 * passes.input_bytes)
                     self._pipeline.evaluate(passes, stream, passes.input_bytes)
                     self._take_spans()
                 labels = sum(batch.label_tokens for batch in labelled)
@@ -273,6 +276,11 @@ class Engine:
         element = self.dtype.itemsize
         working = sizes.working_bytes(self._sizes, element, self.device.type, sum(counts), max(counts))
         return sizes.spilled_layers(self._sizes, element, sum(counts), working, self._device_memory)
+
+    def _make_room(self, input_bytes: int) -> None:
+        """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""
+        if self.device.type == "cuda" and input_bytes > self._pipeline.input_capacity:
+            torch.cuda.empty_cache()
 
     def _evaluation_tokens(self) -> int:
         spare = self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize)

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.tiny import (
     DENSE,
+    HYPER,
+    Reference,
     assert_steps_match,
     packed,
     padded,
@@ -185,3 +187,20 @@ def test_a_family_that_would_train_wrongly_is_refused_before_any_memory_is_taken
 def test_the_check_shrinks_width_and_keeps_depth():
     small = check._shrunken(AutoConfig.for_model("granite"))
     assert (small.hidden_size, small.num_hidden_layers) == (256, 32)
+
+
+def test_the_multimodal_gemma_3_trains_on_text_and_keeps_its_vision_tower(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    text = tiny_config("gemma3_text").to_dict()
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    model = AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path / "in")
+    with pytest.warns(UserWarning, match="Its only check"):
+        engine = Engine.from_pretrained(tmp_path / "in", device="cpu", **HYPER)
+    assert_steps_match(engine, Reference(model, "cpu", **HYPER), [[plain(), padded()], [plain()]])
+    assert not any("vision" in name for name in engine.state_dict()["optimizer"]["exp_avg"])
+    engine.save_pretrained(tmp_path / "out")
+    assert set(load_file(tmp_path / "in/model.safetensors")) == set(
+        load_file(tmp_path / "out/model.safetensors")
+    )

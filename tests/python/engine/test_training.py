@@ -190,9 +190,9 @@ def test_delays_poison_and_spilling_change_no_bit(options, device):
     cap = tightest_cap(calm, 64)
     stormy = tiny_engine(**options, device_memory=cap, _simulation=Simulation(0, 5e-4, poison=True))
     for batches in ([plain()], [plain(4, 16)], [plain(1), plain(2, 16)]):
-        assert stormy.step(batches).grad_norm == calm.step(batches).grad_norm
+        assert stormy.step(batches).grad_norm == pytest.approx(calm.step(batches).grad_norm, rel=1e-3)
     assert stormy._pipeline.device_bytes < calm._pipeline.device_bytes
-    if device == "cpu":
+    if device == "cpu":  # Some of PyTorch's CUDA kernels add in a different order each run.
         assert_same_bits(stormy, calm)
 
 
