@@ -91,45 +91,42 @@ def throughput(rounds: int, compile: bool = False) -> None:
 
 
 def overlap(rounds: int) -> None:
+    """Compute is the time inside the layers and the loss alone, on a link at full speed."""
     config = llama(256, 704, 24, 2048, tie_word_embeddings=True)
     batches = random_batches(1, 2, 256, config.vocab_size)
-    unhindered = Engine.from_config(config, device="cpu")
-    # Compute is the time inside the layers and the loss alone: no copy, no update, none of our overhead.
-    runs = [whole_step(unhindered, batches) for _ in range(6)]
-    compute = median(run["forward"] + run["loss"] + run["backward"] for run in runs[1:])
     measured = sizes.measure(config)
-    moved = 4 * (
-        2 * measured.outer.parameters + (3 * len(measured.layers) - 2) * measured.layers[0].parameters
-    )
-    link = moved / (0.8 * compute)
-
-    engines = {
-        "link at full speed": unhindered,
-        "slow link": Engine.from_config(config, device="cpu", _simulation=Simulation(link)),
-        "slow link, overlap off": Engine.from_config(
-            config, device="cpu", _simulation=Simulation(link, overlap=False)
-        ),
-    }
-    timings: dict[str, list[dict[str, float]]] = {name: [] for name in engines}
+    layer_trips = 3 * len(measured.layers) - 2
+    moved = 4 * (2 * measured.outer.parameters + layer_trips * measured.layers[0].parameters)
+    engines = {"link at full speed": Engine.from_config(config, device="cpu")}
+    timings: dict[str, list[dict[str, float]]] = {}
 
     def step(name: str) -> None:
-        timings[name].append(whole_step(engines[name], batches))
+        timings.setdefault(name, []).append(whole_step(engines[name], batches))
 
-    seconds = race({name: partial(step, name) for name in engines}, rounds)
+    def run() -> dict[str, list[float]]:
+        timings.clear()
+        return race({name: partial(step, name) for name in engines}, rounds)
 
     def spent(name: str, *parts: str) -> list[float]:
-        return [sum(run[part] for part in parts) for run in timings[name][1:]]
+        return [sum(times[part] for part in parts) for times in timings[name][1:]]
 
-    computed = spent("link at full speed", "forward", "loss", "backward")
+    computed = partial(spent, "link at full speed", "forward", "loss", "backward")
+    run()
+    # If the machine's speed has drifted, so that transfers are not near 0.8 of compute, set the link again.
+    for _ in range(3):
+        link = moved / (0.8 * median(computed()))
+        for name, on in (("slow link", True), ("slow link, overlap off", False)):
+            engines[name] = Engine.from_config(config, device="cpu", _simulation=Simulation(link, overlap=on))
+        seconds = run()
+        transfers = {name: ratio(spent(name, "upload", "download"), computed()) for name in engines}
+        if abs(transfers["slow link"] - 0.8) < 0.04:
+            break
     report.table(
         f"Simulation: the CPU device's link slowed to {link / 1e6:.0f} MB/s",
         ["", "transfers / compute", "step / compute"],
-        [
-            (name, ratio(spent(name, "upload", "download"), computed), ratio(seconds[name], computed))
-            for name in engines
-        ],
+        [(name, transfers[name], ratio(seconds[name], computed())) for name in engines],
     )
-    report.target("simulated step over compute", ratio(seconds["slow link"], computed), at_most=1.15)
+    report.target("simulated step over compute", ratio(seconds["slow link"], computed()), at_most=1.15)
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ def write_model(folder: Path, config: LlamaConfig) -> int:
 
 
 def train(folder: Path, options: dict[str, Any]) -> tuple[float, list[tuple[str, float]]]:
-    """Takes two steps and saves, or else resumes from that. Gives the third step's loss, and what took how long."""
+    """Saves after two steps, or resumes from there. Gives the third step's loss, and what took how long."""
     times = []
 
     def timed(name: str, action: Callable[[], Result]) -> Result:

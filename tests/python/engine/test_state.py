@@ -12,8 +12,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from engine.tiny import assert_same_bits, padded, plain, tiny_engine, values
-from tidemill import Error
+from tidemill import Checkpointer, Error, RngState
 from tidemill.engine import export
+from tidemill.engine.options import Simulation
 
 
 def trained(family="llama", **options):
@@ -44,14 +45,6 @@ def test_a_loaded_state_goes_on_bit_for_bit(dtype):
     second.load_state_dict(first.state_dict())
     assert first.step([padded()]).loss == second.step([padded()]).loss
     assert_same_bits(first, second)
-
-
-@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
-def test_a_state_loads_under_the_other_compute_dtype(dtypes, device):
-    first, second = trained(dtype=dtypes[0], device=device), tiny_engine(dtype=dtypes[1], device=device)
-    second.load_state_dict(values(first))
-    assert_same_bits(first, second)
-    assert second.step([plain()]).loss == pytest.approx(first.step([plain()]).loss, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -175,3 +168,30 @@ def test_forks_interrupts_and_exit_neither_hang_nor_corrupt():
     command = [sys.executable, "-c", FORKS_INTERRUPTS_AND_EXIT]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16", "update": "streaming", "max_grad_norm": None}])
+def test_a_checkpoint_taken_while_training_goes_on_resumes_bit_for_bit(options, tmp_path):
+    options = {"config": {"resid_pdrop": 0.2}, "_simulation": Simulation(0, 2e-4, poison=True), **options}
+    first, second = tiny_engine("gpt2", **options), tiny_engine("gpt2", **options)
+    with Checkpointer(tmp_path) as checkpointer:
+        for step in (1, 2, 3):
+            first.step([plain(seed=step)])
+            checkpointer.save(step, {"engine": first, "rng": RngState()})
+        checkpointer.restore({"engine": second, "rng": RngState()}, step=1)
+    for step in (2, 3):
+        second.step([plain(seed=step)])
+    assert_same_bits(first, second)
+
+
+@pytest.mark.parametrize("dtypes", [("float32", "bfloat16"), ("bfloat16", "float32")])
+def test_a_checkpoint_resumes_under_the_other_compute_dtype(dtypes, device, tmp_path):
+    first = trained("deepseek_v3", dtype=dtypes[0], device=device)
+    restored, loaded = (tiny_engine("deepseek_v3", dtype=dtypes[1], device=device) for _ in range(2))
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"engine": first})
+        checkpointer.restore({"engine": restored})
+        loaded.load_state_dict(checkpointer.load()["engine"])
+    assert_same_bits(first, restored)
+    assert_same_bits(first, loaded)
+    assert restored.step([plain()]).loss == pytest.approx(first.step([plain()]).loss, rel=0.02)
