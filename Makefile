@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build test test-cpp test-python tsan asan lint format bench clean
+.PHONY: build demo test test-cpp test-python tsan asan lint format bench clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -20,6 +20,9 @@ build/%/build.ninja: CMakePresets.json | .venv/.ready
 
 build: .venv/.ready build/dev/build.ninja
 	cmake --build build/dev -j $(JOBS)
+
+demo: build
+	scripts/demo.sh
 
 test: test-cpp test-python
 

@@ -145,7 +145,8 @@ def test_named_columns_win_over_detected_ones(read):
 
 def test_rows_without_text_or_answer_are_kept_count_of(read):
     content = jsonl({"text": None}, {"prompt": "a", "completion": " "}, {"messages": CHAT[:1]}, "some text")
-    assert [type(example) for example in read("a.jsonl", content)] == [Empty, Empty, Empty, Document]
+    content += jsonl({"messages": [CHAT[0] | {"content": None}, CHAT[1]]})
+    assert [type(example) for example in read("a.jsonl", content)] == [Empty, Empty, Empty, Document, Empty]
 
 
 def test_plain_text_comes_whole_in_blocks_cut_between_words(read):

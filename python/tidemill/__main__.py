@@ -1,0 +1,5 @@
+import sys
+
+from tidemill.cli import main
+
+sys.exit(main())

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+from safetensors.torch import load_file
+from transformers import GptOssConfig
+
+H200 = ("--device", "cuda", "--device-memory", "141GB", "--host-memory", "1.5TiB", "--tflops", 400)
+
+
+@pytest.fixture
+def plan(command):
+    def run(model, *flags):
+        result = command("plan", "--json", "--model", model, *flags)
+        figures = json.loads(result.out)
+        assert result.code == (0 if figures["fits"] else 1)
+        return figures
+
+    return run
+
+
+def test_it_counts_the_bytes_of_each_parameter(plan, model):
+    sizes = {name: value.numel() for name, value in load_file(model / "model.safetensors").items()}
+    total, frozen = sum(sizes.values()), sum(size for name, size in sizes.items() if ".mlp." in name)
+    whole = plan(model, "--device", "cpu")
+    assert (whole["parameters"], whole["state_bytes"], whole["gradient_bytes"]) == (
+        total,
+        12 * total,
+        4 * total,
+    )
+    assert plan(model, "--dtype", "bf16")["gradient_bytes"] == 2 * total
+    assert plan(model, "--freeze", "*.mlp.*")["state_bytes"] == 12 * total - 8 * frozen
+
+
+def test_a_120b_model_fits_an_h200_from_its_config_alone(plan, command, tmp_path):
+    GptOssConfig().save_pretrained(tmp_path)
+    flags = (*H200, "--seq-len", 4096, "--batch-size", 128)
+    figures = plan(tmp_path, *flags, "--update", "streaming")
+    assert figures["fits"] and 115e9 < figures["parameters"] < 120e9
+    assert figures["host_bytes"] + figures["staging_bytes"] < 1.5 * 2**40
+    assert figures["device_bytes"] <= 141e9
+    # A dense model would hide its uploads behind far fewer tokens.
+    assert figures["tokens_to_hide_transfers"] > 20 * 400e12 / (20 * 2**30)
+
+    refused = command("plan", "--model", tmp_path, *flags, "--host-memory", "1.4TiB")
+    assert refused.code == 1
+    assert "does not fit" in refused.out and "use --update streaming" in refused.out
+
+
+def test_a_cap_on_the_device_spills_layer_inputs_until_it_cannot(plan, make_model):
+    model = make_model(num_hidden_layers=6)
+    free = plan(model)
+    capped = plan(model, "--device-memory", free["device_bytes"] - 1)
+    assert capped["fits"] and capped["spilled_bytes"] == free["input_bytes"] // 7
+    assert "of device memory" in plan(model, "--device-memory", "1KiB")["problem"]
