@@ -170,6 +170,7 @@ void bind_pipeline(nb::module_& module) {
       .def("gradient", &buffer<&Pipeline::gradient>)
       .def("input", &buffer<&Pipeline::input>)
       .def_prop_ro("input_capacity", [](Self self) { return self.core->input_capacity(); })
+      .def_prop_ro("running", [](Self self) { return self.core->running(); })
       .def_prop_ro("device_bytes", [](Self self) { return self.core->device_bytes(); });
 }
 

@@ -105,7 +105,9 @@ void Pipeline::guarded(const std::function<void()>& schedule) {
       if (!error) error = std::current_exception();
     }
   };
+  running_ = true;
   attempt(schedule);
+  running_ = false;
   attempt([&] { compute_.stream->synchronize(); });
   const double computed = optimizer_->timeline().now();
   attempt([&] { up_.stream->synchronize(); });

@@ -69,6 +69,8 @@ class Pipeline {
   // Only for the current run.
   DeviceBytes input(size_t layer) const;
 
+  // For a caller that a Layers method reaches, such as a signal handler: the state is no one step's now.
+  bool running() const { return running_; }
   device::Device& device() const { return *device_; }
   // All the device memory that the pipeline holds.
   size_t device_bytes() const;
@@ -124,6 +126,7 @@ class Pipeline {
   std::vector<Slot> inputs_;
   Run run_;
   bool training_ = false;
+  bool running_ = false;
   Lane up_;
   Lane compute_;
   Lane down_;

@@ -236,6 +236,8 @@ class Engine:
         if os.getpid() != self._process:
             raise Error("an Engine cannot be used in a forked process: its state stays with the parent")
         with self._lock:
+            if self._pipeline.running:
+                raise Error("an Engine cannot be used from inside its own step, as by a signal handler")
             yield
 
     def _require_whole(self, action: str) -> None:

@@ -17,6 +17,10 @@ from tidemill._core import Error
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 GENERATION_CONFIG = "generation_config.json"
+_NO_PICKLES = (
+    "pickled weights (pytorch_model.bin) are never loaded: if you trust them, convert them with "
+    "transformers' from_pretrained and save_pretrained"
+)
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,6 @@ def require_trainable(config: PreTrainedConfig, subject: str) -> None:
 def _fetch(name: str, file: str) -> Path | None:
     if os.path.isdir(name):
         return Path(name, file) if os.path.isfile(Path(name, file)) else None
-    if name.startswith(("/", ".")) or (os.path.isdir(os.path.dirname(name)) and name.count("/") > 1):
-        raise Error(f"model folder {name} does not exist")
     try:
         return Path(hf_hub_download(name, file))
     except HFValidationError:
@@ -125,13 +127,12 @@ def _weight_files(name: str) -> tuple[Path, ...]:
             if (file := _fetch(name, shard)) is None:
                 raise Error(f"model {name} lacks {shard}, which its {WEIGHTS_INDEX} lists")
             files.append(file)
-    elif os.path.isdir(name) and not any(Path(name).glob("pytorch_model*.bin")):
-        raise Error(f"model {name} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
+    elif not os.path.isdir(name):
+        raise Error(f"no {WEIGHTS} or {WEIGHTS_INDEX} of model {name} could be fetched; {_NO_PICKLES}")
+    elif any(Path(name).glob("pytorch_model*.bin")):
+        raise Error(f"model {name} has no safetensors weights; {_NO_PICKLES}")
     else:
-        raise Error(
-            f"model {name} has no safetensors weights, and pickled ones (pytorch_model.bin) are never "
-            "loaded: if you trust them, convert with transformers' from_pretrained and save_pretrained"
-        )
+        raise Error(f"model {name} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
     for file in files:
         try:
             with safe_open(file, "pt"):

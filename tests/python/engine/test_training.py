@@ -220,6 +220,12 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_reported(bad, device):
     assert not engine.step([plain()]).skipped and engine.steps == 2
 
 
+def test_a_save_from_inside_a_step_is_refused():
+    engine = tiny_engine(**STREAMING)
+    with on_backward(engine, 1, lambda _: engine.state_dict()), pytest.raises(Error, match="its own step"):
+        engine.step([plain()])
+
+
 def test_an_interrupted_step_changes_nothing():
     engine, undisturbed = tiny_engine(), tiny_engine()
     with on_backward(engine, 1, interrupt), pytest.raises(KeyboardInterrupt):
