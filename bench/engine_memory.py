@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,9 +17,11 @@ from transformers import LlamaConfig
 from bench import report
 from bench.engine_parts.workload import llama, random_batches
 from tidemill import Checkpointer, Engine
-from tidemill.engine import sizes
 from tidemill.engine.export import export
 from tidemill.engine.skeleton import Skeleton
+from tidemill.engine.source import resolve
+from tidemill.training.options import Setup
+from tidemill.training.planning import Planner
 
 Result = TypeVar("Result")
 GIB = 2**30
@@ -80,44 +83,53 @@ def train(folder: Path, options: dict[str, Any]) -> tuple[float, list[tuple[str,
     return loss, times
 
 
-def measured_training(
-    folder: Path, options: dict[str, Any]
-) -> tuple[int, int, float, list[tuple[str, float]]]:
-    """The process's size once its libraries are in use, its peak, and what `train` gives."""
-    with tempfile.TemporaryDirectory() as warm_up:
-        write_model(Path(warm_up, "model"), llama(128, 128, 2, 256))
-        train(Path(warm_up), options)
-    runtime = status("VmRSS")
-    loss, times = train(folder, options)
-    return runtime, status("VmHWM"), loss, times
-
-
-def buffer_bytes(config: LlamaConfig, options: dict[str, Any]) -> int:
-    """What `tidemill plan` lists beside the state, the deferred gradients and the libraries."""
-    model = sizes.measure(config)
-    element = 2 if options["dtype"] == "bfloat16" else 4
-    inputs = (len(model.layers) + 1) * element * model.hidden_size * TOKENS
-    working = max(sizes.working_bytes(model, element, "cpu", TOKENS, TOKENS), 4 * model.largest_tensor)
-    in_flight = (
-        element * (model.outer.trainable + 2 * model.layers[0].trainable) if "update" in options else 0
+def planned_bytes(folder: Path, options: dict[str, Any]) -> tuple[float, float]:
+    """What `tidemill plan` prints for this process: in all, and apart from the per-parameter state."""
+    update = options.get("update", "deferred")
+    setup = Setup(
+        model=str(folder / "model"),
+        seq_len=TOKENS,
+        batch_size=1,
+        micro_batch_size=1,
+        freeze=[],
+        device="cpu",
+        dtype=options["dtype"],
+        update=update,
+        device_memory=None,
+        host_memory=None,
+        staging_memory=STAGING,
     )
-    return sizes.slot_bytes(model, element) + inputs + working + in_flight + STAGING
+    plan = Planner(setup, resolve(setup.model).config).plan(TOKENS)
+    total = plan.host_bytes + plan.staging_bytes
+    return total, total - plan.state_bytes - (plan.gradient_bytes if update == "deferred" else 0)
+
+
+@dataclass
+class Measurement:
+    planned: float
+    buffers: float
+    loss: float
+    times: list[tuple[str, float]]
+    peak: int
+
+
+def measure(folder: Path, options: dict[str, Any]) -> Measurement:
+    return Measurement(*planned_bytes(folder, options), *train(folder, options), status("VmHWM"))
 
 
 def host_memory(config: LlamaConfig, modes: list[str], scratch: Path | None) -> None:
     rows = []
     for mode in modes:
-        options = MODES[mode][1]
         with tempfile.TemporaryDirectory(dir=scratch) as folder:
             parameters = write_model(Path(folder, "model"), config)
-            first, resumed = (in_new_process(measured_training, Path(folder), options) for _ in range(2))
-        if first[2] != resumed[2]:
-            raise SystemExit(f"the resumed run's loss is {resumed[2]}, not {first[2]}")
-        print(f"{mode}: " + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in first[3] + resumed[3]))
-        runtime, peak = max(first[:2], resumed[:2], key=lambda run: run[1] - run[0])
-        buffers = buffer_bytes(config, options)
-        rows.append((mode, peak / GIB, runtime / GIB, buffers / GIB, (peak - runtime - buffers) / parameters))
-    header = ["", "peak, GiB", "libraries, GiB", "buffers, GiB", "the rest, bytes a parameter"]
+            first, resumed = (in_new_process(measure, Path(folder), MODES[mode][1]) for _ in range(2))
+        if first.loss != resumed.loss:
+            raise SystemExit(f"the resumed run's loss is {resumed.loss}, not {first.loss}")
+        print(f"{mode}: " + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in first.times + resumed.times))
+        peak = max(first.peak, resumed.peak)
+        rest = (peak - first.buffers) / parameters
+        rows.append((mode, peak / GIB, first.planned / GIB, first.buffers / GIB, rest))
+    header = ["", "peak, GiB", "planned, GiB", "of that, libraries and buffers", "peak less those, bytes a parameter"]
     report.table(f"Peak resident memory, {parameters / 1e6:.0f}M parameters", header, rows)
     for mode, *_, each in rows:
         report.target(f"bytes a parameter, {mode}", each, at_most=MODES[mode][0])

@@ -176,12 +176,15 @@ def test_an_unlisted_family_runs_with_a_notice_and_without_packing(family, confi
 
 
 @pytest.mark.parametrize(
-    ("family", "reason"),
-    [("opt", "its loss is"), ("gemma3n_text", "layer at a time")],
+    ("family", "config", "reason"),
+    [
+        ("opt", {"layerdrop": 1e-9}, "its loss is"),  # It draws random numbers between its layers.
+        ("gemma3n_text", {}, "layer at a time"),
+    ],
 )
-def test_a_family_that_would_train_wrongly_is_refused_before_any_memory_is_taken(family, reason):
+def test_a_family_that_would_train_wrongly_is_refused(family, config, reason):
     with pytest.raises(Error, match=reason):
-        Engine.from_config(AutoConfig.for_model(family), device="cpu")
+        Engine.from_config(AutoConfig.for_model(family, **config), device="cpu")
 
 
 def test_the_check_shrinks_width_and_keeps_depth():
