@@ -125,11 +125,20 @@ def host_memory(config: LlamaConfig, modes: list[str], scratch: Path | None) -> 
             first, resumed = (in_new_process(measure, Path(folder), MODES[mode][1]) for _ in range(2))
         if first.loss != resumed.loss:
             raise SystemExit(f"the resumed run's loss is {resumed.loss}, not {first.loss}")
-        print(f"{mode}: " + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in first.times + resumed.times))
+        print(
+            f"{mode}: "
+            + "; ".join(f"{name} {seconds:.1f} s" for name, seconds in first.times + resumed.times)
+        )
         peak = max(first.peak, resumed.peak)
         rest = (peak - first.buffers) / parameters
         rows.append((mode, peak / GIB, first.planned / GIB, first.buffers / GIB, rest))
-    header = ["", "peak, GiB", "planned, GiB", "of that, libraries and buffers", "peak less those, bytes a parameter"]
+    header = [
+        "",
+        "peak, GiB",
+        "planned, GiB",
+        "of that, libraries and buffers",
+        "peak less those, bytes a parameter",
+    ]
     report.table(f"Peak resident memory, {parameters / 1e6:.0f}M parameters", header, rows)
     for mode, *_, each in rows:
         report.target(f"bytes a parameter, {mode}", each, at_most=MODES[mode][0])
