@@ -1,6 +1,7 @@
 """The Engine's speed on the CPU: host AdamW, tokens a second, and overlap over a simulated slow link."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 
@@ -130,7 +131,7 @@ def overlap(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {
+    parts: dict[str, Callable[[int], None]] = {
         "adamw": adamw,
         "throughput": throughput,
         "overlap": overlap,
