@@ -4,9 +4,12 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "codec/batch/timing.h"
+#include "codec/device_codec.h"
 #include "codec/kernels.h"
 
 namespace tidemill::bindings {
@@ -34,9 +37,58 @@ nb::bytes make_bytes(size_t room, const Fill& fill) {
   return nb::steal<nb::bytes>(trimmed);
 }
 
+// A codec on the device of its scratch, a uint8 vector, and on one of the caller's streams.
+struct StreamCodec {
+  StreamCodec(const TensorView& memory, uintptr_t handle, std::string_view name, int level)
+      : scratch(static_cast<std::byte*>(memory.data), memory.shape.at(0)),
+        device(memory.device == kHost ? device::open_cpu() : device::open_cuda(memory.device)),
+        stream(device->caller_stream(handle)),
+        codec(*device, {.codec = {codec_from_name(name), level}, .borrowed_scratch = scratch}) {}
+
+  Bytes scratch;
+  std::shared_ptr<device::Device> device;
+  std::unique_ptr<device::Stream> stream;
+  codec::DeviceCodec codec;
+};
+
+void bind_device_codec(nb::module_& module) {
+  nb::class_<StreamCodec>(module, "DeviceCodec")
+      .def(nb::init<const TensorView&, uintptr_t, std::string_view, int>(), "scratch"_a, "stream"_a,
+           "codec"_a, "level"_a, ReleaseGil())
+      .def(
+          "compress",
+          [](StreamCodec& self, const TensorView& tensor) {
+            return make_bytes(compress_bound(tensor),
+                              [&](Bytes out) { return compress(self.codec, tensor, out, *self.stream); });
+          },
+          "tensor"_a)
+      .def(
+          "decompress",
+          [](StreamCodec& self, const Blob& blob, const TensorView& tensor) {
+            decompress(self.codec, bytes_of(blob), tensor, *self.stream);
+          },
+          nb::sig("def decompress(self, blob: memoryview, tensor: TensorView) -> None"), "blob"_a, "tensor"_a,
+          ReleaseGil())
+      .def(
+          "time_kernels",
+          [](StreamCodec& self, const TensorView& tensor) {
+            const auto times = codec::time_kernels(*self.device, tensor, self.scratch, *self.stream);
+            return std::tuple(times.stored_bytes, times.encode_seconds, times.decode_seconds);
+          },
+          "tensor"_a, ReleaseGil())
+      .def("take_warnings", [](StreamCodec& self) { return self.codec.take_warnings(); });
+
+  module.def(
+      "has_cuda_codec", [] { return device::cuda_device_count() > 0; }, ReleaseGil());
+  module.def(
+      "has_nvcomp", [] { return codec::find_nvcomp() != nullptr; }, ReleaseGil());
+}
+
 }  // namespace
 
 void bind_codec(nb::module_& module) {
+  bind_device_codec(module);
+
   module.def(
       "compress",
       [](const TensorView& tensor, std::string_view codec, int level, size_t threads) {

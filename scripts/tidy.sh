@@ -12,7 +12,8 @@ flags=(-x c++ -std=c++20 -Iinclude -Isrc -Itests/cpp -I. -isystem "$nanobind" -i
 patterns=('*.cpp')
 if nvcc=$(command -v nvcc); then
   patterns+=('*.cu')
-  flags+=(-isystem "$(dirname "$nvcc")/../include")
+  # The emulation declares the built-ins that kernels use.
+  flags+=(-isystem "$(dirname "$nvcc")/../include" -include codec/emulated_cuda.h)
 else
   echo "No nvcc here: clang-tidy leaves out the .cu files."
 fi

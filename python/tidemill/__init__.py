@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tidemill.checkpoint.checkpointer import Checkpointer
     from tidemill.checkpoint.extras import Gradients, Replicated, RngState
     from tidemill.checkpoint.files import load, save
+    from tidemill.codec import compress, decompress
     from tidemill.engine.engine import Engine
 
 # Imported on first use, because they bring in torch or transformers.

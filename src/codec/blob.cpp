@@ -68,6 +68,12 @@ TileView view_tile(const TensorView& tensor, const Tiling& tiling, uint64_t inde
           tiling.cols * size};
 }
 
+std::vector<TileView> view_tiles(const TensorView& tensor, const Tiling& tiling) {
+  std::vector<TileView> tiles(tiling.count());
+  for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = view_tile(tensor, tiling, i);
+  return tiles;
+}
+
 BlobWriter::BlobWriter(const TensorView& tensor, Bytes out)
     : tiling_(Tiling::choose(tensor.dtype, tensor.shape)),
       out_(out),

@@ -17,6 +17,7 @@ struct TileView {
 };
 
 TileView view_tile(const TensorView& tensor, const Tiling& tiling, uint64_t index);
+std::vector<TileView> view_tiles(const TensorView& tensor, const Tiling& tiling);
 
 class BlobWriter {
  public:

@@ -49,34 +49,45 @@ void map_pages(Bytes memory) {
 
 size_t count_workers(size_t threads, uint64_t chunks) {
   if (chunks <= 1) return 1;
-  return std::min(threads == 0 ? available_cores() : threads, chunks);
+  // Counting reads several files, which takes as long as coding a small tensor.
+  static const size_t cores = available_cores();
+  return std::min(threads == 0 ? cores : threads, chunks);
 }
 
 void require_host(const TensorView& tensor) {
   if (tensor.device != kHost) fail("expected a tensor in host memory, not on CUDA device {}", tensor.device);
 }
 
-// Gives chunks their places in order of index, whichever thread finishes first.
+// A chunk's place is known once every earlier chunk's size is.
 class Placer {
  public:
-  explicit Placer(size_t offset) : offset_(offset) {}
+  Placer(size_t start, size_t chunks) : sizes_(chunks), offsets_{start} { offsets_.reserve(chunks + 1); }
 
-  // Waits for every earlier chunk to have its place.
-  size_t place(size_t index, size_t size) {
-    std::unique_lock lock(mutex_);
-    turn_.wait(lock, [&] { return next_ == index; });
-    ++next_;
-    turn_.notify_all();
-    return std::exchange(offset_, offset_ + size);
+  void announce(size_t index, size_t size) {
+    const std::scoped_lock lock(mutex_);
+    sizes_[index] = size;
+    for (size_t next = offsets_.size() - 1; next < sizes_.size() && sizes_[next]; ++next) {
+      offsets_.push_back(offsets_.back() + *sizes_[next]);
+    }
+    progress_.notify_all();
   }
 
-  size_t end() const { return offset_; }
+  bool knows(size_t index) {
+    const std::scoped_lock lock(mutex_);
+    return index < offsets_.size();
+  }
+
+  size_t wait_for(size_t index) {
+    std::unique_lock lock(mutex_);
+    progress_.wait(lock, [&] { return index < offsets_.size(); });
+    return offsets_[index];
+  }
 
  private:
   std::mutex mutex_;
-  std::condition_variable turn_;
-  size_t next_ = 0;
-  size_t offset_;
+  std::condition_variable progress_;
+  std::vector<std::optional<size_t>> sizes_;
+  std::vector<size_t> offsets_;
 };
 
 size_t encode_in_place(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options) {
@@ -96,31 +107,47 @@ size_t encode_in_place(const TensorView& tensor, const BlobWriter& blob, Bytes o
 
 size_t encode_in_parallel(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options,
                           size_t threads) {
+  // A worker whose chunk has no place yet holds it and encodes another, rather than sleep.
   struct Worker {
     std::optional<Encoder> encoder;
-    Scratch<std::byte> chunk;
+    Scratch<std::byte> room;
+    Scratch<std::byte> holding_room;
+    ConstBytes held;
+    size_t held_index = 0;
   };
   std::vector<Worker> workers(threads);
-  Placer placer(blob.header_bytes());
-  parallel_for(blob.tiling().count(), threads, [&](size_t index, size_t id) {
+  const size_t chunks = blob.tiling().count();
+  Placer placer(blob.header_bytes(), chunks);
+  const auto deliver = [&](Worker& worker) {
+    const ConstBytes chunk = std::exchange(worker.held, {});
+    if (chunk.empty()) return;
+    const Bytes home = out.subspan(placer.wait_for(worker.held_index), chunk.size());
+    map_pages(home);
+    std::memcpy(home.data(), chunk.data(), chunk.size());
+    blob.add(worker.held_index, chunk);
+  };
+  parallel_for(chunks, threads, [&](size_t index, size_t id) {
     Worker& worker = workers[id];
     const TileView tile = view_tile(tensor, blob.tiling(), index);
+    if (!worker.held.empty()) std::swap(worker.room, worker.holding_room);
     Bytes chunk;
     try {
       if (!worker.encoder) worker.encoder.emplace(options);
       const size_t room = tile.shape.bytes() + kMaxChunkOverhead;
-      chunk = {worker.chunk.reserve(room), room};
+      chunk = {worker.room.reserve(room), room};
       chunk = chunk.first(worker.encoder->encode(tile.shape, tile.data, tile.stride, chunk));
     } catch (...) {
-      placer.place(index, 0);  // Later chunks are waiting for this one.
+      placer.announce(index, 0);  // Later chunks may be waiting for this one.
       throw;
     }
-    const Bytes home = out.subspan(placer.place(index, chunk.size()), chunk.size());
-    map_pages(home);
-    std::memcpy(home.data(), chunk.data(), chunk.size());
-    blob.add(index, chunk);
+    placer.announce(index, chunk.size());
+    deliver(worker);
+    worker.held = chunk;
+    worker.held_index = index;
+    if (placer.knows(index)) deliver(worker);
   });
-  return placer.end();
+  for (Worker& worker : workers) deliver(worker);
+  return placer.wait_for(chunks);
 }
 
 }  // namespace

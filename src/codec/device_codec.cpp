@@ -23,12 +23,6 @@ auto drained(device::Stream& stream, const Body& body) {
   }
 }
 
-std::vector<TileView> view_tiles(const TensorView& tensor, const Tiling& tiling) {
-  std::vector<TileView> tiles(tiling.count());
-  for (size_t i = 0; i < tiles.size(); ++i) tiles[i] = view_tile(tensor, tiling, i);
-  return tiles;
-}
-
 }  // namespace
 
 class DeviceCodec::State {
@@ -110,8 +104,11 @@ class DeviceCodec::State {
   bool trusted(device::Stream& stream) {
     Trust& trust = *backend_.trust;
     const std::scoped_lock lock(trust.checking);
-    if (!trust.checked && !passes_self_check(backend_, scratch_, stream))
+    if (!backend_.launch) {
+      distrust("cannot run this build's kernels, which need compute capability 8.0 and a recent driver");
+    } else if (!trust.checked && !passes_self_check(backend_, scratch_, stream)) {
       distrust("failed the codec's self-check");
+    }
     trust.checked = true;
     return !trust.lost;
   }
@@ -156,8 +153,7 @@ class DeviceCodec::State {
 };
 
 DeviceCodec::DeviceCodec(device::Device& device, const DeviceCodecOptions& options)
-    : DeviceCodec(device, options,
-                  device.index() == kHost ? cpu_backend(options.codec) : cuda_backend(device.index())) {}
+    : DeviceCodec(device, options, backend_for(device, options.codec)) {}
 
 DeviceCodec::DeviceCodec(device::Device& device, const DeviceCodecOptions& options, Backend backend)
     : state_(std::make_unique<State>(device, options, std::move(backend))) {}

@@ -116,17 +116,17 @@ void join(const std::byte* const* limbs, size_t count, uint32_t width, std::byte
     std::memcpy(values, limbs[0], 2 * count);
     return;
   }
-  const hn::Half<D16> half;
-  const hn::ScalableTag<uint32_t> d32;
   const hn::Rebind<uint16_t, D64> quarter;
   std::array<const std::byte*, 4> from{};
   std::copy_n(limbs, (width + 1) / 2, from.begin());
   size_t i = 0;
   if (width == 4) {
-    for (; i + kStep / 2 <= count; i += kStep / 2) {
-      const auto low = hn::PromoteTo(d32, load_bytes(half, from[0] + 2 * i));
-      store_bytes(low | hn::ShiftLeft<16>(hn::PromoteTo(d32, load_bytes(half, from[1] + 2 * i))),
-                  values + 4 * i);
+    for (; i + kStep <= count; i += kStep) {
+      HWY_ALIGN uint16_t both[2 * kStep];
+      hn::StoreInterleaved2(load_bytes(D16(), from[0] + 2 * i), load_bytes(D16(), from[1] + 2 * i), D16(),
+                            both);
+      store_bytes(hn::Load(D16(), both), values + 4 * i);
+      store_bytes(hn::Load(D16(), both + kStep), values + 4 * i + 2 * kStep);
     }
   } else if (width == 8) {
     for (; i + kStep / 4 <= count; i += kStep / 4) {

@@ -20,7 +20,8 @@ struct Trust {
 };
 
 struct Backend {
-  // Runs the kernel on each of the jobs, which are in device memory, in the stream's order.
+  // Runs the kernel on each of the jobs, which are in device memory, in the stream's order. Empty for a GPU
+  // that the build has no code for.
   std::function<void(Kernel, std::span<Job>, device::Stream&)> launch;
   // Runs its argument with the device current on this thread.
   std::function<void(const std::function<void()>&)> on_device = [](const auto& body) { body(); };
@@ -32,5 +33,9 @@ struct Backend {
 Backend cpu_backend(CodecOptions options);
 
 Backend cuda_backend(DeviceIndex index);
+
+inline Backend backend_for(const device::Device& device, CodecOptions options) {
+  return device.index() == kHost ? cpu_backend(options) : cuda_backend(device.index());
+}
 
 }  // namespace tidemill::codec

@@ -100,7 +100,7 @@ void Batch::compress_frames(bool verify, device::Stream& stream) {
   run(Kernel::kAdoptFrame, stream);
   if (!verify) return;
   inflate(framed, stream);
-  run(Kernel::kCheck, stream);
+  check(stream);
 }
 
 // A frame that nvCOMP did not inflate is emptied, which the decoding kernel refuses.

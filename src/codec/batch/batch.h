@@ -18,6 +18,9 @@ class Batch {
   void encode(std::span<const TileView> tiles, CodecOptions options, bool verify, device::Stream& stream);
   void decode(std::span<const ConstBytes> chunks, std::span<const TileView> tiles, device::Stream& stream);
 
+  // Decodes the chunks of the last encode once more, into the scratch.
+  void check(device::Stream& stream) { run(Kernel::kCheck, stream); }
+
   std::span<const Job> jobs() const { return jobs_; }
 
  private:
