@@ -23,6 +23,7 @@ from tidemill.training.summary import Saved
 from tidemill.units import format_duration
 
 _MOST_SKIPS_IN_A_ROW = 20
+_ECHO_SECONDS = 0.5
 # Named here, so that what metrics.jsonl promises does not follow the Engine's internals.
 _TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "other")
 
@@ -31,14 +32,21 @@ _TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "othe
 def deferred_signals() -> Iterator[list[int]]:
     """Collects SIGTERM and SIGINT in the list. A second Ctrl-C kills, which is safe at any moment."""
     received: list[int] = []
+    first = 0.0
 
     def handle(number: int, _: object) -> None:
-        received.append(number)
-        if number == signal.SIGINT:
+        nonlocal first
+        if not received:
+            first = time.monotonic()
+            again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
+            # A handler can interrupt a print, and Python's streams refuse to be re-entered.
+            with suppress(RuntimeError):
+                note(f"stopping once this step is saved{again}")
+        # Wrappers such as `timeout` pass on a Ctrl-C that this process has just had from the terminal.
+        elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
             signal.signal(number, signal.SIG_DFL)
-        # A handler can interrupt a print, and Python's streams refuse to be re-entered.
-        with suppress(RuntimeError):
-            note("stopping once this step is saved" + "; Ctrl-C again stops now" * (number == signal.SIGINT))
+            signal.raise_signal(number)
+        received.append(number)
 
     before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
     try:

@@ -18,7 +18,7 @@ _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
 # What a run adds to a process that has imported PyTorch: the tokenizer, kernels' code and scratch space,
 # and the checkpoint writers' buffers.
-_RUNTIME_BYTES = 200 << 20
+_RUNTIME_BYTES = 100 << 20
 # Of a GPU's free memory, as the Engine takes it.
 _DEVICE_SHARE = 0.9
 

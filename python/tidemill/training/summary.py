@@ -54,6 +54,6 @@ class Summary:
             print(f"Checkpoint: {last.size()}.")
             # No step follows the last one, so its stall would flatter: all of its write is waited for.
             during = f"{stall} for {plural(len(earlier), 'checkpoint')} on the way, and " if earlier else ""
-            print(f"Training stood still {during}{format_duration(last.durable_seconds)} for the last.")
+            print(f"Training stood still {during}{format_duration(last.durable_seconds)} for the final save.")
         if self.model:
             print(f"Model: {self.model}")

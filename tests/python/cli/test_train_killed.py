@@ -14,6 +14,14 @@ import tidemill
 from cli_support import metrics, outcome, run_in_child, weights
 from tidemill.cli import main
 
+PRELOADED = [
+    "pytest",
+    "pydantic.fields",
+    "pydantic.type_adapter",
+    "tidemill.cli.train",
+    "tidemill.training.run",
+    "transformers.models.llama.modeling_llama",
+]
 # Ten epochs of shuffled data, with dropout.
 LONG = {"steps": 30, "schedule": "cosine", "warmup": 2, "eval_fraction": 0.1, "eval_every": 4}
 
@@ -21,9 +29,7 @@ LONG = {"steps": 30, "schedule": "cosine", "warmup": 2, "eval_fraction": 0.1, "e
 @pytest.fixture
 def start(train_flags, out, tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["pytest", "tidemill.cli.train", "tidemill.training.run", "transformers.models.llama.modeling_llama"]
-    )
+    context.set_forkserver_preload(PRELOADED)
     children = []
 
     def start(killed_at=None, **changes):
@@ -105,7 +111,9 @@ def test_kill_9_before_each_change_to_the_folder_leaves_a_whole_model_or_none(
 def test_a_signal_finishes_the_step_saves_and_exits(start, train, out, tmp_path, number):
     child = start(steps=100_000)
     wait_for_step(child, out, 4)
-    os.kill(child.pid, number)
+    for _ in range(2):  # Once from the terminal, and once from a wrapper that passes it on.
+        os.kill(child.pid, number)
+        time.sleep(0.005)
     assert exit_code(child) == 128 + number
     last = metrics(out)[-1]["step"]
     assert tidemill.Checkpointer(out / "checkpoints").steps() == [last]
