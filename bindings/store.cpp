@@ -42,6 +42,21 @@ void bind_folder(nb::module_& module) {
           "lock", [](FolderHandle& self) { self.get->lock(); }, ReleaseGil())
       .def(
           "unlock", [](FolderHandle& self) { self.get->unlock(); }, ReleaseGil())
+      .def(
+          "begin", [](FolderHandle& self, int64_t step) { return self.get->begin(step); }, ReleaseGil())
+      .def("commit",
+           [](FolderHandle& self, const std::string& draft, const std::vector<nb::bytes>& given) {
+             std::vector<std::string> reports;
+             reports.reserve(given.size());
+             for (const nb::bytes& report : given) reports.emplace_back(report.c_str(), report.size());
+             const nb::gil_scoped_release released;
+             return commit_reports(*self.get, draft, reports);
+           })
+      .def(
+          "abandon", [](FolderHandle& self, const std::string& draft) { self.get->abandon(draft); },
+          ReleaseGil())
+      .def(
+          "prune", [](FolderHandle& self) { self.get->prune(); }, ReleaseGil())
       .def("note_unreadable",
            [](FolderHandle& self, const std::string& path) { self.get->note_unreadable(path); })
       .def("take_warnings", [](FolderHandle& self) { return self.get->take_warnings(); });
@@ -55,6 +70,26 @@ void bind_folder(nb::module_& module) {
           "folder"_a, "step"_a.none(), nb::keep_alive<1, 2>())
       .def("next", &Fallback::next, ReleaseGil())
       .def("damaged", &Fallback::damaged, "cause"_a, ReleaseGil());
+}
+
+struct RankPartHandle {
+  std::shared_ptr<RankPart> get;
+};
+
+void bind_rank_part(nb::module_& module) {
+  nb::class_<RankPartHandle>(module, "RankPart")
+      .def(
+          "__init__",
+          [](RankPartHandle* self, const StorageHandle& storage, std::string draft, int64_t step,
+             size_t rank) {
+            new (self) RankPartHandle{
+                std::make_shared<RankPart>(RankPart{storage.get, std::move(draft), step, rank, {}})};
+          },
+          "storage"_a, "draft"_a, "step"_a, "rank"_a)
+      .def("sink", [](const RankPartHandle& self) { return SinkHandle{rank_sink(self.get)}; })
+      .def("report", [](const RankPartHandle& self) {
+        return nb::bytes(self.get->report.data(), self.get->report.size());
+      });
 }
 
 void bind_reader(nb::module_& module) {
@@ -119,6 +154,10 @@ void bind_store(nb::module_& module) {
             return names;
           },
           "folder"_a, ReleaseGil())
+      .def(
+          "remove_file",
+          [](const StorageHandle& self, const std::string& path) { self.get->remove_file(path); }, "path"_a,
+          ReleaseGil())
       .def_static("local", [] { return StorageHandle{local_storage()}; })
       .def_static("objects",
                   [](nb::object store) { return StorageHandle{object_storage(std::move(store))}; });
@@ -141,6 +180,7 @@ void bind_store(nb::module_& module) {
             return SinkHandle{checkpoint_sink(folder.get, step, group != nullptr ? group->get : nullptr)};
           },
           "folder"_a, "step"_a, "group"_a.none());
+  bind_rank_part(module);
 }
 
 }  // namespace tidemill::bindings

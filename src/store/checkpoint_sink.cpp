@@ -86,25 +86,12 @@ class CheckpointSink : public Sink {
     return folder_->path() + decide([&] {
              try {
                for (std::string& report : reports) report = result_of(report);
-               const Manifest manifest = merge_reports(reports);
-               expect_visible(manifest);
-               return folder_->commit(draft_, manifest);
+               return commit_reports(*folder_, draft_, reports);
              } catch (...) {
                folder_->abandon(draft_);
                throw;
              }
            });
-  }
-
-  // Catches a folder that is not really shared, and files that were removed while they were written.
-  void expect_visible(const Manifest& manifest) const {
-    std::set<std::string> names;
-    for (const Listed& file : folder_->storage()->list(draft_)) names.insert(file.name);
-    for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
-      // A network file system's listing can lag; opening the file asks the server.
-      if (!names.contains(rank_file_name(rank)))
-        folder_->storage()->open(draft_ + "/" + rank_file_name(rank));
-    }
   }
 
   std::shared_ptr<Folder> folder_;
@@ -114,7 +101,44 @@ class CheckpointSink : public Sink {
   std::string draft_;
 };
 
+class RankSink : public Sink {
+ public:
+  explicit RankSink(std::shared_ptr<RankPart> part) : part_(std::move(part)) {}
+
+  std::unique_ptr<WriteFile> open() override { return part_->storage->create(path()); }
+
+  std::string commit(RankReport report) override {
+    report.step = part_->step;
+    part_->report = encode_report(report);
+    return path();
+  }
+
+  // Whoever began the draft removes it.
+  void abandon(const std::exception_ptr& /*cause*/) noexcept override {}
+
+ private:
+  std::string path() const { return part_->draft + "/" + rank_file_name(part_->rank); }
+
+  std::shared_ptr<RankPart> part_;
+};
+
 }  // namespace
+
+std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part) {
+  return std::make_unique<RankSink>(std::move(part));
+}
+
+std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports) {
+  const Manifest manifest = merge_reports(reports);
+  // Catches a folder that is not really shared, and files that were removed while they were written.
+  std::set<std::string> names;
+  for (const Listed& file : folder.storage()->list(draft)) names.insert(file.name);
+  for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
+    // A network file system's listing can lag; opening the file asks the server.
+    if (!names.contains(rank_file_name(rank))) folder.storage()->open(draft + "/" + rank_file_name(rank));
+  }
+  return folder.commit(draft, manifest);
+}
 
 std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
                                       std::shared_ptr<Group> group) {

@@ -13,6 +13,9 @@ namespace {
 constexpr std::string_view kDraftSuffix = ".partial";
 constexpr std::string_view kDamageNote = "damaged.txt";
 constexpr std::string_view kLockName = ".lock";
+// An object store shows nothing of a checkpoint until a file is finished. This empty object holds its place,
+// so that a writer who takes over never picks the same name, and a save that was cut off can be found.
+constexpr std::string_view kClaimName = ".begun";
 
 std::string join(std::string_view folder, std::string_view name) {
   return fmt::format("{}/{}", folder, name);
@@ -32,8 +35,9 @@ int64_t number_after(std::string_view name, std::string_view prefix) {
 }
 
 bool is_ours(const Listed& file) {
-  return !file.is_folder && (file.name == kManifestName || file.name == kDamageNote ||
-                             file.name == rank_file_name(number_after(file.name, "rank-")));
+  return !file.is_folder &&
+         (file.name == kManifestName || file.name == kDamageNote || file.name == kClaimName ||
+          file.name == rank_file_name(number_after(file.name, "rank-")));
 }
 
 bool has(const std::vector<Listed>& files, std::string_view name) {
@@ -180,10 +184,15 @@ std::string Folder::begin(int64_t step) {
   std::string draft = join(path_, checkpoint_name(last + 1, step));
   if (storage_->renames()) draft += kDraftSuffix;
   storage_->make_folder(draft);
+  if (!storage_->renames()) {
+    write_whole(*storage_, join(draft, kClaimName), "");
+    check_lock();
+  }
   return draft;
 }
 
 std::string Folder::commit(const std::string& draft, const Manifest& manifest) {
+  if (!storage_->renames()) storage_->remove_file(join(draft, kClaimName));
   check_lock();
   const Trailer trailer = make_trailer(encode_manifest(manifest), kHeaderBytes);
   write_whole(*storage_, join(draft, kManifestName), make_header(FileKind::kManifest) + trailer.bytes);
@@ -245,7 +254,9 @@ void Folder::prune() noexcept {
       const Health health = examine(it->path);
       if (health == Health::kNotOurs || health == Health::kUnreadable) continue;
       if (wanted && health == Health::kGood) kept.insert(it->step);
-      if (!wanted || health == Health::kUnfinished) remove(it->path);
+      if (wanted && health != Health::kUnfinished) continue;
+      check_lock();
+      remove(it->path);
     }
   } catch (const std::exception& error) {
     warn(fmt::format("old checkpoints stay until the next save: {}", error.what()));

@@ -49,4 +49,18 @@ std::unique_ptr<Sink> file_sink(std::shared_ptr<Storage> storage, std::string pa
 std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
                                       std::shared_ptr<Group> group = nullptr);
 
+// For callers that carry the ranks' messages themselves: one rank's file in a draft from Folder::begin.
+struct RankPart {
+  std::shared_ptr<Storage> storage;
+  std::string draft;
+  int64_t step = 0;
+  size_t rank = 0;
+  std::string report;  // Set once the file is durable.
+};
+
+std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part);
+
+// Commits a draft, given every rank's report in order, and returns its final path.
+std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports);
+
 }  // namespace tidemill::store
