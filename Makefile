@@ -30,6 +30,7 @@ test-cpp: build
 	build/dev/tests/cpp/tidemill_tests --gtest_brief=1
 
 test-python: build
+	scripts/s3-server.sh
 	$(BIN)/pytest -q
 
 tsan: build/tsan/build.ninja

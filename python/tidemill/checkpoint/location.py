@@ -29,8 +29,8 @@ def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> 
     if _URL.match(text):
         from tidemill.checkpoint.object_store import ObjectStore
 
-        url = text.rstrip("/")
-        return Location(_core.Storage.objects(ObjectStore(url, storage_options or {})), url, local=False)
+        store = ObjectStore(text.rstrip("/"), storage_options or {})
+        return Location(_core.Storage.objects(store), store.url, local=False)
     # Resolved now, because the working directory may change before a background save begins.
     resolved = os.path.realpath(os.path.expanduser(text))
     try:
