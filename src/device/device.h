@@ -68,6 +68,7 @@ class Device {
   virtual DeviceIndex index() const = 0;
   // Aligned to 256 bytes. Throws OutOfMemory.
   virtual Memory allocate(size_t bytes) = 0;
+  virtual uint64_t free_bytes() = 0;
   // Page-locks the caller's memory, at its exact size, so that copies to and from it are asynchronous.
   virtual Memory pin(Bytes host) = 0;
   virtual std::unique_ptr<Stream> make_stream() = 0;

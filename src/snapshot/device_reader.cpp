@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstring>
 
+#include "snapshot/device_scratch.h"
+
 namespace tidemill::snapshot {
 namespace {
 
@@ -37,63 +39,51 @@ struct DeviceReader::Samples {
   std::atomic<bool> in_use = false;
 };
 
-// Gives chunks their places in pinned blocks, and stages each block once the stream has filled it.
+// Gives a run of chunks their places in pinned blocks, and stages each block once it is filled.
 class DeviceReader::Packer {
  public:
-  Packer(DeviceReader& reader, Capture& capture) : reader_(reader), capture_(capture) {}
-  // Blocks must not return to the pool while copies into them are queued.
-  ~Packer() {
-    try {
-      reader_.stream_->synchronize();
-    } catch (const Error&) {
-      // A stream that has failed copies no more.
-    }
-  }
+  // Copies chunks first, first + 1, ... of a call to `pack` to these places, and waits until they are there.
+  using Fetch = std::function<void(size_t first, std::span<std::byte* const> to)>;
 
-  std::byte* place(ChunkId id, size_t size, bool encoded) {
+  Packer(const std::shared_ptr<device::Device>& device, Capture& capture, std::span<const ChunkId> ids)
+      : device_(device), capture_(capture), ids_(ids) {}
+
+  // Takes the next sizes.size() chunks of the run.
+  void pack(std::span<const size_t> sizes, bool encoded, const Fetch& fetch) {
     StagingPool& pool = capture_.pool();
-    if (!block_ || used_ + size > pool.block_bytes()) {
-      // The newest block stays in flight, so that the link is busy while the one before it is handed on.
-      stage_in_flight();
-      in_flight_ = std::exchange(filling_, {});
-      landed_ = reader_.stream_->record();
-      block_ = nullptr;
-      block_ = pool.acquire(StagingPool::kDevice, false, [&] { return capture_.failed(); });
-      capture_.throw_if_failed();
-      pool.pin(block_, reader_.device_);
-      used_ = 0;
+    for (size_t first = 0; first < sizes.size();) {
+      if (!block_ || used_ + sizes[first] > pool.block_bytes()) {
+        block_ = nullptr;
+        block_ = pool.acquire(StagingPool::kDevice, false, [&] { return capture_.failed(); });
+        capture_.throw_if_failed();
+        pool.pin(block_, device_);
+        used_ = 0;
+      }
+      std::vector<std::byte*> places;
+      for (size_t i = first; i < sizes.size() && used_ + sizes[i] <= pool.block_bytes(); ++i) {
+        places.push_back(block_.get() + std::exchange(used_, used_ + round_up(sizes[i], kStagedAlignment)));
+      }
+      fetch(first, places);
+      for (std::byte* place : places)
+        capture_.stage({ids_[packed_++], {place, sizes[first++]}, encoded, block_});
     }
-    std::byte* out = block_.get() + used_;
-    used_ += round_up(size, kStagedAlignment);
-    filling_.push_back({id, {out, size}, encoded, block_});
-    return out;
-  }
-
-  void finish() {
-    stage_in_flight();
-    in_flight_ = std::exchange(filling_, {});
-    landed_ = reader_.stream_->record();
-    stage_in_flight();
   }
 
  private:
-  void stage_in_flight() {
-    if (landed_) landed_->synchronize();
-    for (Captured& chunk : in_flight_) capture_.stage(std::move(chunk));
-    in_flight_.clear();
-  }
-
-  DeviceReader& reader_;
+  const std::shared_ptr<device::Device>& device_;
   Capture& capture_;
+  std::span<const ChunkId> ids_;
+  size_t packed_ = 0;
   Block block_;
   size_t used_ = 0;
-  std::vector<Captured> filling_;
-  std::vector<Captured> in_flight_;
-  std::shared_ptr<device::Event> landed_;
 };
 
-DeviceReader::DeviceReader(DeviceIndex index, std::shared_ptr<device::Device> device, CodecOptions, bool)
-    : index_(index), device_(std::move(device)), stream_(device_->make_stream()) {}
+DeviceReader::DeviceReader(DeviceIndex index, std::shared_ptr<device::Device> device, CodecOptions codec,
+                           bool check)
+    : index_(index),
+      device_(std::move(device)),
+      options_{.codec = codec, .verify = check},
+      stream_(device_->make_stream()) {}
 
 DeviceReader::~DeviceReader() = default;
 
@@ -125,28 +115,53 @@ DeviceReader::Mark DeviceReader::mark(const Request& request) {
 }
 
 void DeviceReader::read(Capture& capture, Capture::SetId set, const Mark& mark) {
-  std::vector<ChunkId> chunks;
+  std::vector<ChunkId> ids;
+  std::vector<codec::TileView> tiles;
   for (const ChunkId id : capture.chunks(set)) {
-    if (capture.request().sources[id.source].tensor.view.device == index_) chunks.push_back(id);
+    const TensorView& view = capture.request().sources[id.source].tensor.view;
+    if (view.device != index_) continue;
+    ids.push_back(id);
+    tiles.push_back(codec::view_tile(view, capture.tiling(id.source), id.tile));
   }
-  if (chunks.empty()) return;
-  stream_->wait(mark.event);
-  copy_raw(capture, chunks);
-  if (set == Capture::kLazyOnDevice) compare_samples(capture.request(), *mark.samples);
+  if (ids.empty()) return;
+  if (!codec_) {
+    codec::DeviceCodecOptions options = options_;
+    options.scratch_bytes =
+        std::min(options.scratch_bytes, 3 * capture.raw_bytes() + codec::kMinDeviceScratch);
+    codec_ = try_device_codec(*device_, options);
+  }
+
+  Packer packer(device_, capture, ids);
+  try {
+    stream_->wait(mark.event);
+    codec_ ? encode(packer, tiles) : copy_raw(packer, tiles);
+    if (set == Capture::kLazyOnDevice) compare_samples(capture.request(), *mark.samples);
+  } catch (...) {
+    stream_->synchronize();  // Before the packer's block can be given to somebody else.
+    throw;
+  }
 }
 
-void DeviceReader::copy_raw(Capture& capture, std::span<const ChunkId> chunks) {
-  Packer packer(*this, capture);
-  for (const ChunkId id : chunks) {
-    const codec::Tiling& tiling = capture.tiling(id.source);
-    const codec::Tile tile = tiling.tile(id.tile);
-    const codec::ChunkShape shape = capture.shape(id);
-    const LiveTensor& tensor = capture.request().sources[id.source].tensor;
-    stream_->download({packer.place(id, shape.bytes(), false),
-                       tensor.address(tile.row * tiling.cols + tile.col), shape.row_bytes(), shape.rows,
-                       shape.row_bytes(), tiling.cols * element_size(shape.dtype)});
+void DeviceReader::encode(Packer& packer, std::span<const codec::TileView> tiles) {
+  while (!tiles.empty()) {
+    const std::vector<size_t> sizes = codec_->encode(tiles, *stream_);
+    packer.pack(sizes, true, [&](size_t first, auto to) { codec_->download(first, to, *stream_); });
+    tiles = tiles.subspan(sizes.size());
   }
-  packer.finish();
+  const std::lock_guard lock(mutex_);
+  for (std::string& warning : codec_->take_warnings()) warnings_.push_back(std::move(warning));
+}
+
+void DeviceReader::copy_raw(Packer& packer, std::span<const codec::TileView> tiles) {
+  std::vector<size_t> sizes;
+  for (const codec::TileView& tile : tiles) sizes.push_back(tile.shape.bytes());
+  packer.pack(sizes, false, [&](size_t first, auto to) {
+    for (size_t i = 0; i < to.size(); ++i) {
+      const auto& [shape, data, stride] = tiles[first + i];
+      stream_->download({to[i], data, shape.row_bytes(), shape.rows, shape.row_bytes(), stride});
+    }
+    stream_->synchronize();
+  });
 }
 
 void DeviceReader::compare_samples(const Request& request, const Samples& samples) {
@@ -163,7 +178,8 @@ void DeviceReader::compare_samples(const Request& request, const Samples& sample
 }
 
 std::vector<std::string> DeviceReader::take_warnings() {
-  return {};
+  const std::lock_guard lock(mutex_);
+  return std::exchange(warnings_, {});
 }
 
 }  // namespace tidemill::snapshot

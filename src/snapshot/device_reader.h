@@ -1,12 +1,15 @@
-// Reads one device's tensors into the staging pool on a side stream. The thread that saves calls `mark`, and
+// Reads one device's tensors into the staging pool on a side stream, encoding them there first if the
+// device has memory to spare. The thread that saves calls `mark`, and
 // the device lane's thread calls `read`.
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "codec/device_codec.h"
 #include "snapshot/capture.h"
 
 namespace tidemill::snapshot {
@@ -35,13 +38,20 @@ class DeviceReader {
   class Packer;
 
   std::vector<const Source*> watched(const Request& request) const;
-  void copy_raw(Capture& capture, std::span<const ChunkId> chunks);
+  void encode(Packer& packer, std::span<const codec::TileView> tiles);
+  void copy_raw(Packer& packer, std::span<const codec::TileView> tiles);
   void compare_samples(const Request& request, const Samples& samples);
 
   const DeviceIndex index_;
   const std::shared_ptr<device::Device> device_;
-  // Reused, because unpinning memory waits for the whole device.
+  const codec::DeviceCodecOptions options_;
+  // Both are reused, because freeing device memory and unpinning wait for the whole device.
+  std::unique_ptr<codec::DeviceCodec> codec_;
   std::vector<std::shared_ptr<Samples>> samples_;
+
+  std::mutex mutex_;
+  std::vector<std::string> warnings_;
+
   const std::unique_ptr<device::Stream> stream_;
 };
 

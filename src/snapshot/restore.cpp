@@ -4,6 +4,7 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "snapshot/device_scratch.h"
 #include "snapshot/read_chunks.h"
 
 namespace tidemill::snapshot {
@@ -77,26 +78,34 @@ using Devices = std::map<DeviceIndex, std::shared_ptr<device::Device>>;
 
 class Worker {
  public:
-  void restore(const ChunkRead& chunk, const Transfer& transfer, const Devices& devices) {
-    const LiveTensor& tensor = transfer.target->tensor;
-    const codec::Tiling& tiling = chunk.entry->tiling;
-    const codec::Tile tile = chunk.tile();
-    const size_t size = element_size(tensor.view.dtype);
-    if (tensor.dense() && !tensor.on_device() && !transfer.mapping) {
-      return chunk.decode(decoder_, tensor.address(tile.row * tiling.cols + tile.col), tiling.cols * size);
+  // The chunks' bytes last only for this call.
+  void restore(std::span<const ChunkRead> chunks, const Plan& plan, const Devices& devices) {
+    for (const ChunkRead& chunk : chunks) {
+      const Transfer& transfer = plan.transfers[chunk.tag];
+      const LiveTensor& tensor = transfer.target->tensor;
+      Lane* lane = tensor.on_device() ? &lane_for(tensor.view.device, devices) : nullptr;
+      if (transfer.mapping || !tensor.dense() || (lane != nullptr && !lane->codec)) {
+        scatter(chunk, transfer, lane);
+        continue;
+      }
+      const codec::TileView tile = codec::view_tile(tensor.view, chunk.entry->tiling, chunk.tile_index);
+      if (lane == nullptr) {
+        chunk.decode(decoder_, tile.data, tile.stride);
+        continue;
+      }
+      chunk.check_identity();
+      lane->chunks.push_back(chunk.bytes);
+      lane->tiles.push_back(tile);
     }
-    const std::byte* values = decode_aside(chunk);
-    if (!tensor.on_device()) {
-      return transfer.for_each_run(tiling, tile, [&](uint64_t from, uint64_t to, uint64_t count) {
-        tensor.write(to, count, values + from * size);
-      });
+    try {
+      for (auto& [index, lane] : lanes_) {
+        if (lane.tiles.empty()) continue;
+        lane.codec->decode(std::exchange(lane.chunks, {}), std::exchange(lane.tiles, {}), *lane.stream);
+      }
+    } catch (const Error&) {
+      for (const ChunkRead& chunk : chunks) decode_aside(chunk);  // To name the file and the tensor.
+      throw;
     }
-    std::unique_ptr<device::Stream>& stream = streams_[tensor.view.device];
-    if (!stream) stream = devices.at(tensor.view.device)->make_stream();
-    transfer.for_each_run(tiling, tile, [&](uint64_t from, uint64_t to, uint64_t count) {
-      stream->upload({tensor.address(to), values + from * size, count * size});
-    });
-    stream->synchronize();
   }
 
   const std::byte* decode_aside(const ChunkRead& chunk) {
@@ -105,10 +114,48 @@ class Worker {
     return tile_.data();
   }
 
+  void add_warnings(std::vector<std::string>& warnings) {
+    for (auto& [index, lane] : lanes_) {
+      if (!lane.codec) continue;
+      for (std::string& warning : lane.codec->take_warnings()) warnings.push_back(std::move(warning));
+    }
+  }
+
  private:
+  struct Lane {
+    std::unique_ptr<codec::DeviceCodec> codec;
+    std::unique_ptr<device::Stream> stream;
+    std::vector<ConstBytes> chunks;
+    std::vector<codec::TileView> tiles;
+  };
+
+  Lane& lane_for(DeviceIndex index, const Devices& devices) {
+    Lane& lane = lanes_[index];
+    if (!lane.stream) {
+      lane.stream = devices.at(index)->make_stream();
+      lane.codec = try_device_codec(*devices.at(index), {.codec = {}, .scratch_bytes = kDeviceScratch});
+    }
+    return lane;
+  }
+
+  // For a tile that cannot be decoded where it belongs.
+  void scatter(const ChunkRead& chunk, const Transfer& transfer, Lane* lane) {
+    const LiveTensor& tensor = transfer.target->tensor;
+    const size_t size = element_size(tensor.view.dtype);
+    const std::byte* values = decode_aside(chunk);
+    transfer.for_each_run(chunk.entry->tiling, chunk.tile(), [&](uint64_t from, uint64_t to, uint64_t count) {
+      if (lane == nullptr) return tensor.write(to, count, values + from * size);
+      lane->stream->upload({tensor.address(to), values + from * size, count * size});
+    });
+    if (lane != nullptr) lane->stream->synchronize();
+  }
+
+  // For each worker: room for the tiles of one read.
+  static constexpr size_t kDeviceScratch = size_t{24} << 20;
+
   codec::Decoder decoder_;
   Buffer tile_;
-  std::map<DeviceIndex, std::unique_ptr<device::Stream>> streams_;
+  std::map<DeviceIndex, Lane> lanes_;
 };
 
 }  // namespace
@@ -127,9 +174,11 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
   }
   std::vector<Worker> workers(reading_threads(options.threads));
   read_chunks(std::move(plan.chunks), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
-    for (const ChunkRead& chunk : chunks) workers[worker].restore(chunk, plan.transfers[chunk.tag], devices);
+    workers[worker].restore(chunks, plan, devices);
   });
-  return {};
+  std::vector<std::string> warnings;
+  for (Worker& worker : workers) worker.add_warnings(warnings);
+  return warnings;
 }
 
 std::vector<std::string> verify(const store::RankFile& file, const std::function<void(uint64_t)>& progress) {

@@ -11,7 +11,7 @@ namespace {
 
 // A block is some whole tiles and a page more, which leaves room for the headers of as many chunks.
 constexpr size_t kMostTilesPerBlock = 4;
-constexpr std::array<size_t, 3> kReserve = {0, 2, 4};
+constexpr std::array<size_t, 3> kReserve = {0, 1, 4};
 
 size_t choose_block_bytes(uint64_t most_bytes) {
   const size_t tiles = std::clamp<uint64_t>(most_bytes / codec::kMaxTileBytes, 1, kMostTilesPerBlock);

@@ -52,7 +52,7 @@ class Checkpointer:
         )
         encoding = Encoding(codec, level, staging_bytes, threads, check_on_device)
         self._ranks = None if group is None else Ranks(group, timeout)
-        self._group = self._ranks and _core.Group(self._ranks)
+        self._group = _core.Group(self._ranks) if self._ranks else None
         self._saver = saver.Saver(encoding, lazy=lazy, ranks=self._ranks)
         self._locked = False
         self._closed = False

@@ -17,8 +17,8 @@ from tidemill.checkpoint.extras import Replicated
 from tidemill.checkpoint.tree import Node
 
 _LONGEST_INLINE_BYTES = 1024
-_MAPPING_TAGS = {kind: tag for tag, kind in tree.MAPPINGS.items()}
-_SEQUENCE_TAGS = {list: "list", tuple: "tuple", torch.Size: "size"}
+_MAPPING_TAGS: dict[type, str] = {kind: tag for tag, kind in tree.MAPPINGS.items()}
+_SEQUENCE_TAGS: dict[type, str] = {list: "list", tuple: "tuple", torch.Size: "size"}
 
 
 class Leaf(NamedTuple):

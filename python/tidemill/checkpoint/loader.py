@@ -109,7 +109,7 @@ class Loader:
         warn_all(_core.restore(self._reader, request))
 
     def build(self, node: Node) -> Any:
-        if not isinstance(node, list):
+        if type(node) is str:
             return node
         with self._well_formed():
             return self._build(node)

@@ -22,7 +22,7 @@ def compare(optimizer: Optimizer, wrapper: Node, state: Node) -> list[str]:
     inner = optimizers.innermost(optimizer)
     if wrapper and wrapper[2] != type(inner).__name__:
         return [f"{type(inner).__name__} here, {wrapper[2]} in the checkpoint"]
-    groups = _children(state).get("param_groups")
+    groups: Node = _children(state).get("param_groups")
     if tree.tag(groups) == "list":
         saved = [len(_children(group).get("params", ["list"])) - 1 for group in groups[1:]]
         here = [len(group["params"]) for group in inner.param_groups]

@@ -125,7 +125,7 @@ class Restorer:
     def _tensor(self, node: Node, live: Any, path: str, mode: _Mode) -> Finish:
         tag = tree.tag(node)
         if isinstance(live, torch.Tensor):
-            if isinstance(live, torch.nn.parameter.UninitializedTensorMixin):
+            if torch.nn.parameter.is_lazy(live):
                 return self._by_value(node)
             if live.is_meta:
                 return self._mismatch(path, "the tensor is on the meta device; call to_empty() first")

@@ -10,9 +10,9 @@ import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
-from torch.compiler import is_compiling
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -199,6 +199,12 @@ _guarded: set[int] = set()
 
 
 def fence_all() -> None:
+    if _unsettled:
+        _fence_each()
+
+
+@torch._disable_dynamo  # torch.compile(optimizer.step) traces through the hook.
+def _fence_each() -> None:
     for saver in tuple(_unsettled):
         saver.fence()
 
@@ -212,7 +218,7 @@ def join_all(place: str | None = None) -> None:
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if not is_compiling():
+    if not torch.compiler.is_compiling():
         optimizers.stepped.add(optimizer)
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     # PyTorch's own optimizers write nothing before they call the closure, which runs forward and backward.
@@ -243,7 +249,7 @@ def _settle_all() -> bool:
     return well
 
 
-def _exit_now() -> None:
+def _exit_now() -> NoReturn:
     sys.stdout.flush()
     os._exit(1)
 

@@ -97,6 +97,11 @@ class CpuDevice final : public Device {
     return memory;
   }
 
+  uint64_t free_bytes() override {
+    const std::lock_guard lock(mutex_);
+    return options_.memory_limit - used_;
+  }
+
   Memory pin(Bytes host) override {
     return {host.data(), [](std::byte*) {}};
   }

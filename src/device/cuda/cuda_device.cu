@@ -140,6 +140,14 @@ class CudaDevice final : public Device {
             [index = index_](std::byte* memory) { release(index, [&] { return cudaFree(memory); }); }};
   }
 
+  uint64_t free_bytes() override {
+    const DeviceScope scope(index_);
+    size_t free = 0;
+    size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "ask for the free memory");
+    return free;
+  }
+
   Memory pin(Bytes host) override {
     if (host.empty()) return {};
     const DeviceScope scope(index_);

@@ -22,6 +22,7 @@ class RunAheadDevice final : public device::Device {
 
   DeviceIndex index() const override { return kHost; }
   device::Memory allocate(size_t bytes) override { return cpu_->allocate(bytes); }
+  uint64_t free_bytes() override { return cpu_->free_bytes(); }
   device::Memory pin(Bytes host) override { return cpu_->pin(host); }
   std::unique_ptr<device::Stream> make_stream() override { return cpu_->make_stream(); }
   std::unique_ptr<device::Stream> caller_stream(uintptr_t /*handle*/) override {

@@ -1,0 +1,192 @@
+// Crashes, failures, damage and retention, as seen from a restore.
+#include <gtest/gtest.h>
+
+#include "support/saved_state.h"
+
+namespace tidemill::testing {
+namespace {
+
+using Steps = std::vector<int64_t>;
+
+// It has a step saved twice and a rollback, and with `keep = 1` every commit prunes the only other
+// checkpoint.
+const Steps kHistory = {100, 200, 200, 400, 150};
+
+class Commit : public ::testing::TestWithParam<bool> {};
+INSTANTIATE_TEST_SUITE_P(WithAndWithoutRenames, Commit, ::testing::Bool());
+
+TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
+  struct Cut {
+    std::shared_ptr<MemoryStorage> storage;
+    size_t acknowledged;
+  };
+  std::vector<Cut> cuts;
+  std::atomic<size_t> acknowledged = 0;
+  Saves run(std::make_shared<MemoryStorage>(GetParam()), {.keep = 1});
+  run.storage->before = [&](std::string_view) {
+    for (unsigned seed = 0; seed < 4; ++seed) {
+      cuts.push_back({run.storage->after_power_cut(seed == 0 ? 0 : cuts.size()), acknowledged});
+    }
+  };
+  for (const int64_t step : kHistory) {
+    run.save(step);
+    ++acknowledged;
+  }
+  cuts.push_back({run.storage->after_power_cut(0), acknowledged});
+  ASSERT_GT(cuts.size(), 200);
+
+  for (const Cut& cut : cuts) {
+    Saves restarted(cut.storage, {.keep = 1});
+    const int64_t found = restarted.restore();
+    const int64_t last = cut.acknowledged > 0 ? kHistory[cut.acknowledged - 1] : -1;
+    const int64_t in_flight = cut.acknowledged < kHistory.size() ? kHistory[cut.acknowledged] : last;
+    ASSERT_TRUE(found == last || found == in_flight) << found << " after " << cut.acknowledged << " saves";
+    ASSERT_EQ(restarted.folder->take_warnings().size(), 0);
+    restarted.save(7);
+    ASSERT_EQ(restarted.folder->steps(), Steps{7});
+    for (const store::Listed& entry : cut.storage->list("run")) {
+      const bool is_new = entry.name.ends_with("-step-7");
+      ASSERT_TRUE(is_new || (!GetParam() && cut.storage->list("run/" + entry.name).empty())) << entry.name;
+    }
+  }
+}
+
+TEST_P(Commit, KeepsTheLastAcknowledgedCheckpointWhenAnyOperationFails) {
+  for (const bool keeps_failing : {false, true}) {
+    for (int failing = 0, seen = 1; failing < seen; ++failing) {
+      Saves run(std::make_shared<MemoryStorage>(GetParam()), {.keep = 1});
+      run.save(1);
+      seen = 0;
+      run.storage->before = [&](std::string_view) {
+        if (seen++ == failing || (keeps_failing && seen > failing)) throw Error("no space left");
+      };
+      bool saved = true;
+      try {
+        run.save(2);
+      } catch (const Error& error) {
+        EXPECT_STREQ(error.what(), "no space left");
+        saved = false;
+      }
+      run.storage->before = nullptr;
+      const int64_t found = Saves(run.storage->after_power_cut(0)).restore();
+      ASSERT_TRUE(found == 2 || (found == 1 && !saved)) << "operation " << failing;
+      run.save(3);
+      ASSERT_EQ(run.folder->steps(), Steps{3});
+    }
+  }
+}
+
+TEST(Damage, EveryFlippedByteAndEveryTruncationIsNoticed) {
+  Saves run;
+  run.save(1);
+  const std::string path = run.save(2);
+  for (const std::string name : {"/manifest.tide", "/rank-0.tide"}) {
+    std::string& bytes = run.storage->contents(path + name);
+    const std::string good = bytes;
+    for (size_t at = 0; at < good.size(); ++at) {
+      bytes[at] = static_cast<char>(bytes[at] ^ (1 << at % 8));
+      ASSERT_EQ(run.restore(), 1) << name << " flipped at " << at;
+      bytes = good.substr(0, at);
+      ASSERT_EQ(run.restore(), 1) << name << " cut at " << at;
+      bytes = good;
+    }
+  }
+  EXPECT_EQ(run.restore(), 2);
+}
+
+TEST(Damage, AFileFromAnotherCheckpointIsNoticed) {
+  Saves run;
+  const std::string first = run.save(1);
+  run.storage->contents(run.save(2) + "/rank-0.tide") = run.storage->contents(first + "/rank-0.tide");
+  EXPECT_EQ(run.restore(), 1);
+}
+
+TEST(Damage, IsAnErrorWhenNothingGoodIsLeft) {
+  Saves run;
+  EXPECT_EQ(run.restore(), -1);
+  run.storage->remove_file(run.save(1) + "/manifest.tide");
+  EXPECT_THROW(run.restore(), CorruptionError);
+}
+
+TEST(Damage, IsNotWhatAFailedReadMeans) {
+  Saves run;
+  run.save(1);
+  run.save(2);
+  run.storage->before = [](std::string_view operation) {
+    if (operation == "read") throw Error("input/output error");
+  };
+  EXPECT_THROW(run.restore(), Error);
+  EXPECT_EQ(run.folder->steps(), (Steps{1, 2}));
+}
+
+TEST(Retention, GoesByCommitOrderAndKeepsMilestones) {
+  Saves run(std::make_shared<MemoryStorage>(), {.keep = 2, .keep_every = 100});
+  for (const int64_t step : {50, 100, 150, 200, 250, 100, 130, 140}) run.save(step);
+  EXPECT_EQ(run.folder->steps(), (Steps{200, 100, 130, 140}));
+  EXPECT_EQ(run.folder->list().size(), 4);
+}
+
+TEST(Retention, NeverCountsADamagedCheckpointEvenAfterARestart) {
+  Saves run(std::make_shared<MemoryStorage>(), {.keep = 3});
+  run.save(1);
+  run.storage->contents(run.save(2) + "/rank-0.tide")[40] ^= 1;
+  ASSERT_EQ(run.restore(), 1);
+  run.save(3);
+
+  Saves restarted(run.storage->after_power_cut(0), {.keep = 3});
+  restarted.storage->contents(restarted.save(4) + "/rank-0.tide").pop_back();
+  EXPECT_EQ(restarted.folder->steps(), (Steps{1, 3, 4}));
+  restarted.save(5);
+  EXPECT_EQ(restarted.folder->steps().front(), 1);
+  restarted.save(6);
+  EXPECT_EQ(restarted.folder->list().front().step, 3);
+}
+
+TEST(Retention, LeavesWhatIsNotOursAndWhatItCouldNotRead) {
+  Saves run(std::make_shared<MemoryStorage>(), {.keep = 1});
+  const std::string annotated = run.save(1);
+  store::write_whole(*run.storage, annotated + "/notes.txt", "mine");
+  run.storage->make_folder("run/step-5");
+  store::write_whole(*run.storage, "run/step-5/manifest.tide", "mine too");
+  run.folder->note_unreadable(run.save(2));
+  run.save(3);
+  run.save(4);
+  EXPECT_EQ(run.folder->steps(), (Steps{2, 4}));
+  EXPECT_EQ(run.storage->list(annotated).size(), 1);
+  EXPECT_EQ(run.storage->contents(annotated + "/notes.txt"), "mine");
+  EXPECT_EQ(run.storage->contents("run/step-5/manifest.tide"), "mine too");
+}
+
+TEST(Fallback, FollowsAWriterThatPrunesTheCheckpointBeingRead) {
+  Saves run(std::make_shared<MemoryStorage>(), {.keep = 1});
+  run.save(1);
+  store::Folder reading(run.storage, "run", {});
+  store::Fallback fallback(reading);
+  ASSERT_EQ(fallback.next()->step, 1);
+  run.save(2);
+  fallback.damaged("the file is missing");
+  EXPECT_EQ(fallback.next()->step, 2);
+  EXPECT_TRUE(reading.take_warnings().empty());
+}
+
+TEST(FileSink, LeavesTheOldFileOrTheNewAfterAnyPowerCut) {
+  Saves run;
+  State state;
+  const auto save = [&](int64_t step) {
+    run.snapshotter
+        .save(snapshot::lazy_request(state.set(step).tensors()), store::file_sink(run.storage, "file"))
+        ->result();
+  };
+  save(1);
+  std::vector<std::shared_ptr<MemoryStorage>> cuts;
+  run.storage->before = [&](std::string_view) { cuts.push_back(run.storage->after_power_cut(0)); };
+  save(2);
+  cuts.push_back(run.storage->after_power_cut(0));
+  for (const auto& cut : cuts) {
+    snapshot::restore(*store::Reader::open_file(cut, "file"), snapshot::restore_request(state.tensors()));
+    EXPECT_TRUE(state.is(cut == cuts.back() ? 2 : 1));
+  }
+}
+
+}  // namespace
+}  // namespace tidemill::testing

@@ -1,0 +1,192 @@
+// A Storage in memory that can fail at any operation, and can show what a power cut would leave: a file's
+// contents only once it is finished, and a change of names only once its folder is synced.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <random>
+
+#include "store/storage.h"
+
+namespace tidemill::testing {
+
+class MemoryStorage : public store::Storage {
+ public:
+  // Without renames it acts as an object store, where everything that is finished is durable.
+  explicit MemoryStorage(bool renames = true) : renames_(renames) {}
+
+  // Called before each operation, on the thread that asked for it. It may throw or block.
+  std::function<void(std::string_view operation)> before;
+  std::atomic<uint64_t> bytes_read = 0;
+
+  // With seed 0 all that was not synced is lost; otherwise each unsynced name survives by chance.
+  std::shared_ptr<MemoryStorage> after_power_cut(unsigned seed) {
+    const std::lock_guard lock(mutex_);
+    std::mt19937 random(seed);
+    auto copy = std::make_shared<MemoryStorage>(renames_);
+    copy->root_ = survivor(*root_, [&] { return !renames_ || (seed != 0 && random() % 2 == 0); });
+    return copy;
+  }
+
+  std::string& contents(const std::string& path) { return find(path)->data; }
+
+  bool renames() const override { return renames_; }
+
+  std::unique_ptr<store::WriteFile> create(const std::string& path) override {
+    const auto lock = begin("create");
+    auto node = std::make_shared<Node>();
+    if (renames_) slot(path) = node;
+    return std::make_unique<Writing>(*this, path, node);
+  }
+
+  std::unique_ptr<store::ReadFile> open(const std::string& path) override {
+    const auto lock = begin("open");
+    const NodePointer node = find(path);
+    if (!node) throw store::NotFound("no file " + path);
+    return std::make_unique<Reading>(*this, node);
+  }
+
+  std::vector<store::Listed> list(const std::string& folder) override {
+    const auto lock = begin("list");
+    std::vector<store::Listed> entries;
+    if (const NodePointer node = find(folder)) {
+      for (const auto& [name, child] : node->names)
+        entries.push_back({name, child->is_folder, child->data.size()});
+    }
+    return entries;
+  }
+
+  void make_folder(const std::string& folder) override {
+    const auto lock = begin("make_folder");
+    if (find(folder)) return;
+    (slot(folder) = std::make_shared<Node>())->is_folder = true;
+    parent(folder)->synced_names = parent(folder)->names;
+  }
+
+  void sync_folder(const std::string& folder) override {
+    const auto lock = begin("sync_folder");
+    find(folder)->synced_names = find(folder)->names;
+  }
+
+  void rename(const std::string& from, const std::string& to) override {
+    const auto lock = begin("rename");
+    if (!renames_) throw std::logic_error("an object store was asked to rename");
+    slot(to) = find(from);
+    erase(from);
+  }
+
+  void remove_file(const std::string& path) override {
+    const auto lock = begin("remove_file");
+    if (find(path)) erase(path);
+  }
+
+  bool remove_folder(const std::string& folder) override {
+    const auto lock = begin("remove_folder");
+    if (!find(folder)) return true;
+    if (!find(folder)->names.empty()) return false;
+    erase(folder);
+    return true;
+  }
+
+  std::unique_ptr<store::Lock> lock(const std::string& /*path*/) override {
+    const auto lock = begin("lock");
+    return std::make_unique<store::Lock>();
+  }
+
+ private:
+  struct Node;
+  using NodePointer = std::shared_ptr<Node>;
+  struct Node {
+    bool is_folder = false;
+    bool finished = false;
+    std::string data;
+    std::map<std::string, NodePointer> names;
+    std::map<std::string, NodePointer> synced_names;
+  };
+
+  struct Writing : store::WriteFile {
+    Writing(MemoryStorage& storage, std::string path, NodePointer node)
+        : storage(storage), path(std::move(path)), node(std::move(node)) {}
+    void append(std::span<const ConstBytes> blocks) override {
+      const auto lock = storage.begin("append");
+      for (const ConstBytes block : blocks)
+        node->data.append(reinterpret_cast<const char*>(block.data()), block.size());
+    }
+    void finish() override {
+      const auto lock = storage.begin("finish");
+      node->finished = true;
+      if (!storage.renames_) storage.slot(path) = node;
+    }
+    MemoryStorage& storage;
+    std::string path;
+    NodePointer node;
+  };
+
+  struct Reading : store::ReadFile {
+    Reading(MemoryStorage& storage, NodePointer node) : storage(storage), node(std::move(node)) {}
+    uint64_t size() const override { return node->data.size(); }
+    ConstBytes read(uint64_t offset, size_t size, Buffer& /*scratch*/) const override {
+      const auto lock = storage.begin("read");
+      if (offset + size > node->data.size()) throw std::logic_error("a read past the end");
+      storage.bytes_read += size;
+      return std::as_bytes(std::span(node->data)).subspan(offset, size);
+    }
+    MemoryStorage& storage;
+    NodePointer node;
+  };
+
+  std::unique_lock<std::mutex> begin(std::string_view operation) {
+    if (before) before(operation);
+    return std::unique_lock(mutex_);
+  }
+
+  static std::string leaf(const std::string& path) { return path.substr(path.rfind('/') + 1); }
+
+  NodePointer find(const std::string& path) {
+    if (path.empty() || path == ".") return root_;
+    const NodePointer folder = parent(path);
+    return folder && folder->names.contains(leaf(path)) ? folder->names[leaf(path)] : nullptr;
+  }
+
+  NodePointer parent(const std::string& path) {
+    const size_t slash = path.rfind('/');
+    return slash == std::string::npos ? root_ : find(path.substr(0, slash));
+  }
+
+  NodePointer& slot(const std::string& path) {
+    if (!parent(path)) throw store::NotFound("no folder for " + path);
+    return parent(path)->names[leaf(path)];
+  }
+
+  void erase(const std::string& path) { parent(path)->names.erase(leaf(path)); }
+
+  static NodePointer survivor(const Node& node, const std::function<bool()>& lucky) {
+    auto copy = std::make_shared<Node>();
+    copy->is_folder = node.is_folder;
+    copy->finished = true;
+    copy->data = node.finished ? node.data : node.data.substr(0, node.data.size() / 2);
+    // Each child is where it is now or where it was at the last sync, so a rename is atomic.
+    std::map<const Node*, bool> current;
+    const auto is_current = [&](const NodePointer& child) {
+      return current.try_emplace(child.get(), lucky()).first->second;
+    };
+    for (const auto& [name, child] : node.synced_names) {
+      if (!is_current(child)) copy->names[name] = survivor(*child, lucky);
+    }
+    for (const auto& [name, child] : node.names) {
+      if (is_current(child)) copy->names[name] = survivor(*child, lucky);
+    }
+    copy->synced_names = copy->names;
+    return copy;
+  }
+
+  const bool renames_;
+  std::mutex mutex_;
+  NodePointer root_ = std::make_shared<Node>();
+};
+
+}  // namespace tidemill::testing
