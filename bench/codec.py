@@ -171,7 +171,7 @@ def main() -> None:
         ("dense", states.DENSE, select(dense, "layers")),
         ("mixture", states.MIXTURE, mixture),
     ):
-        results[name] = compare(title, coders, state, rounds=1)
+        results[name] = compare(title, coders, state, rounds=2)
         judge(results[name])
     report.record(
         "codec", {name: {k: asdict(r) for k, r in found.items()} for name, found in results.items()}
