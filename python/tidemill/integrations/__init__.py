@@ -1,0 +1,1 @@
+"""tidemill inside other libraries' training loops. See docs/integrations.md."""

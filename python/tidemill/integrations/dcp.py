@@ -1,0 +1,300 @@
+"""A StorageWriter and a StorageReader for torch.distributed.checkpoint.
+
+DCP plans who writes what and carries the ranks' messages. What reaches storage is an ordinary folder of
+tidemill checkpoints, so commit, retention, `tidemill.load` and the commands all work as they do elsewhere.
+"""
+
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader, StorageWriter
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from tidemill import _core, tensors
+from tidemill._core import Error
+from tidemill.checkpoint.location import Location, PathLike, locate
+from tidemill.checkpoint.options import Encoding, warn_all, whole_number
+from tidemill.checkpoint.reader import is_checkpoint
+from tidemill.checkpoint.request import addressable, current_streams, describe
+from tidemill.integrations import dcp_tree
+
+__all__ = ["TidemillReader", "TidemillWriter"]
+
+T = TypeVar("T")
+
+# How much a load may set aside for tensors that it cannot read in place, beyond the last one.
+_MOST_ASIDE_BYTES = 256 << 20
+
+
+def _done(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
+
+
+class _Placed:
+    """Holds only plain values between uses, because DCP may pickle it for another process."""
+
+    def __init__(self, path: PathLike | None, storage_options: Mapping[str, Any] | None) -> None:
+        self._path = path
+        self._storage_options = storage_options
+
+    def reset(self, checkpoint_id: Any = None) -> None:
+        self._path = checkpoint_id or self._path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        try:
+            locate(checkpoint_id)
+        except Error:
+            return False
+        return True
+
+    def _locate(self) -> Location:
+        if self._path is None:
+            raise Error(f"{type(self).__name__} has no folder; give it one, or pass checkpoint_id=")
+        return locate(self._path, self._storage_options)
+
+
+@dataclass(frozen=True)
+class _Assignment:
+    draft: str  # Within the folder, which hosts may mount in different places.
+    rank: int
+    tree: str
+
+
+class TidemillWriter(_Placed, StorageWriter):
+    """Saves `step` in the folder `path`. An earlier save of that step goes once this one is durable."""
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        step: int = 0,
+        keep: int | None = None,
+        codec: str = "auto",
+        level: int = 1,
+        threads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, storage_options)
+        self._step = whole_number("step", step, least=0)
+        self._keep = 0 if keep is None else whole_number("keep", keep, least=1)
+        self._encoding = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads)
+        self._encoding.snapshotter()  # Refuses bad options now.
+        self._begun: tuple[_core.Folder, str] | None = None
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise Error("cannot save with use_collectives=False: the ranks must agree on one commit")
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        tree = dcp_tree.from_plans(plans)
+        location = self._locate()
+        folder = _core.Folder(location.storage, location.path, self._keep)
+        try:
+            draft = folder.begin(self._step)
+        except Error:
+            folder.unlock()
+            raise
+        self._begun = folder, draft
+        name = draft.removeprefix(location.path)
+        return [
+            replace(plan, storage_data=_Assignment(name, rank, "" if rank else tree))
+            for rank, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        # A failure travels as a result. If it were raised DCP would skip `finish`, which has to clean up.
+        outcome: bytes | str
+        try:
+            outcome = self._write(plan, planner)
+        except Exception as error:
+            outcome = str(error) if isinstance(error, Error) else repr(error)
+        return _done([WriteResult(dcp_tree.WHOLE_RANK, 0, outcome)])
+
+    def _write(self, plan: SavePlan, planner: SavePlanner) -> bytes:
+        if getattr(planner, "_enable_plan_caching", False):
+            raise Error("enable_plan_caching is not supported: a cached plan names an earlier save's files")
+        request = _core.Request()
+        request.metadata = plan.storage_data.tree
+        sources = []
+        for item in plan.items:
+            data = planner.resolve_data(item)
+            if isinstance(data, io.BytesIO):
+                data = torch.from_numpy(np.frombuffer(data.getbuffer(), np.uint8))
+            if type(data) not in (torch.Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
+                raise Error(f"cannot save {item.index.fqn}: it is a {type(data).__name__} in {data.layout}")
+            if not addressable(data):
+                data = tensors.dense(data if data.is_cuda else data.cpu())
+            sources.append(data)
+            shape = item.tensor_data.size if item.tensor_data else data.shape
+            # An empty shard's offset may lie outside the tensor.
+            offset = item.tensor_data.chunk.offsets if item.tensor_data and data.numel() else [0] * len(shape)
+            request.add(item.index.fqn, *describe(data), True)
+            request.share_last(shape, offset, True)
+        request.streams = current_streams({source.get_device() for source in sources})
+
+        location = self._locate()
+        draft = location.path + plan.storage_data.draft
+        part = _core.RankPart(location.storage, draft, self._step, plan.storage_data.rank)
+        snapshotter = self._encoding.snapshotter()
+        snapshotter.save(request, part.sink(), False).result()
+        warn_all(snapshotter.take_warnings())
+        return part.report()
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        if self._begun is None:
+            raise Error("no save was begun; a TidemillWriter serves one save at a time")
+        (folder, draft), self._begun = self._begun, None
+        try:
+            reports = [result.storage_data for (result,) in results]
+            for rank, report in enumerate(reports):
+                if isinstance(report, str):
+                    raise Error(f"nothing was saved in {self._locate().path}: rank {rank}: {report}")
+            folder.commit(draft, reports)
+        except Error:
+            folder.abandon(draft)
+            raise
+        else:
+            folder.prune()
+        finally:
+            folder.unlock()
+        warn_all(folder.take_warnings())
+
+
+class TidemillReader(_Placed, StorageReader):
+    """Loads the checkpoint committed last in the folder `path`, or that of `step`."""
+
+    def __init__(
+        self,
+        path: PathLike | None = None,
+        *,
+        step: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(path, storage_options)
+        self._step = None if step is None else whole_number("step", step, least=0)
+        self._opened: _core.Reader | Error = Error("read_metadata has not been called")
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        try:
+            self._opened = self._open()
+            return dcp_tree.to_metadata(self._opened)
+        except Error as error:
+            self._opened = error
+            # DCP swallows errors here, tries again with rank=, and then says only "metadata is None".
+            if "rank" not in kwargs:
+                raise
+            return Metadata({})
+
+    def _open(self) -> _core.Reader:
+        location = self._locate()
+        if is_checkpoint(location):
+            reader = _core.Reader.open_folder(location.storage, location.path)
+            if self._step in (None, reader.step):
+                return reader
+            raise Error(f"{location.path} is the checkpoint of step {reader.step}, not {self._step}")
+        for checkpoint in reversed(_core.Folder(location.storage, location.path).checkpoints()):
+            if self._step in (None, checkpoint.step):
+                return _core.Reader.open_folder(location.storage, checkpoint.path)
+        of_step = "" if self._step is None else f" of step {self._step}"
+        raise Error(f"{location.path} holds no tidemill checkpoint{of_step}")
+
+    def _reader(self) -> _core.Reader:
+        if isinstance(self._opened, Error):
+            raise self._opened
+        return self._opened
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self._reader()
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return replace(plan, storage_data=self._reader().path.rpartition("/")[2])
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len(names := {plan.storage_data for plan in plans}) > 1:
+            raise Error(f"the ranks found different checkpoints: {', '.join(sorted(names))}; pass step=")
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        reader = self._reader()
+        stored = {name: (dtype, shape) for name, dtype, shape in reader.tensors(0)}
+        # Another planner may hand out the same buffer for each item.
+        alone = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
+        batch = _Batch(reader, planner)
+        for item in plan.items:
+            dtype, shape = stored[item.storage_index.fqn]
+            if item.type == LoadItemType.BYTE_IO:
+                batch.add(item, None, torch.empty(shape, dtype=torch.uint8, device="cpu"))
+            else:
+                target = planner.resolve_tensor(item).detach()
+                if target.shape != item.lengths:
+                    raise Error(
+                        f"cannot load {item.storage_index.fqn}: the plan reads {list(item.lengths)} "
+                        f"into a tensor of {list(target.shape)}"
+                    )
+                batch.add(item, target, _buffer_for(target, tensors.torch_dtype(dtype)))
+            if alone or batch.aside_bytes > _MOST_ASIDE_BYTES:
+                batch.read()
+        batch.read()
+        return _done(None)
+
+
+def _buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The target itself where the core can write to it. DCP converts a dtype that differs."""
+    if type(target) is torch.Tensor and target.dtype == dtype and addressable(target) and target.data_ptr():
+        return target
+    return torch.empty(target.shape, dtype=dtype, device="cpu")
+
+
+class _Batch:
+    """Items that are read together, so that small ones share requests and threads."""
+
+    def __init__(self, reader: _core.Reader, planner: LoadPlanner) -> None:
+        self._reader = reader
+        self._planner = planner
+        self._items: list[tuple[Any, torch.Tensor | None, torch.Tensor]] = []
+        self._storages: set[int] = set()
+        self.aside_bytes = 0
+
+    def add(self, item: Any, target: torch.Tensor | None, buffer: torch.Tensor) -> None:
+        if buffer is target:
+            # Two threads must not decode into the same memory, as they would for tied weights.
+            if buffer.untyped_storage().data_ptr() in self._storages:
+                self.read()
+            self._storages.add(buffer.untyped_storage().data_ptr())
+        else:
+            self.aside_bytes += buffer.nbytes
+        self._items.append((item, target, buffer))
+
+    def read(self) -> None:
+        items, self._items, self._storages, self.aside_bytes = self._items, [], set(), 0
+        request = _core.RestoreRequest()
+        for item, target, buffer in items:
+            # The metadata shows each tensor as one chunk, so this offset is in the whole tensor.
+            offset = None if target is None else item.storage_offsets
+            request.add(item.storage_index.fqn, *describe(buffer), offset)
+        request.streams = current_streams({buffer.get_device() for _, _, buffer in items})
+        warn_all(_core.restore(self._reader, request))
+        for item, target, buffer in items:
+            if target is None:
+                self._planner.load_bytes(item, io.BytesIO(buffer.numpy().tobytes()))
+                continue
+            if buffer is not target:
+                target.copy_(buffer)
+            elif not target.is_inference():
+                torch.autograd.graph.increment_version(target)
+            self._planner.commit_tensor(item, target)

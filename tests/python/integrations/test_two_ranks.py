@@ -1,0 +1,69 @@
+"""Real ranks under torchrun. The checks that run inside them are in integration_ranks.py."""
+
+import os
+import subprocess
+import sys
+import uuid
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed.checkpoint as dcp
+
+import integration_ranks
+import tidemill
+from integration_ranks import CHECKS, whole
+from integration_support import assert_same
+from s3_server import free_port
+from tidemill.checkpoint.reader import open_reader, sizes
+from tidemill.integrations.dcp import TidemillReader, TidemillWriter
+from tiny_trainer import tiny_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory, minio):
+    if not minio.running:
+        minio.start()
+    folder, url = tmp_path_factory.mktemp("ranks"), f"s3://bucket/{uuid.uuid4().hex}"
+    dcp.save(whole(3), storage_writer=TidemillWriter(folder / "from one"))
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    ended = subprocess.run(
+        [*torchrun, f"--master-port={free_port()}", integration_ranks.__file__, folder, url],
+        env={**os.environ, **minio.environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    return SimpleNamespace(folder=folder, url=url, ended=ended)
+
+
+@pytest.mark.parametrize("check", [check.__name__ for check in CHECKS])
+def test_on_both_ranks(launch, check):
+    assert launch.ended.stdout.count(f"passed: {check}\n") == 2, launch.ended.stderr[-8000:]
+
+
+def test_the_ranks_exit_cleanly(launch):
+    assert launch.ended.returncode == 0, launch.ended.stderr[-8000:]
+
+
+def test_one_process_loads_what_two_ranks_saved(launch):
+    state = {"model": whole(0)}
+    dcp.load(state, storage_reader=TidemillReader(launch.folder / "dcp"))
+    assert_same(state["model"], whole(1))
+    assert_same(tidemill.load(f"{launch.url}/dcp")["model"], whole(1))
+    assert_same(tidemill.load(f"{launch.url}/run", rank=1), {"model": whole(2), "rank": 1})
+
+
+def test_the_trainers_replicas_are_stored_once_and_resume_in_one_process(launch, tmp_path):
+    saved = launch.folder / "trainer/checkpoint-6"
+    trainer = tiny_trainer(tmp_path)
+    with pytest.warns(UserWarning, match="saved by 2 ranks and 1 are resuming"):
+        trainer.train(str(saved))
+    assert sizes(open_reader(saved))[0] < 1.2 * sizes(open_reader(tmp_path / "checkpoint-8"))[0]
