@@ -78,8 +78,10 @@ def checkpointer_on_s3(folder, url):
 
 
 def trainer_resumes(folder, url):
+    """From step 4, which is inside the second epoch."""
+
     def make(seed, **arguments):
-        trainer = tiny_trainer(folder / "trainer", seed=seed, ddp_backend="gloo", **arguments)
+        trainer = tiny_trainer(folder / "trainer", seed=seed, data_seed=0, ddp_backend="gloo", **arguments)
         torch.manual_seed(100 * seed + dist.get_rank())  # Each rank has its own dropout.
         return trainer
 

@@ -188,7 +188,7 @@ class _Queue:
 
 
 def _encode(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    encoded = {}
+    encoded: dict[str, Any] = {}
     for key, value in checkpoint.items():
         if key in _HYPERPARAMETERS and type(value) is dict:
             encoded[key] = {name: _hyperparameter(name, each) for name, each in value.items()}
