@@ -138,11 +138,11 @@ def main() -> None:
         "compile": partial(throughput, compile=True),
     }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; compile runs only if named")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     print(report.machine("torch", "transformers"))
-    for name in arguments.parts or parts:
+    for name in arguments.parts or ["adamw", "throughput", "overlap"]:
         parts[name](arguments.rounds)
 
 

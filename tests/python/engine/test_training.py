@@ -269,7 +269,7 @@ def test_compiled_templates_match_pytorch_and_share_their_graphs(device, tmp_pat
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    # Inductor needs a minute for this on two cores. `make bench` runs it.
+    # Inductor needs a minute for this on two cores. `make bench BENCH=engine ARGS=compile` runs it.
     with torch.compiler.set_stance(force_backend=backend):
         assert_steps_match(engine, reference, [[plain()], [plain(seed=1)]])
     assert len(graphs) == 2
