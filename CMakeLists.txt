@@ -28,16 +28,19 @@ add_library(tidemill::tidemill ALIAS tidemill)
 target_compile_features(tidemill PUBLIC cxx_std_20)
 target_compile_options(tidemill PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 target_include_directories(tidemill PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
-target_link_libraries(tidemill PRIVATE ${TIDEMILL_DEPENDENCIES})
+# An installed copy finds these anew, in cmake/tidemill-config.cmake.in.
+target_link_libraries(tidemill PRIVATE "$<BUILD_INTERFACE:${TIDEMILL_DEPENDENCIES}>")
 
 # For the bindings, tests and benchmarks, which also see the private headers.
 add_library(tidemill_internal INTERFACE)
 target_include_directories(tidemill_internal INTERFACE src)
 target_link_libraries(tidemill_internal INTERFACE tidemill ${TIDEMILL_DEPENDENCIES})
 
-foreach(layer base device codec store snapshot train plan)
+foreach(layer base device codec store snapshot archive train plan)
   add_subdirectory(src/${layer})
 endforeach()
+
+include(cmake/install.cmake)
 
 if(TIDEMILL_PYTHON)
   add_subdirectory(bindings)

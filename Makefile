@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan lint format bench clean
+.PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -44,6 +44,10 @@ asan: build/asan/build.ninja
 	cd build/asan && for target in tests/cpp/*_fuzz; do \
 	  $$target -max_total_time=$(FUZZ_SECONDS) -timeout=10 -seed=1 -verbosity=0 -print_final_stats=1 || exit 1; \
 	done
+
+# `make package-check ARGS=--full` builds a wheel, the sdist and a git URL as users do.
+package-check: build
+	scripts/package-check.sh $(ARGS)
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)

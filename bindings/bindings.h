@@ -17,6 +17,8 @@ void bind_store(nb::module_& module);
 
 void bind_snapshot(nb::module_& module);
 
+void bind_archive(nb::module_& module);
+
 void bind_train(nb::module_& module);
 
 void bind_plan(nb::module_& module);

@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_codec(module);
   bind_store(module);
   bind_snapshot(module);
+  bind_archive(module);
   bind_train(module);
   bind_plan(module);
 }

@@ -48,4 +48,4 @@ target_include_directories(tidemill_headers SYSTEM INTERFACE
 target_compile_definitions(tidemill_headers INTERFACE FMT_HEADER_ONLY XXH_INLINE_ALL)
 
 set(TIDEMILL_DEPENDENCIES
-  $<BUILD_INTERFACE:tidemill_headers> hwy::hwy ${ZSTD_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})
+  tidemill_headers hwy::hwy ${ZSTD_LIBRARY} Threads::Threads ${CMAKE_DL_LIBS})

@@ -27,6 +27,11 @@ def one_line(message: object) -> str:
     return " ".join(line.strip() for line in str(message).splitlines() if line.strip())
 
 
+def printable(text: str) -> str:
+    """For names from a file, whose control characters would otherwise reach the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def _finite(value: object) -> object:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
@@ -71,6 +76,20 @@ def progress(title: str, total: float, *, start: float = 0) -> Iterator[Update]:
             show(done, "  ".join(parts))
 
         yield update
+
+
+@contextmanager
+def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """`progress` for work that reports the bytes done since its last report."""
+    done = 0
+    with progress(title, total) as update:
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            update(done)
+
+        yield advance
 
 
 @contextmanager

@@ -21,12 +21,16 @@ class Location:
     local: bool
 
 
+def is_url(text: str) -> bool:
+    return bool(_URL.match(text))
+
+
 def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise Error(f"expected a path or a URL, found {path!r}")
     text = text.removeprefix("file://").removeprefix("local://")
-    if _URL.match(text):
+    if is_url(text):
         from tidemill.checkpoint.object_store import ObjectStore
 
         store = ObjectStore(text.rstrip("/"), storage_options or {})

@@ -43,6 +43,8 @@ def sizes(reader: _core.Reader) -> tuple[int, int]:
 
 def read_tree(reader: _core.Reader, rank: int = 0) -> tree.Node:
     if text := reader.metadata(rank):
+        if tree.is_archive(text):
+            raise Error(f"{reader.path} is an archive of files; `tidemill unpack` gives them back")
         return tree.parse(text, reader.path)
     # The C++ API saves named tensors and no tree.
     return [

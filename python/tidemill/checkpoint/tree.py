@@ -36,6 +36,11 @@ def pairs(node: Node) -> Iterator[tuple[Node, Node]]:
     return zip(node[1::2], node[2::2], strict=True)
 
 
+def is_archive(text: str) -> bool:
+    """Whether the metadata lists files that `tidemill pack` stored, and so is no state."""
+    return text.startswith('["archive",')
+
+
 def parse(text: str, where: str) -> Node:
     try:
         return json.loads(text)

@@ -17,7 +17,7 @@ import typer
 from tidemill import Error
 from tidemill.terminal import note, one_line, warn
 
-_COMMANDS = ("train", "plan", "cost")
+_COMMANDS = ("train", "inspect", "verify", "pack", "unpack", "export", "plan", "cost")
 
 
 def _print_version(wanted: bool) -> None:

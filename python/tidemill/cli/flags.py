@@ -10,6 +10,13 @@ from tidemill import units
 from tidemill.terminal import print_table
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")]
+SavedPath = Annotated[
+    str, typer.Argument(metavar="PATH", help="A file, a checkpoint, a folder of them, or the URL of one.")
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=256, metavar="N", help="[default: the cores, up to 9]")
+]
 
 
 class UsageError(typer.TyperException):

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -11,21 +10,16 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedConfig
 
+from tidemill import safetensors_format
 from tidemill._core import Error
 from tidemill.engine import conversion
 from tidemill.engine.options import resolve_dtype
 from tidemill.engine.skeleton import Skeleton
 from tidemill.engine.source import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX, config_from_text
+from tidemill.output import sync
+from tidemill.tensors import dtype_name
 
 SHARD_BYTES = 5 * 10**9
-_SAFETENSORS_DTYPES = {
-    torch.float32: "F32",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
 
 Tensors = dict[str, torch.Tensor]
 
@@ -103,20 +97,9 @@ def _write_weights(
 
 
 def _write_safetensors(path: Path, layout: Tensors, values: Iterator[torch.Tensor]) -> None:
-    # The safetensors package wants a whole file's tensors in memory at once.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, blank in layout.items():
-        header[name] = {
-            "dtype": _SAFETENSORS_DTYPES[blank.dtype],
-            "shape": list(blank.shape),
-            "data_offsets": [offset, offset + blank.nbytes],
-        }
-        offset += blank.nbytes
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    header = safetensors_format.header((name, dtype_name(t.dtype), t.shape) for name, t in layout.items())
     with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+        file.write(header)
         for tensor in values:
             file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
             del tensor
@@ -126,7 +109,7 @@ def _commit(staging: Path, target: Path) -> None:
     # Without its index a half-replaced set of shards fails to load, where it would otherwise mix two models.
     files = sorted(staging.iterdir(), key=lambda file: file.name in (WEIGHTS, WEIGHTS_INDEX))
     for file in files:
-        _sync(file)
+        sync(file)
     names = {file.name for file in files}
     if WEIGHTS_INDEX in names:
         (target / WEIGHTS_INDEX).unlink(missing_ok=True)
@@ -135,12 +118,4 @@ def _commit(staging: Path, target: Path) -> None:
     for old in (target / WEIGHTS, target / WEIGHTS_INDEX, *target.glob("model-*-of-*.safetensors")):
         if old.name not in names:
             old.unlink(missing_ok=True)
-    _sync(target)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync(target)

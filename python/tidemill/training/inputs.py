@@ -17,14 +17,19 @@ from tidemill.training.options import Options
 from tidemill.units import plural
 
 
-def load_tokenizer(options: Options, name: str) -> Any:
+def read_tokenizer(name: str, shown: object) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # Each tokenizer back end raises its own kinds.
-        raise Error(f"cannot load the tokenizer of {options.model}: {error}") from None
+        raise Error(f"cannot load the tokenizer of {shown}: {error}") from None
     # Without any tokenizer file, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise Error(f"{options.model} has no tokenizer; copy its tokenizer files beside the weights")
+        raise Error(f"{shown} has no tokenizer; copy its tokenizer files beside the weights")
+    return tokenizer
+
+
+def load_tokenizer(options: Options, name: str) -> Any:
+    tokenizer = read_tokenizer(name, options.model)
     if template := options.read_chat_template():
         tokenizer.chat_template = template
     return tokenizer

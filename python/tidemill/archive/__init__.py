@@ -1,0 +1,1 @@
+"""Archives: files and folders that people already have, compressed and given back byte for byte."""

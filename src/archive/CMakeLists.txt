@@ -1,0 +1,1 @@
+target_sources(tidemill PRIVATE batches.cpp packer.cpp unpacker.cpp)
