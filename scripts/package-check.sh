@@ -72,6 +72,8 @@ build_wheel() {
 }
 
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
+# .venv holds no bytecode, and compiling torch's for each process would take longer than the training.
+export PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$work/bytecode
 check_cpp
 build_sdist
 make_model
