@@ -1,6 +1,5 @@
 """Real processes: killed, exiting, and forking."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -13,29 +12,8 @@ import torch
 
 from checkpoint.children import leave_a_worker_behind, run, save_and_return
 from checkpoint.training import fingerprint, make_state, train
+from forked import drain, start
 from tidemill import Checkpointer
-
-# Children come from a server that has imported PyTorch and run nothing, so each starts in milliseconds.
-SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["torch._dynamo", "tidemill.checkpoint.checkpointer"])
-
-
-def start(target, *args):
-    ours, theirs = SERVER.Pipe()
-    process = SERVER.Process(target=target, args=(*args, theirs))
-    process.start()
-    theirs.close()
-    return process, ours
-
-
-def drain(channel):
-    messages = []
-    try:
-        while channel.poll(120):
-            messages.append(channel.recv())
-    except EOFError:
-        pass
-    return messages
 
 
 def test_kill_9_at_any_moment_loses_no_acknowledged_save_and_changes_no_bit(tmp_path):

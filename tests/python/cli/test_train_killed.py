@@ -1,7 +1,6 @@
 """Real processes, forked from one server that has already imported PyTorch."""
 
 import itertools
-import multiprocessing
 import os
 import random
 import shutil
@@ -12,29 +11,20 @@ import pytest
 
 import tidemill
 from cli_support import metrics, outcome, run_in_child, weights
+from forked import SERVER
 from tidemill.cli import main
 
-PRELOADED = [
-    "pytest",
-    "pydantic.fields",
-    "pydantic.type_adapter",
-    "tidemill.cli.train",
-    "tidemill.training.run",
-    "transformers.models.llama.modeling_llama",
-]
 # Ten epochs of shuffled data, with dropout.
 LONG = {"steps": 30, "schedule": "cosine", "warmup": 2, "eval_fraction": 0.1, "eval_every": 4}
 
 
 @pytest.fixture
 def start(train_flags, out, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOADED)
     children = []
 
     def start(killed_at=None, **changes):
         arguments = train_flags(**{"out": out} | changes)
-        children.append(context.Process(target=run_in_child, args=(arguments, tmp_path / "log", killed_at)))
+        children.append(SERVER.Process(target=run_in_child, args=(arguments, tmp_path / "log", killed_at)))
         children[-1].start()
         return children[-1]
 
