@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench clean
+.PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -66,6 +66,14 @@ BENCH ?= $(filter-out __init__ report,$(basename $(notdir $(wildcard bench/*.py)
 bench: build
 	$(BIN)/pip install --quiet -r requirements-bench.txt
 	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done
+
+# For a GPU host, with or without a network: see docs/gpu.md.
+gpu-check:
+	PYTHON=$(PYTHON) scripts/gpu-check.sh
+
+offline-deps:
+	scripts/system-packages.sh
+	scripts/offline-deps.sh
 
 clean:
 	rm -rf build python/tidemill/_core*

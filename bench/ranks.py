@@ -14,8 +14,10 @@ from torch.distributed.fsdp import fully_shard
 from bench.checkpointing.savers import DcpAsync, Tidemill, timed
 from bench.checkpointing.workload import Workload, scratch_folder
 from bench.report import machine, table, target
+from tidemill import _core
 
 REPEATS = 3
+TENSORS = 1000
 
 
 def one_rank(rank: int, folder: Path) -> None:
@@ -65,9 +67,34 @@ def one_rank(rank: int, folder: Path) -> None:
     dist.destroy_process_group()
 
 
+def commit_seconds(path: Path, ranks: int) -> float:
+    """One process writes each rank's file in turn, so the ranks are simulated; the commit is the real one."""
+    storage = _core.Storage.local()
+    folder = _core.Folder(storage, str(path))
+    draft = folder.begin(0)
+    snapshotter = _core.Snapshotter("none", 1, 0, 1, False)
+    shard = torch.zeros(1, 4)
+    reports = []
+    for rank in range(ranks):
+        request = _core.Request()
+        for index in range(TENSORS):
+            request.add(f"model/layers.{index}.weight", shard.data_ptr(), "float32", (1, 4), (), -1, False)
+            request.share_last((ranks, 4), (rank, 0), True)
+        part = _core.RankPart(storage, draft, 0, rank)
+        snapshotter.save(request, part.sink(), False).result()
+        reports.append(part.report())
+    return timed(folder.commit, draft, reports)
+
+
 def main() -> None:
     print(machine("torch"))
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as name:
+        seconds = {ranks: commit_seconds(Path(name) / str(ranks), ranks) for ranks in (64, 256, 1024)}
+        table(
+            f"The commit of simulated ranks, each with a shard of {TENSORS} tensors",
+            ["ranks", "seconds", "milliseconds a rank"],
+            [(ranks, each, 1000 * each / ranks) for ranks, each in seconds.items()],
+        )
         torch.multiprocessing.spawn(one_rank, (Path(name),), nprocs=2)
 
 

@@ -77,6 +77,5 @@ def scaling(folder: Path) -> None:
         [(a, *b) for a, b in zip(cases, times, strict=True)],
     )
     for what, small, large in (("bytes", *times[:2]), ("tensors", *times[2:])):
-        print(
-            f"ten times the {what}: {large[0] / small[0]:.1f} times to save, {large[1] / small[1]:.1f} to restore"
-        )
+        save, restore = (after / before for before, after in zip(small, large, strict=True))
+        print(f"ten times the {what}: {save:.1f} times as long to save, {restore:.1f} to restore")

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -62,7 +61,6 @@ def decompress(
     return tensor if host is tensor else tensor.copy_(host)
 
 
-@cache
 @cache
 def load_nvcomp() -> None:
     """Loads NVIDIA's library into the process if the `nvcomp` extra is installed; the core then finds it."""

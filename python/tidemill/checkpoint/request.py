@@ -10,6 +10,7 @@ from tidemill import _core, tensors
 from tidemill.checkpoint import arrays, optimizers, shards
 from tidemill.checkpoint.flatten import Flattened, Leaf
 from tidemill.checkpoint.ranks import Ranks
+from tidemill.codec import load_nvcomp
 
 # Below this, copying a host tensor at once costs less than watching it.
 _SMALLEST_LAZY_BYTES = 4096
@@ -18,7 +19,11 @@ _MOST_CLONED_BYTES = 64 << 20
 
 
 def current_streams(devices: set[int]) -> dict[int, int]:
-    return {index: torch.cuda.current_stream(index).cuda_stream for index in devices if index >= 0}
+    """Also readies the GPU codec, if any of these is a GPU."""
+    streams = {index: torch.cuda.current_stream(index).cuda_stream for index in devices if index >= 0}
+    if streams:
+        load_nvcomp()
+    return streams
 
 
 def addressable(tensor: torch.Tensor) -> bool:

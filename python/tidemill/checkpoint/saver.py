@@ -130,6 +130,7 @@ class Saver:
 
     def _track(self, handle: SaveHandle) -> SaveHandle:
         self._pending.append(handle)
+        _forget_settled()
         _unsettled.add(self)
         _guard_exit()
         return handle
@@ -159,6 +160,15 @@ class Saver:
         warn_all(self._snapshotter.take_warnings() if self._snapshotter else ())
         if not self._pending and self._discarded is None:
             _unsettled.discard(self)
+
+    def settled(self) -> bool:
+        """Whether nothing is left to fence, to wait for, or to report at exit."""
+        if self.forked:
+            return True
+        handles = tuple(self._pending)
+        return self._discarded is None and all(
+            handle.done() and (handle._reported or handle._failure() is None) for handle in handles
+        )
 
     def join(self, place: str | None = None) -> None:
         """Waits for the saves (to `place`, or inside it), and leaves their failures for `collect`."""
@@ -198,6 +208,11 @@ _unsettled: set[Saver] = set()
 _guarded: set[int] = set()
 
 
+def _forget_settled() -> None:
+    """Lets a Checkpointer that was dropped without `close` give up its staging memory."""
+    _unsettled.difference_update([saver for saver in tuple(_unsettled) if saver.settled()])
+
+
 def fence_all() -> None:
     if _unsettled:
         _fence_each()
@@ -205,6 +220,7 @@ def fence_all() -> None:
 
 @torch._disable_dynamo  # torch.compile(optimizer.step) traces through the hook.
 def _fence_each() -> None:
+    _forget_settled()
     for saver in tuple(_unsettled):
         saver.fence()
 
