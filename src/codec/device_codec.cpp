@@ -184,6 +184,7 @@ size_t compress(DeviceCodec& codec, const TensorView& tensor, Bytes out, device:
   for (size_t done = 0; done < tiles.size();) {
     const std::vector<size_t> sizes = codec.encode(std::span(tiles).subspan(done), stream);
     std::vector<std::byte*> homes;
+    homes.reserve(sizes.size());
     for (const size_t size : sizes) homes.push_back(&out[std::exchange(end, end + size)]);
     codec.download(0, homes, stream);
     for (size_t i = 0; i < sizes.size(); ++i) blob.add(done++, {homes[i], sizes[i]});
