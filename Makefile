@@ -5,6 +5,9 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
+# Packages are installed uncompiled. Without this, each test process might compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh

@@ -145,12 +145,12 @@ class TidemillTrainerMixin(_Base):
         if not self._restore(checkpoint, {"rng": RngState()}):
             super()._load_rng_state(checkpoint)
 
-    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> None:
+    def _run_epoch(self, model: Any, epoch: int, train_dataloader: Any, *args: Any, **kwargs: Any) -> None:
         # Trainer tells the loader the epoch only after wrapping it to skip batches. On several ranks the
         # sampler then lies too deep to hear of it, and a resumed epoch would be shuffled as the first was.
         if hasattr(train_dataloader, "set_epoch"):
             train_dataloader.set_epoch(epoch)
-        super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **kwargs)
+        super()._run_epoch(model, epoch, train_dataloader, *args, **kwargs)
 
     def _load_best_model(self) -> None:
         if not self._restore(self.state.best_model_checkpoint, {"model": self._bare_model()}):
