@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill import Error
+from tidemill.output import sync
 from tidemill.terminal import note, to_json
 from tidemill.training.options import Options
 
@@ -26,14 +27,6 @@ def check_writable(folder: Path) -> None:
         tempfile.TemporaryFile(dir=existing).close()
     except OSError as error:
         raise Error(f"cannot write to {folder}: {error.strerror}") from None
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _holds_anything(path: Path) -> bool:
@@ -64,9 +57,9 @@ class RunFolder:
     def _write_marker(self, **entries: object) -> None:
         partial = self.path / f".run.{os.getpid()}.partial"
         partial.write_text(to_json({MARK: VERSION} | entries, indent=2) + "\n")
-        _sync(partial)
+        sync(partial)
         partial.replace(self._marker)
-        _sync(self.path)
+        sync(self.path)
 
     def _has_our_checkpoint(self) -> bool:
         """True of a folder to which only a run's checkpoints were copied."""
@@ -129,14 +122,14 @@ class RunFolder:
         try:
             write(self._new_model)
             for path in (*self._new_model.rglob("*"), self._new_model):
-                _sync(path)
+                sync(path)
             files = sorted(path.name for path in self._new_model.iterdir())
             if os.path.lexists(self.model):
                 self._move_old_model(files)
             self._new_model.rename(self.model)
         finally:
             shutil.rmtree(self._new_model, ignore_errors=True)
-        _sync(self.path)
+        sync(self.path)
         shutil.rmtree(self._old_model, ignore_errors=True)
         self._write_marker(**self._read_marker() | {"export": {"step": step, "dtype": dtype, "files": files}})
 

@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import fsspec
 import pytest
 import torch
 
 import tidemill
+from tidemill.tools import check, saved
 
 
 @pytest.fixture
@@ -91,8 +93,6 @@ def test_verify_names_all_the_damage(command, run):
 
 
 def test_verify_notices_a_change_to_any_byte(tmp_path):
-    from tidemill.tools import check, saved
-
     with tidemill.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"w": torch.arange(9.0), "n": 3})
     (checkpoint,) = saved.find(str(tmp_path))
@@ -119,3 +119,18 @@ def test_the_tools_do_not_import_torch(run, tmp_path):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, run, tmp_path / "out"], check=True)
+
+
+def test_the_tools_read_urls(command, run, tmp_path):
+    memory, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    command("pack", run, tmp_path / "a.tide")
+    for file in tmp_path.rglob("*.tide"):
+        memory.pipe(f"{url}/{file.relative_to(tmp_path)}", file.read_bytes())
+    try:
+        assert json.loads(command("inspect", f"{url}/run", "--json").out)["step"] == 15
+        assert command("verify", f"{url}/run").out.count("ok: ") == 3
+        assert "4 tensors" in command("export", f"{url}/run", tmp_path / "weights").out
+        assert command("unpack", f"{url}/a.tide", tmp_path / "back").code == 0
+        assert command("verify", tmp_path / "back").out.count("ok: ") == 3
+    finally:
+        memory.rm(url, recursive=True)

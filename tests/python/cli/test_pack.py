@@ -1,3 +1,4 @@
+import base64
 import io
 import json
 import os
@@ -9,7 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 
 from tidemill import _core
 from tidemill.archive import layout
@@ -226,3 +227,22 @@ def test_a_link_to_a_folder_above_is_refused(command, hub_cache, tmp_path):
     (hub_cache / "snapshots" / "up").symlink_to("..")
     packed = command("pack", hub_cache / "snapshots", tmp_path / "a.tide")
     assert packed.code == 1 and "which holds it" in packed.err
+
+
+_VERSION_1 = """
+VElERU1JTEwBAAEAeIElaK9OVRX00ciYABqcGenhygxAAAAAAAAAAHsidyI6eyJkdHlwZSI6IkYzMiIsInNoYXBlIjpbMiwzXSwi
+ZGF0YV9vZmZzZXRzIjpbMCwyNF19fSAgICAgICDdYMokCm5uVgCEJSFhOJEGAAAAAAAAgD8AAABAAABAQAAAgEAAAKBAANoBWyJh
+cmNoaXZlIiwxLFtbImZvbGRlciIsIiIsNDkzLDE3OTgxODM3NDY2MDU4ODgzMDMsMCwiIl0sWyJmaWxlIiwiYS5zYWZldGVuc29y
+cyIsNDIwLDE3OTgxODM3NDY2MDU4ODgzMDMsMiwiIl0sWyJmb2xkZXIiLCJlbXB0eSIsNDkzLDE3OTgxODM3NDY1NzY5NTU5NzMs
+MCwiIl0sWyJsaW5rIiwibGluayIsNDIwLDE3OTgxODM3NDY2MDU4ODgzMDMsMCwiYS5zYWZldGVuc29ycyJdXV0CD2Euc2FmZXRl
+bnNvcnNAMAEAAUgBAAFIAUgBSBBYr05VFfTRyJgPYS5zYWZldGVuc29yczp3CwACAgMCAAACAgMBBgEGaCjdYMokCm5uVpAAAAAA
+AAAAWW1+lIcjagpaYx4oyYwpHQ==
+"""
+
+
+def test_an_archive_of_version_1_is_read_for_ever(command, tmp_path):
+    archive = written(tmp_path / "a.tide", base64.b64decode(_VERSION_1))
+    assert command("unpack", archive, tmp_path / "out").code == 0
+    assert load_file(tmp_path / "out" / "link")["w"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert os.readlink(tmp_path / "out" / "link") == "a.safetensors"
+    assert os.listdir(tmp_path / "out" / "empty") == []
