@@ -20,7 +20,14 @@ __global__ void __launch_bounds__(kThreads, 2) adopt_frame_kernel(Job* jobs) {
   adopt_frame(jobs[blockIdx.x], totals);
 }
 
-__global__ void __launch_bounds__(kThreads, 2) decode_kernel(Job* jobs, bool only_check) {
+// On sm_120 the decoder would spill a register under that limit.
+#if __CUDA_ARCH__ >= 1200
+constexpr int kDecodeBlocks = 1;
+#else
+constexpr int kDecodeBlocks = 2;
+#endif
+
+__global__ void __launch_bounds__(kThreads, kDecodeBlocks) decode_kernel(Job* jobs, bool only_check) {
   __shared__ DecodeMemory memory;
   decode_job(jobs[blockIdx.x], only_check, memory);
 }
