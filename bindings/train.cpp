@@ -42,6 +42,10 @@ class PythonLayers final : public Layers {
   void loss() override { call("loss"); }
   void backward(size_t layer) override { call("backward", layer); }
   void embed_backward() override { call("embed_backward"); }
+  void before_commit() override {
+    const nb::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
 
  private:
   template <typename... Args>
@@ -154,18 +158,19 @@ void bind_pipeline(nb::module_& module) {
           "max_jitter_seconds"_a, "overlap"_a, "poison"_a, ReleaseGil())
       .def(
           "step",
-          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t spilled, double lr) {
+          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t spilled,
+             size_t input_room, double lr) {
             PythonLayers adapter(layers);
-            return self.core->step(adapter, {stream, input_bytes, spilled}, lr);
+            return self.core->step(adapter, {stream, input_bytes, spilled, input_room}, lr);
           },
-          "layers"_a, "stream"_a, "input_bytes"_a, "spilled"_a, "lr"_a, ReleaseGil())
+          "layers"_a, "stream"_a, "input_bytes"_a, "spilled"_a, "input_room"_a, "lr"_a, ReleaseGil())
       .def(
           "evaluate",
-          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes) {
+          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t input_room) {
             PythonLayers adapter(layers);
-            self.core->evaluate(adapter, {stream, input_bytes});
+            self.core->evaluate(adapter, {stream, input_bytes, 0, input_room});
           },
-          "layers"_a, "stream"_a, "input_bytes"_a, ReleaseGil())
+          "layers"_a, "stream"_a, "input_bytes"_a, "input_room"_a, ReleaseGil())
       .def("weights", &buffer<&Pipeline::weights>)
       .def("gradient", &buffer<&Pipeline::gradient>)
       .def("input", &buffer<&Pipeline::input>)

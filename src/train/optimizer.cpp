@@ -80,8 +80,9 @@ void Optimizer::queue_update(size_t block, const AdamWStep& step) {
   });
 }
 
-StepOutcome Optimizer::finish() {
+StepOutcome Optimizer::finish(const std::function<void()>& before_commit) {
   wait(UINT64_MAX, 0);
+  if (before_commit && !options_.streaming) before_commit();
   const double norm = std::sqrt(sum_of_squares_);
   if (!std::isfinite(norm)) return {norm, false};
   ++steps_;

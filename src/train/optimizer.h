@@ -7,6 +7,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -47,7 +48,9 @@ class Optimizer {
   Bytes gradient(size_t block);
   // The gradient is whole once `arrival` has passed, or now without one.
   void land(size_t block, std::shared_ptr<device::Event> arrival);
-  StepOutcome finish();
+  // `before_commit` runs after the last wait, and abandons a deferred step by throwing. A streaming step is
+  // already applied by then, so it never calls it.
+  StepOutcome finish(const std::function<void()>& before_commit = {});
 
   // Until the block, or every block, has had the updates queued so far.
   void wait_for(size_t block);

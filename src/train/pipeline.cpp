@@ -9,6 +9,18 @@ namespace {
 
 constexpr size_t kInputAlignment = 256;
 
+// Holds a flag true for a scope.
+class Raised {
+ public:
+  explicit Raised(bool& flag) : flag_(flag) { flag_ = true; }
+  Raised(const Raised&) = delete;
+  Raised& operator=(const Raised&) = delete;
+  ~Raised() { flag_ = false; }
+
+ private:
+  bool& flag_;
+};
+
 }  // namespace
 
 Pipeline::Pipeline(std::shared_ptr<device::Device> device, std::shared_ptr<Optimizer> optimizer,
@@ -76,11 +88,10 @@ Bytes Pipeline::spill_space(size_t layer) const {
 void Pipeline::prepare(const Run& run, size_t input_slots) {
   const size_t stride = round_up(run.input_bytes, kInputAlignment);
   inputs_.clear();
-  // More spilling means that the device is shorter than it was, so spare room is given back.
-  const bool shrink = training_ && run.spilled > run_.spilled;
-  if (input_slots * stride > input_memory_.size || shrink) {
+  const size_t needed = input_slots * stride;
+  if (input_memory_.size < needed || input_memory_.size > std::max(needed, run.input_room)) {
     input_memory_ = {};
-    input_memory_ = allocate(input_slots * stride);
+    input_memory_ = allocate(needed);
   }
   if (run.spilled * stride > spill_.size()) {
     spill_pinned_.reset();
@@ -105,9 +116,10 @@ void Pipeline::guarded(const std::function<void()>& schedule) {
       if (!error) error = std::current_exception();
     }
   };
-  running_ = true;
-  attempt(schedule);
-  running_ = false;
+  {
+    const Raised running(running_);
+    attempt(schedule);
+  }
   attempt([&] { compute_.stream->synchronize(); });
   const double computed = optimizer_->timeline().now();
   attempt([&] { up_.stream->synchronize(); });
@@ -131,12 +143,15 @@ StepOutcome Pipeline::step(Layers& layers, const Run& run, double lr) {
   training_ = true;
   prepare(run, layer_count() + 1 - run.spilled);
   guarded([&] { run_backward(layers, run_forward(layers)); });
-  return optimizer_->finish();
+  return optimizer_->finish([&] {
+    const Raised running(running_);
+    layers.before_commit();
+  });
 }
 
 void Pipeline::evaluate(Layers& layers, const Run& run) {
   training_ = false;
-  prepare({run.compute_stream, run.input_bytes, 0}, 2);
+  prepare({run.compute_stream, run.input_bytes, 0, run.input_room}, 2);
   guarded([&] { run_forward(layers); });
 }
 

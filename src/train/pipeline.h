@@ -28,6 +28,8 @@ class Layers {
   virtual void backward(size_t layer) = 0;
   // Completes gradient(0).
   virtual void embed_backward() = 0;
+  // The last chance to abandon a deferred step, by throwing. Nothing is waited for after it.
+  virtual void before_commit() {}
 };
 
 // Device memory that lives, with its device, as long as any copy of this does.
@@ -52,6 +54,8 @@ struct Run {
   size_t input_bytes = 0;
   // The inputs of this many of the first layers wait on the host. The last two layers' never do.
   size_t spilled = 0;
+  // The device memory that this run can spare for inputs. A larger buffer from an earlier run is given back.
+  size_t input_room = SIZE_MAX;
 };
 
 class Pipeline {

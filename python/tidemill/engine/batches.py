@@ -24,6 +24,8 @@ class InputLimits:
     # Set for a family with a learned table of positions.
     positions: int | None
     packing: bool
+    # Whether a mask that only pads on the right may be left out.
+    drops_masks: bool
 
 
 @dataclass(frozen=True)
@@ -32,25 +34,36 @@ class MicroBatch:
 
     # The keyword arguments of the model's forward.
     inputs: dict[str, torch.Tensor]
-    # The caller's attention mask, which `inputs` may lack.
+    # The caller's attention mask, which `inputs` may lack or have replaced.
     mask: torch.Tensor | None
     # For each input token, the token to predict from it, or IGNORED.
     targets: torch.Tensor
     tokens: int
     label_tokens: int
 
+    @property
+    def needs_dense_mask(self) -> bool:
+        if (mask := self.inputs.get("attention_mask")) is not None:
+            return not mask.all()
+        positions = self.inputs.get("position_ids")
+        return positions is not None and bool((positions.diff() != 1).any())
 
-def input_limits(skeleton: Skeleton) -> InputLimits:
+
+def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> InputLimits:
     config = skeleton.config.get_text_config()
     tables = [
         module for module in skeleton.model.get_decoder().modules() if isinstance(module, torch.nn.Embedding)
     ]
+    # With no mask, transformers leaves grouped queries to SDPA, whose fused GPU kernels for them take only
+    # 16-bit floats. Its fallback would hold all the scores.
+    fused = device.type == "cpu" or dtype != torch.float32
     return InputLimits(
         family=skeleton.config.model_type,
         input_vocabulary=len(skeleton.model.get_input_embeddings().weight),
         output_vocabulary=config.vocab_size,
         positions=getattr(config, "max_position_embeddings", None) if len(tables) > 1 else None,
         packing=families.supports_packing(skeleton.config),
+        drops_masks=fused and families.is_causal(skeleton.config),
     )
 
 
@@ -108,6 +121,9 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         if ends.any():
             _prepare_packed(inputs, limits)
             targets[:, :-1][ends] = IGNORED
+    if limits.drops_masks and "attention_mask" in inputs and _is_redundant(inputs, targets):
+        # Ones allow the fast causal kernels just as no mask does, and GPT-2 does not warn of padding.
+        inputs["attention_mask"] = torch.ones_like(ids)
     tokens = ids.numel() if mask is None else int(mask.sum())
     return MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
 
@@ -140,6 +156,15 @@ def _example_ends(positions: torch.Tensor, mask: torch.Tensor | None) -> torch.T
         return steps != 1  # transformers' own rule.
     after_a_token = mask.cummax(dim=1).values[:, :-1].bool()
     return (steps <= 0) & after_a_token & mask[:, 1:].bool()
+
+
+def _is_redundant(inputs: dict[str, torch.Tensor], targets: torch.Tensor) -> bool:
+    """Whether causal attention alone keeps the padding out of the loss."""
+    mask, positions = inputs["attention_mask"], inputs.get("position_ids")
+    if (mask.diff() > 0).any() or (targets[mask == 0] != IGNORED).any():
+        return False
+    # With nothing masked, flash attention takes a jump in the positions for the start of another example.
+    return positions is None or bool((positions.diff() == 1).all())
 
 
 def _prepare_packed(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:

@@ -90,7 +90,7 @@ class Engine:
 
         self._options = options
         self._sizes = sizes.sizes_of(skeleton)
-        self._limits = input_limits(skeleton)
+        self._limits = input_limits(skeleton, self.device, self.dtype)
         self._device_memory = options.device_memory or _default_device_memory(self.device)
         sizes.spilled_layers(self._sizes, self.dtype.itemsize, 1, 0, self._device_memory)
         # With a GPU, one core is left to launch its kernels.
@@ -119,7 +119,7 @@ class Engine:
 
     @property
     def steps(self) -> int:
-        """The number of updates applied, which leaves out skipped steps."""
+        """The number of updates applied, which leaves out skipped steps. Ask it after an interrupt."""
         return self._state.optimizer.steps
 
     def step(self, micro_batches: MicroBatches, lr: float | None = None) -> StepResult:
@@ -132,9 +132,13 @@ class Engine:
         with self._computing("step", labelled, training=True) as (passes, stream):
             optimizer = self._state.optimizer
             start = optimizer.now()
-            spilled = self._spilled(labelled)
+            working = self._working_bytes(labelled)
+            spilled = sizes.spilled_layers(
+                self._sizes, self.dtype.itemsize, passes.padded_tokens, working, self._device_memory
+            )
             self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
-            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, rate)
+            room = self._input_room(working)
+            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
             loss = passes.mean_loss.item()
             if not outcome.applied:
                 self._require_whole("finish the step, whose gradient is not finite")
@@ -158,7 +162,8 @@ class Engine:
             if labelled := [batch for batch in run if batch.label_tokens]:
                 with self._computing("evaluate", labelled, training=False) as (passes, stream):
                     self._make_room(2 * passes.input_bytes)
-                    self._pipeline.evaluate(passes, stream, passes.input_bytes)
+                    room = self._input_room(self._working_bytes(labelled))
+                    self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
                     self._take_spans()
                 labels = sum(batch.label_tokens for batch in labelled)
                 total += passes.mean_loss.item() * labels
@@ -273,11 +278,20 @@ class Engine:
                     "device_memory so that more layer inputs wait on the host"
                 ) from error
 
-    def _spilled(self, batches: list[MicroBatch]) -> int:
+    def _working_bytes(self, batches: list[MicroBatch]) -> int:
         counts = [batch.targets.numel() for batch in batches]
-        element = self.dtype.itemsize
-        working = sizes.working_bytes(self._sizes, element, self.device.type, sum(counts), max(counts))
-        return sizes.spilled_layers(self._sizes, element, sum(counts), working, self._device_memory)
+        return sizes.working_bytes(
+            self._sizes,
+            self.dtype.itemsize,
+            self.device.type,
+            sum(counts),
+            max(counts),
+            seq_len=max(batch.targets.shape[1] for batch in batches),
+            masked=any(batch.needs_dense_mask for batch in batches),
+        )
+
+    def _input_room(self, working: int) -> int:
+        return max(0, self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize) - working)
 
     def _make_room(self, input_bytes: int) -> None:
         """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""

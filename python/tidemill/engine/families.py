@@ -31,9 +31,26 @@ def is_tested(config: PreTrainedConfig) -> bool:
     return config.model_type in TESTED
 
 
+def is_causal(config: PreTrainedConfig) -> bool:
+    """Whether it is known that no token depends on a later one."""
+    both_ways = getattr(config, "use_bidirectional_attention", False)
+    return is_tested(config) and bool(getattr(config, "is_causal", True)) and not both_ways
+
+
 def supports_packing(config: PreTrainedConfig) -> bool:
     """Whether examples packed into one row are known not to see each other."""
-    return is_tested(config) and config.model_type not in _LEAK_WHEN_PACKED
+    return (
+        is_causal(config)
+        and config.model_type not in _LEAK_WHEN_PACKED
+        # Flash attention, for one, follows the positions only in a micro-batch of one row.
+        and attention_implementation(config) in (None, "sdpa", "eager")
+    )
+
+
+def has_dropout(config: PreTrainedConfig) -> bool:
+    """Of any kind, since families do not agree on a name for attention's."""
+    settings = vars(config.get_text_config())
+    return any("drop" in name and isinstance(rate, float) and rate > 0 for name, rate in settings.items())
 
 
 def attention_implementation(config: PreTrainedConfig) -> str | None:

@@ -22,13 +22,18 @@ class LastProduct:
 
     def __init__(self) -> None:
         self._observed = False
+        self._skipping = False
         self._skipped: int | None = None
         self._calls: Counter[int] = Counter()
         self._latest: int | None = None
 
     def recompute(self, forward: Callable[[], Result]) -> Result:
         if self._observed:
-            return forward()
+            try:
+                self._skipping = True
+                return forward()
+            finally:
+                self._skipping = False
         self._calls.clear()
         with torch.autograd.graph.saved_tensors_hooks(self._note_save, lambda tensor: tensor):
             result = forward()
@@ -38,8 +43,7 @@ class LastProduct:
         return result
 
     def skips(self, linear: int) -> bool:
-        # The first forward, whose output counts, runs without autograd.
-        return linear == self._skipped and torch.is_grad_enabled()
+        return self._skipping and linear == self._skipped and torch.is_grad_enabled()
 
     def note_call(self, linear: int) -> None:
         self._calls[linear] += 1

@@ -1,6 +1,6 @@
 """The computation of one step or evaluation, as the C++ pipeline calls it (`Layers` in train/pipeline.h).
 
-Nothing here reads a value from the device, so the host runs ahead of it for the whole step.
+Nothing here reads a value from the device, so the host runs ahead of it, unless transformers' code reads one.
 """
 
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class Passes:
         self._random.append(RandomState(self._templates.device))
         outputs = self._split(self._input(layer + 1))
         for index, hidden in enumerate(self._split(self._input(layer))):
-            output, logits = self._templates.run(layer, hidden.data, self._calls[index][layer])
+            output, logits = self._run(layer, index, hidden.data)
             self._store(outputs[index], output)
             self._router_logits[index].append(logits if self._training else [])
 
@@ -106,6 +106,15 @@ class Passes:
             hidden.backward(gradient)
         self._templates.gradients[0].end()
 
+    def _run(self, layer: int, index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        # SDPA's choice of kernel depends on requires_grad, and its kernels draw different dropout masks. So
+        # with dropout this pass must look just like the recomputation. Its graph is dropped on return.
+        tracked = self._training and self._templates.has_dropout
+        with torch.set_grad_enabled(tracked):
+            call = self._calls[index][layer]
+            output, logits = self._templates.run(layer, hidden.requires_grad_(tracked), call)
+        return output.detach(), [tensor.detach() for tensor in logits]
+
     def _cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         logits = self._templates.outside.logits(hidden).float()
         return functional.cross_entropy(logits, targets, reduction="sum")
@@ -116,7 +125,8 @@ class Passes:
         for batch, layers in zip(self._batches, self._router_logits, strict=True):
             logits = [tensor.requires_grad_() for layer in layers for tensor in layer]
             if router and logits:
-                mask = None if batch.mask is None else self._upload(batch.mask)
+                # Given no mask, transformers would call bincount, which waits for the device.
+                mask = self._upload(torch.ones_like(batch.targets) if batch.mask is None else batch.mask)
                 loss = router(logits, mask) * (batch.label_tokens / self._label_tokens)
                 self.mean_loss += loss.detach()
                 loss.backward()

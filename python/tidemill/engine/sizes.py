@@ -8,6 +8,9 @@ from transformers import PreTrainedConfig
 from tidemill._core import Error
 from tidemill.engine.skeleton import Skeleton
 
+# Eager attention's backward holds about four float32 copies of each score.
+_SCORE_BYTES = 16
+
 
 @dataclass(frozen=True)
 class BlockSize:
@@ -24,6 +27,11 @@ class ModelSizes:
     vocab_size: int
     # An estimate of the elements that one layer holds for each token during its backward pass.
     layer_width: int
+    # The heads whose scores are held in full, which is none unless attention is eager.
+    eager_heads: int
+    # The kinds of attention layer. Each has a mask of its own.
+    mask_kinds: int
+    sliding_window: int | None
 
 
 def measure(config: PreTrainedConfig, freeze: Sequence[str] = ()) -> ModelSizes:
@@ -42,7 +50,19 @@ def sizes_of(skeleton: Skeleton) -> ModelSizes:
     if isinstance(experts := getattr(config, "num_experts_per_tok", None), int):
         inner = max(inner, experts * (getattr(config, "moe_intermediate_size", inner) + hidden // 2))
     largest = max(weight.shape.numel() for weight in skeleton.weights)
-    return ModelSizes(outer, tuple(layers), largest, hidden, config.vocab_size, 16 * hidden + 6 * inner)
+    eager = skeleton.model.config.get_text_config()._attn_implementation == "eager"
+    window = getattr(config, "sliding_window", None)
+    return ModelSizes(
+        outer,
+        tuple(layers),
+        largest,
+        hidden,
+        config.vocab_size,
+        layer_width=16 * hidden + 6 * inner,
+        eager_heads=getattr(config, "num_attention_heads", 0) if eager else 0,
+        mask_kinds=2 if "sliding_attention" in (getattr(config, "layer_types", None) or ()) else 1,
+        sliding_window=window if isinstance(window, int) and window > 0 else None,
+    )
 
 
 def loss_chunk_tokens(vocab_size: int, device_type: str) -> int:
@@ -52,12 +72,30 @@ def loss_chunk_tokens(vocab_size: int, device_type: str) -> int:
 
 
 def working_bytes(
-    sizes: ModelSizes, element_bytes: int, device_type: str, tokens: int, micro_batch_tokens: int
+    sizes: ModelSizes,
+    element_bytes: int,
+    device_type: str,
+    tokens: int,
+    micro_batch_tokens: int,
+    *,
+    seq_len: int,
+    masked: bool,
 ) -> int:
-    """An estimate of what PyTorch allocates in a step, beside the Engine's own buffers."""
-    layer = element_bytes * sizes.layer_width * micro_batch_tokens
+    """An estimate of what PyTorch allocates in a step, beside the Engine's own buffers.
+
+    `seq_len` is the longest row, and `masked` says whether packing or padding needs a mask.
+    """
+    # In bytes for each pair of a query and a key: kept for the whole step, and held while one layer runs.
+    if sizes.eager_heads:
+        kept, held = element_bytes * sizes.mask_kinds, _SCORE_BYTES * sizes.eager_heads
+    elif masked or (sizes.sliding_window is not None and seq_len >= sizes.sliding_window):
+        kept, held = sizes.mask_kinds, element_bytes  # SDPA turns a mask of booleans into floats.
+    else:
+        kept, held = 0, 0
+    masks = kept * seq_len * tokens
+    layer = (element_bytes * sizes.layer_width + held * seq_len) * micro_batch_tokens
     loss = 12 * sizes.vocab_size * min(tokens, loss_chunk_tokens(sizes.vocab_size, device_type))
-    return element_bytes * (2 * sizes.hidden_size * tokens + sizes.largest_tensor) + max(layer, loss)
+    return element_bytes * (2 * sizes.hidden_size * tokens + sizes.largest_tensor) + masks + max(layer, loss)
 
 
 def slot_bytes(sizes: ModelSizes, element_bytes: int) -> int:

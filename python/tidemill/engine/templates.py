@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from tidemill._core import HostOptimizer, Pipeline
+from tidemill.engine import families
 from tidemill.engine.gradients import GradientSum, block_gradients
 from tidemill.engine.linear import AccumulatingLinear, LastProduct
 from tidemill.engine.router import RouterLoss
@@ -36,6 +37,7 @@ class Templates:
         self.dtype = dtype
         self.model = skeleton.model
         self.layers = skeleton.layers
+        self.has_dropout = families.has_dropout(skeleton.config)
         self.outside = StubbedModel(skeleton, tuple_length)
         self.router = RouterLoss(skeleton) if router_loss else None
         self._last_products = [LastProduct() for _ in skeleton.blocks]

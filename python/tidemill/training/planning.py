@@ -98,6 +98,10 @@ class Planner:
         speeds = speeds or Speeds()
         model, element = self.sizes, self.dtype.itemsize
         at_once = min((rows or self.rows) * self.seq_len, tokens)
+        # The data is not known here, so rows count as packed, which needs masks.
+        working = sizes.working_bytes(
+            model, element, self.device.type, tokens, at_once, seq_len=min(self.seq_len, tokens), masked=True
+        )
         blocks = [_core.PlannedBlock(b.parameters, b.trainable) for b in (model.outer, *model.layers)]
         return _core.plan_training(
             _core.PlannedModel(
@@ -112,7 +116,7 @@ class Planner:
                 element_bytes=element,
                 streaming=(update or self._setup.update) == "streaming",
                 tokens=tokens,
-                working_bytes=sizes.working_bytes(model, element, self.device.type, tokens, at_once),
+                working_bytes=working,
                 runtime_bytes=self._runtime_bytes,
                 staging_bytes=self._setup.staging_memory,
             ),

@@ -2,6 +2,8 @@
 
 import json
 import math
+import signal
+import threading
 
 import pytest
 import torch
@@ -235,6 +237,24 @@ def test_an_interrupted_step_changes_nothing():
     assert_same_bits(engine, undisturbed)
 
 
+def test_an_interrupt_while_the_gradients_land_changes_nothing(monkeypatch):
+    engine = tiny_engine(config={"num_hidden_layers": 1}, _simulation=Simulation(link_bytes_per_second=5e4))
+    before = values(engine)
+    last_call = passes.Passes.embed_backward
+    # The last gradient then needs half a second to cross the link.
+    timer = threading.Timer(0.02, signal.raise_signal, [signal.SIGUSR1])
+    monkeypatch.setattr(passes.Passes, "embed_backward", lambda self: (last_call(self), timer.start()))
+    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.step([plain()])
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGUSR1, previous)
+    assert engine.steps == 0
+    assert_same_bits(engine, before)
+
+
 @pytest.mark.parametrize("fault", [interrupt, lambda gradient: gradient * math.nan])
 def test_a_streaming_step_that_fails_half_way_stops_everything_until_restored(fault, tmp_path):
     engine = tiny_engine(**STREAMING)
@@ -272,7 +292,7 @@ def test_compiled_templates_match_pytorch_and_share_their_graphs(device, tmp_pat
     # Inductor needs a minute for this on two cores. `make bench BENCH=engine ARGS=compile` runs it.
     with torch.compiler.set_stance(force_backend=backend):
         assert_steps_match(engine, reference, [[plain()], [plain(seed=1)]])
-    assert len(graphs) == 2
+    assert len(graphs) == 1  # With dropout, the forward pass runs the recomputation's graph.
 
 
 def test_timings_add_up_and_the_trace_shows_each_stream(device, tmp_path):
