@@ -3,14 +3,10 @@
 #include <array>
 
 #include "base/fail.h"
+#include "base/simd_targets.h"
 #include "codec/kernels.h"
 #include "codec/model.h"
 
-// A group of 32 states needs vectors of a size known when compiling; Arm machines use NEON.
-#ifndef HWY_DISABLED_TARGETS
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
-#endif
-#define HWY_WANT_AVX3_DL
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/simd_kernels.cpp"
 #include <hwy/foreach_target.h>

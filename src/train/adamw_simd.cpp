@@ -1,6 +1,7 @@
 // The kernels of adamw.h, compiled for each Highway target and chosen at run time.
 #include <algorithm>
 
+#include "base/simd_targets.h"
 #include "train/adamw.h"
 
 #undef HWY_TARGET_INCLUDE
