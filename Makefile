@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
+# Without cached bytecode, every process that a test starts spends seconds compiling PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
 # Packages are installed uncompiled. Without this, each test process might compile PyTorch again.
@@ -17,6 +19,11 @@ unexport PYTHONDONTWRITEBYTECODE
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings=wheel.cmake=false -e .
 	touch $@
 
+.venv/.checkers: .venv/.ready
+	scripts/system-packages.sh checkers
+	touch $@
+
+build/tsan/build.ninja build/asan/build.ninja: | .venv/.checkers
 build/%/build.ninja: CMakePresets.json | .venv/.ready
 	cmake --preset $*
 	touch $@
@@ -52,14 +59,14 @@ asan: build/asan/build.ninja
 package-check: build
 	scripts/package-check.sh $(ARGS)
 
-lint: build
+lint: build .venv/.checkers
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	scripts/tidy.sh
 
-format: .venv/.ready
+format: .venv/.checkers
 	clang-format -i $(CXX_FILES)
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet

@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+tidy=$(command -v clang-tidy-22 || command -v clang-tidy)
 nanobind=$(.venv/bin/python -m nanobind --include_dir)
 python=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("include"))')
 flags=(-x c++ -std=c++20 -Iinclude -Isrc -Itests/cpp -I. -isystem "$nanobind" -isystem "$python"
@@ -19,4 +20,4 @@ else
 fi
 
 if (($#)); then printf '%s\n' "$@"; else git ls-files -co --exclude-standard "${patterns[@]}"; fi |
-  xargs -P "$(nproc)" -I{} clang-tidy --quiet {} -- "${flags[@]}" 2> >(grep -v 'warnings\? generated' >&2)
+  xargs -P "$(nproc)" -I{} "$tidy" --quiet {} -- "${flags[@]}" 2> >(grep -v 'warnings\? generated' >&2)

@@ -1,5 +1,6 @@
 """A command's output appears whole or not at all, and replaces something only when asked to."""
 
+import errno
 import os
 import signal
 import sys
@@ -13,12 +14,17 @@ from tidemill._core import Error
 from tidemill.checkpoint.location import is_url
 
 
-def sync(path: str | Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(*paths: str | Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Network file systems that need no syncing of folders refuse it.
+            if error.errno != errno.EINVAL or not os.path.isdir(path):
+                raise
+        finally:
+            os.close(descriptor)
 
 
 def local_path(text: str) -> Path:

@@ -115,9 +115,9 @@ class DeviceCodec::State {
 
   void distrust(std::string_view fault) {
     if (backend_.trust->lost.exchange(true)) return;
-    warnings.push_back(fmt::format(
+    warnings.push_back(formatted(
         "{} {}, so the host now compresses for it. No data was lost, but check this GPU and its driver.",
-        index_ == kHost ? "the CPU device" : fmt::format("cuda:{}", index_), fault));
+        index_ == kHost ? "the CPU device" : formatted("cuda:{}", index_), fault));
   }
 
   size_t encode_on_host(const TileView& tile, device::Stream& stream) {

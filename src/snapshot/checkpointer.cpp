@@ -60,7 +60,7 @@ Checkpointer::~Checkpointer() {
     try {
       state_->collect(true);
     } catch (const std::exception& error) {
-      state_->warn({fmt::format("a checkpoint was not saved: {}", error.what())});
+      state_->warn({formatted("a checkpoint was not saved: {}", error.what())});
     }
   }
 }

@@ -15,9 +15,9 @@ std::string failure_message(const std::exception_ptr& cause, const std::string& 
   try {
     std::rethrow_exception(cause);
   } catch (const Discarded& error) {
-    return fmt::format("{}{}{}", kDiscarded, origin, error.what());
+    return formatted("{}{}{}", kDiscarded, origin, error.what());
   } catch (const std::exception& error) {
-    return fmt::format("{}{}{}", kFailed, origin, error.what());
+    return formatted("{}{}{}", kFailed, origin, error.what());
   }
 }
 
@@ -47,12 +47,12 @@ class CheckpointSink : public Sink {
 
   std::string commit(RankReport report) override {
     report.step = step_;
-    return conclude(fmt::format("{}{}", kFine, encode_report(report)));
+    return conclude(formatted("{}{}", kFine, encode_report(report)));
   }
 
   void abandon(const std::exception_ptr& cause) noexcept override {
     try {
-      if (!draft_.empty()) conclude(failure_message(cause, fmt::format("rank {}: ", group_->rank())));
+      if (!draft_.empty()) conclude(failure_message(cause, formatted("rank {}: ", group_->rank())));
     } catch (const std::exception&) {
       // The verdict is this rank's own failure, or one that came with it.
     }
@@ -68,7 +68,7 @@ class CheckpointSink : public Sink {
   std::string decide(const Produce& produce) {
     std::string message;
     try {
-      if (leads_) message = fmt::format("{}{}", kFine, produce().substr(folder_->path().size()));
+      if (leads_) message = formatted("{}{}", kFine, produce().substr(folder_->path().size()));
     } catch (const std::exception&) {
       message = failure_message(std::current_exception());
     }

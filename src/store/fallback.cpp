@@ -13,7 +13,7 @@ std::optional<Checkpoint> Fallback::next() {
   }
   if (!first_cause_.empty()) {
     fail<CorruptionError>("{} holds no good checkpoint{}: {}", folder_.path(),
-                          step_ ? fmt::format(" of step {}", *step_) : "", first_cause_);
+                          step_ ? formatted(" of step {}", *step_) : "", first_cause_);
   }
   if (step_) fail("{} holds no checkpoint of step {}", folder_.path(), *step_);
   if (!tried_.empty()) fail("the checkpoints in {} were removed while they were being read", folder_.path());
@@ -28,7 +28,7 @@ void Fallback::damaged(const std::string& cause) {
     return;
   if (first_cause_.empty()) first_cause_ = cause;
   folder_.note_damaged(current_.path, cause);
-  folder_.warn(fmt::format("passing over the damaged checkpoint of step {}: {}", current_.step, cause));
+  folder_.warn(formatted("passing over the damaged checkpoint of step {}: {}", current_.step, cause));
 }
 
 }  // namespace tidemill::store

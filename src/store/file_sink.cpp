@@ -18,7 +18,7 @@ class FileSink : public Sink {
     if (folder_.empty()) folder_ = ".";
     storage_->make_folder(folder_);
     std::random_device random;
-    draft_ = fmt::format("{}/.tidemill-{:08x}{:08x}.partial", folder_, random(), random());
+    draft_ = formatted("{}/.tidemill-{:08x}{:08x}.partial", folder_, random(), random());
     return storage_->create(draft_);
   }
 

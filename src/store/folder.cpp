@@ -18,11 +18,11 @@ constexpr std::string_view kLockName = ".lock";
 constexpr std::string_view kClaimName = ".begun";
 
 std::string join(std::string_view folder, std::string_view name) {
-  return fmt::format("{}/{}", folder, name);
+  return formatted("{}/{}", folder, name);
 }
 
 std::string checkpoint_name(uint64_t sequence, int64_t step) {
-  return fmt::format("{:06}-step-{}", sequence, step);
+  return formatted("{:06}-step-{}", sequence, step);
 }
 
 // The number that follows the first `prefix` in `name`, or 0. Callers confirm by writing the name again.
@@ -134,7 +134,7 @@ void Folder::lock() {
   storage_->make_folder(path_);
   std::shared_ptr<Lock> lock = storage_->lock(join(path_, kLockName));
   if (!lock)
-    warn(fmt::format("the file system of {} has no locks, so a second writer would go unnoticed", path_));
+    warn(formatted("the file system of {} has no locks, so a second writer would go unnoticed", path_));
   const std::lock_guard guard(mutex_);
   lock_ = std::move(lock);
   locked_ = true;
@@ -208,7 +208,7 @@ void Folder::abandon(const std::string& draft) noexcept {
   try {
     remove_our_files(draft);
   } catch (const std::exception& error) {
-    warn(fmt::format("an unfinished checkpoint stays until the next save: {}", error.what()));
+    warn(formatted("an unfinished checkpoint stays until the next save: {}", error.what()));
   }
 }
 
@@ -237,7 +237,7 @@ void Folder::prune() noexcept {
   try {
     record_damage();
   } catch (const std::exception& error) {
-    warn(fmt::format("a damaged checkpoint could not be marked: {}", error.what()));
+    warn(formatted("a damaged checkpoint could not be marked: {}", error.what()));
   }
   try {
     const std::vector<Checkpoint> named = scan().named;
@@ -259,7 +259,7 @@ void Folder::prune() noexcept {
       remove(it->path);
     }
   } catch (const std::exception& error) {
-    warn(fmt::format("old checkpoints stay until the next save: {}", error.what()));
+    warn(formatted("old checkpoints stay until the next save: {}", error.what()));
   }
 }
 

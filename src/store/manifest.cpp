@@ -77,7 +77,7 @@ Box read_box(WireReader& in) {
 }  // namespace
 
 std::string rank_file_name(size_t rank) {
-  return fmt::format("rank-{}.tide", rank);
+  return formatted("rank-{}.tide", rank);
 }
 
 std::string encode_manifest(const Manifest& manifest) {

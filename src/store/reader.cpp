@@ -47,7 +47,7 @@ std::unique_ptr<RankFile> parse_file(const std::string& path, std::unique_ptr<Re
 }  // namespace
 
 Manifest read_manifest(Storage& storage, const std::string& folder) {
-  const std::string path = fmt::format("{}/{}", folder, kManifestName);
+  const std::string path = formatted("{}/{}", folder, kManifestName);
   const auto file = open_member(storage, path);
   return naming(path, [&] { return decode_manifest(read_container(*file, FileKind::kManifest).index); });
 }

@@ -4,7 +4,6 @@ Checkpoints are committed in a hidden folder. A thread on rank 0 then adds Train
 checkpoint into place, and only after that prunes.
 """
 
-import errno
 import json
 import os
 import re
@@ -20,6 +19,7 @@ from tidemill._core import Error
 from tidemill.checkpoint.checkpointer import Checkpointer
 from tidemill.checkpoint.ranks import Ranks
 from tidemill.checkpoint.saver import SaveHandle
+from tidemill.output import sync
 
 T = TypeVar("T")
 
@@ -166,9 +166,9 @@ class TrainerFolder:
             sequence = max(map(_sequence, self.path.glob("checkpoint-*")), default=0) + 1
             draft = committed / f"{ORDER}.partial"
             draft.write_text(json.dumps({"sequence": sequence}) + "\n", encoding="utf-8")
-            _sync(*committed.rglob("*"), committed)
+            sync(*committed.rglob("*"), committed)
             draft.rename(committed / ORDER)
-            _sync(committed)
+            sync(committed)
             self._move_into_place(committed)
         self.note_best(best)
         if limit is not None and limit > 0:
@@ -196,7 +196,7 @@ class TrainerFolder:
         """Folders leave by a rename, and their files go only once every rename is durable."""
         trash = Path(tempfile.mkdtemp(prefix="scratch-", dir=self._hidden))
         yield lambda folder: folder.rename(trash / folder.name)
-        _sync(self.path)
+        sync(self.path)
         shutil.rmtree(trash, ignore_errors=True)
 
 
@@ -206,19 +206,6 @@ def _sequence(folder: Path) -> int:
         return int(json.loads((folder / ORDER).read_bytes())["sequence"])
     except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
         return 0
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Network file systems that need no syncing of folders refuse it.
-            if error.errno != errno.EINVAL or not path.is_dir():
-                raise
-        finally:
-            os.close(descriptor)
 
 
 @contextmanager

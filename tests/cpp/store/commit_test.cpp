@@ -58,7 +58,8 @@ TEST_P(Commit, KeepsTheLastAcknowledgedCheckpointWhenAnyOperationFails) {
       run.save(1);
       seen = 0;
       run.storage->before = [&](std::string_view) {
-        if (seen++ == failing || (keeps_failing && seen > failing)) throw Error("no space left");
+        const int number = seen++;
+        if (number == failing || (keeps_failing && number > failing)) throw Error("no space left");
       };
       bool saved = true;
       try {
