@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from bench.checkpointing import limits
+from bench.checkpointing.chart import chart
 from bench.checkpointing.savers import (
     Dcp,
     DcpAsync,
@@ -19,7 +20,7 @@ from bench.checkpointing.savers import (
     timed,
 )
 from bench.checkpointing.workload import Workload, scratch_folder
-from bench.report import machine, record, table, target
+from bench.report import RESULTS, machine, record, table, target
 
 PEERS: list[type[Saver]] = [TorchSave, Safetensors, Dcp, DcpAsync]
 COLUMNS = ["stall, long step", "stall, step at once", "to durable", "cold restore"]
@@ -63,6 +64,7 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
         [[name, *row.values(), sizes[name]] for name, row in result.items()],
     )
     record(f"checkpoint-{work.device}", result)
+    (RESULTS / f"checkpoint-{work.device}.svg").write_text(chart(result))
     ours = result.pop("tidemill")
     long_step, at_once, durable, restore = COLUMNS
     target(

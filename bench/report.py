@@ -35,6 +35,6 @@ def target(
 
 
 def record(name: str, figures: object) -> None:
-    """Keeps a benchmark's figures for the README's chart."""
+    """Keeps a benchmark's figures as JSON."""
     RESULTS.mkdir(parents=True, exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps(figures, indent=1))
