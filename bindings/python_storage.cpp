@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstring>
+#include <future>
 
 #include "base/fail.h"
 
@@ -198,6 +199,15 @@ std::shared_ptr<store::Storage> object_storage(nb::object implementation) {
 
 std::shared_ptr<store::Group> python_group(const nb::object& implementation) {
   return std::make_shared<PythonGroup>(implementation);
+}
+
+std::function<std::string()> python_check(nb::object function) {
+  return [callee = std::make_shared<Callee>(std::move(function))] {
+    const auto ask = [&] {
+      return callee->call([](nb::handle check) { return nb::cast<std::string>(check()); });
+    };
+    return std::async(std::launch::async, ask).get();
+  };
 }
 
 }  // namespace tidemill::bindings

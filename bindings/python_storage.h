@@ -2,6 +2,7 @@
 // GIL for each call.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "bindings.h"
@@ -12,5 +13,10 @@ namespace tidemill::bindings {
 
 std::shared_ptr<store::Storage> object_storage(nb::object implementation);
 std::shared_ptr<store::Group> python_group(const nb::object& implementation);
+
+// Calls a Python function for a string, never on the calling thread. That may be the main thread, where
+// Python would run pending signal handlers: inside the core's locks, and with their exceptions taken for the
+// save's.
+std::function<std::string()> python_check(nb::object function);
 
 }  // namespace tidemill::bindings

@@ -11,6 +11,7 @@
 
 #include "bindings.h"
 #include "handles.h"
+#include "python_storage.h"
 #include "snapshot/restore.h"
 #include "snapshot/snapshotter.h"
 
@@ -28,13 +29,22 @@ LiveTensor live(uintptr_t address, std::string_view dtype, Shape shape, Shape st
   return tensor;
 }
 
+// Pending saves need the GIL to finish.
+struct PythonSnapshotter : Snapshotter {
+  using Snapshotter::Snapshotter;
+  ~PythonSnapshotter() {
+    const nb::gil_scoped_release released;
+    wait();
+  }
+};
+
 void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request", "What to save. A save uses it up.")
       .def(nb::init<>())
       .def_rw("metadata", &Request::metadata)
       .def_rw("streams", &Request::streams)
       .def("watch",
-           [](Request& self, std::function<std::string()> check) { self.find_changed = std::move(check); })
+           [](Request& self, nb::object check) { self.find_changed = python_check(std::move(check)); })
       .def("add",
            [](Request& self, std::string name, uintptr_t address, std::string_view dtype, Shape shape,
               Shape strides, DeviceIndex device, bool lazy) {
@@ -87,25 +97,25 @@ void bind_saving(nb::module_& module) {
       .def("stats", &Save::stats);
 
   module.attr("BLOCKING_STAGING_BYTES") = kBlockingStagingBytes;
-  nb::class_<Snapshotter>(module, "Snapshotter")
+  nb::class_<PythonSnapshotter>(module, "Snapshotter")
       .def(
           "__init__",
-          [](Snapshotter* self, std::string_view codec, int level, std::optional<uint64_t> staging_bytes,
-             size_t threads, bool check_on_device) {
+          [](PythonSnapshotter* self, std::string_view codec, int level,
+             std::optional<uint64_t> staging_bytes, size_t threads, bool check_on_device) {
             new (self)
-                Snapshotter({{codec_from_name(codec), level}, staging_bytes, threads, check_on_device});
+                PythonSnapshotter({{codec_from_name(codec), level}, staging_bytes, threads, check_on_device});
           },
           "codec"_a, "level"_a, "staging_bytes"_a.none(), "threads"_a, "check_on_device"_a)
       .def_ro_static("MOST_PENDING", &Snapshotter::kMostPending)
       .def(
           "save",
-          [](Snapshotter& self, Request& request, SinkHandle& sink, bool eager) {
+          [](PythonSnapshotter& self, Request& request, SinkHandle& sink, bool eager) {
             return self.save(std::move(request), std::move(sink.get), eager);
           },
           "request"_a, "sink"_a, "eager"_a, ReleaseGil())
       .def(
           "save_failure",
-          [](Snapshotter& self, const std::string& cause, SinkHandle& sink) {
+          [](PythonSnapshotter& self, const std::string& cause, SinkHandle& sink) {
             return self.save_failure(cause, std::move(sink.get));
           },
           "cause"_a, "sink"_a, ReleaseGil())

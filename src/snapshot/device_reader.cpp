@@ -28,7 +28,7 @@ struct DeviceReader::Samples {
   Samples(device::Device& device, size_t tensors)
       : capacity(tensors),
         memory(2 * tensors * SamplePoints::kMaxBytes),
-        pinning(device.pin(memory.bytes())) {}
+        pinning(try_pin(device, memory.bytes())) {}
 
   std::byte* before() const { return memory.data(); }
   std::byte* after() const { return memory.data() + memory.size() / 2; }

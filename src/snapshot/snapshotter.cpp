@@ -54,9 +54,13 @@ bool Save::wait_for(double seconds) const {
   return ended_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return done_; });
 }
 
-std::string Save::result() const {
+void Save::wait() const {
   std::unique_lock lock(mutex_);
   ended_.wait(lock, [&] { return done_; });
+}
+
+std::string Save::result() const {
+  wait();
   if (error_) std::rethrow_exception(error_);
   return path_;
 }
@@ -99,13 +103,16 @@ Snapshotter::Snapshotter(SnapshotOptions options) {
 }
 
 Snapshotter::~Snapshotter() {
-  if (getpid() != state_->process)
-    static_cast<void>(state_.release());  // NOLINT(bugprone-unused-return-value)
-  // Tasks reach the state through this pointer, so it stays set until they are done.
-  for (size_t i = 0; state_ && i < state_->recent.size(); ++i) {
-    while (!state_->recent[i]->wait_for(60)) {
-    }
+  wait();  // Tasks reach the state through this pointer, so it stays set until they are done.
+  if (getpid() != state_->process) {
+    [[maybe_unused]] const State* abandoned = state_.release();
   }
+}
+
+void Snapshotter::wait() {
+  if (getpid() != state_->process) return;
+  const std::lock_guard lock(state_->submit_mutex);
+  for (const std::shared_ptr<Save>& save : state_->recent) save->wait();
 }
 
 std::shared_ptr<Save> Snapshotter::save(Request request, std::unique_ptr<store::Sink> sink, bool eager) {
@@ -138,10 +145,7 @@ std::shared_ptr<Save> Snapshotter::submit(const std::shared_ptr<Capture>& captur
   save->stats_.raw_bytes = capture->raw_bytes();
   {
     const std::lock_guard lock(state.submit_mutex);
-    for (; state.recent.size() >= kMostPending; state.recent.pop_front()) {
-      while (!state.recent.front()->wait_for(60)) {
-      }
-    }
+    for (; state.recent.size() >= kMostPending; state.recent.pop_front()) state.recent.front()->wait();
     state.pool->make_room_for(capture->raw_bytes());
     state.lane.start(capture);
 

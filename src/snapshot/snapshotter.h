@@ -25,6 +25,7 @@ class Save {
   // Returns once the lazy tensors may change. A failure is kept for `result`.
   void fence();
 
+  void wait() const;
   // Whether the save has ended, within that many seconds.
   bool wait_for(double seconds) const;
   // Waits, and returns the path or throws the failure.
@@ -77,6 +78,9 @@ class Snapshotter {
 
   // A save that fails in its turn, so that the other ranks of a group hear of it instead of waiting.
   std::shared_ptr<Save> save_failure(const std::string& cause, std::unique_ptr<store::Sink> sink);
+
+  // Until every save so far has ended.
+  void wait();
 
   uint64_t staging_allocated() const;
   std::vector<std::string> take_warnings();

@@ -83,11 +83,15 @@ void StagingPool::wake() {
 void StagingPool::pin(const Block& block, const std::shared_ptr<device::Device>& device) {
   Slab& slab = *std::get_deleter<Return>(block)->slab;
   if (std::exchange(slab.pin_tried, true)) return;
+  slab.device = device;
+  slab.pinning = try_pin(*device, slab.memory.bytes());
+}
+
+device::Memory try_pin(device::Device& device, Bytes memory) {
   try {
-    slab.pinning = device->pin(slab.memory.bytes());
-    slab.device = device;
+    return device.pin(memory);
   } catch (const Error&) {
-    // The limit on locked memory is reached.
+    return nullptr;
   }
 }
 

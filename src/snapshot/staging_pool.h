@@ -16,6 +16,9 @@ namespace tidemill::snapshot {
 
 using Block = std::shared_ptr<std::byte>;
 
+// Null at the limit on locked memory. Copies still work then, more slowly.
+device::Memory try_pin(device::Device& device, Bytes memory);
+
 class StagingPool {
  public:
   // Each stage that others wait for has a few blocks of its own beyond the limit, so that copies made by a
@@ -40,7 +43,7 @@ class StagingPool {
   Block acquire(Use use, bool reserve_only = false, const std::function<bool()>& cancelled = nullptr);
   void wake();
 
-  // Page-locks the block, once in its life. Pinning is best effort: copies work without it, more slowly.
+  // Page-locks the block, once in its life.
   void pin(const Block& block, const std::shared_ptr<device::Device>& device);
 
  private:

@@ -54,10 +54,10 @@ Folder::Scan Folder::scan() const {
   for (const Listed& entry : storage_->list(path_)) {
     if (!entry.is_folder) continue;
     const Checkpoint checkpoint{uint64_t(number_after(entry.name, "")), number_after(entry.name, "-step-"),
-                                join(path_, entry.name)};
+                                join(path_, entry.name), entry.is_link};
     const std::string name = checkpoint_name(checkpoint.sequence, checkpoint.step);
     if (entry.name == name) found.named.push_back(checkpoint);
-    if (entry.name == name + std::string(kDraftSuffix)) found.drafts.push_back(checkpoint);
+    if (entry.name == name + std::string(kDraftSuffix) && !entry.is_link) found.drafts.push_back(checkpoint);
   }
   std::sort(found.named.begin(), found.named.end(), [](const Checkpoint& a, const Checkpoint& b) {
     return std::pair(a.sequence, a.step) < std::pair(b.sequence, b.step);
@@ -67,6 +67,8 @@ Folder::Scan Folder::scan() const {
 
 // As much as the names of the files tell.
 Folder::Health Folder::look(const std::string& path, const std::vector<Listed>& files) const {
+  // Removal renames a folder first, so somebody else emptied this one, as the purge of a scratch disk does.
+  if (files.empty() && storage_->renames()) return Health::kDamaged;
   if (std::none_of(files.begin(), files.end(), is_ours)) return Health::kNotOurs;
   if (!has(files, kManifestName)) return storage_->renames() ? Health::kDamaged : Health::kUnfinished;
   const std::lock_guard guard(mutex_);
@@ -182,6 +184,12 @@ std::string Folder::begin(int64_t step) {
     abandon(leftover.path);
   }
   std::string draft = join(path_, checkpoint_name(last + 1, step));
+  {
+    // The name comes round again if the user has deleted a checkpoint.
+    const std::lock_guard guard(mutex_);
+    damaged_.erase(draft);
+    unreadable_.erase(draft);
+  }
   if (storage_->renames()) draft += kDraftSuffix;
   storage_->make_folder(draft);
   if (!storage_->renames()) {
@@ -254,7 +262,7 @@ void Folder::prune() noexcept {
       const Health health = examine(it->path);
       if (health == Health::kNotOurs || health == Health::kUnreadable) continue;
       if (wanted && health == Health::kGood) kept.insert(it->step);
-      if (wanted && health != Health::kUnfinished) continue;
+      if (it->is_link || (wanted && health != Health::kUnfinished)) continue;
       check_lock();
       remove(it->path);
     }

@@ -27,6 +27,8 @@ struct Checkpoint {
   uint64_t sequence = 0;
   int64_t step = 0;
   std::string path;
+  // It belongs to whoever made the link: it is read, and never removed.
+  bool is_link = false;
 };
 
 class Folder {

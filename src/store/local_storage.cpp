@@ -177,10 +177,15 @@ class LocalStorage : public Storage {
     std::error_code error;
     for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
       struct stat status {};
+      std::error_code ignored;
+      const bool is_link = it->is_symlink(ignored);
       if (stat(it->path().c_str(), &status) == 0) {
-        entries.push_back({it->path().filename(), S_ISDIR(status.st_mode), uint64_t(status.st_size)});
+        entries.push_back(
+            {it->path().filename(), S_ISDIR(status.st_mode), uint64_t(status.st_size), is_link});
       } else if (errno != ENOENT) {
         fail_io("examine", it->path());
+      } else if (is_link) {
+        entries.push_back({it->path().filename(), true, 0, true});
       }
     }
     if (error && error.value() != ENOENT) fail_io("list", folder, error.value());

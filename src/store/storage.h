@@ -51,6 +51,8 @@ struct Listed {
   std::string name;
   bool is_folder = false;
   uint64_t size = 0;
+  // The other fields describe what it leads to. A link that leads nowhere counts as a folder.
+  bool is_link = false;
 };
 
 class Storage {

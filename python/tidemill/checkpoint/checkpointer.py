@@ -135,7 +135,7 @@ class Checkpointer:
         return self._folder.steps()
 
     def wait(self) -> None:
-        """Returns once every save is durable, or raises the first failure."""
+        """Returns once every save has ended. Raises the first failure, and warns of a discarded save."""
         self._saver.wait()
         warn_all(self._folder.take_warnings())
 
@@ -196,7 +196,8 @@ class Checkpointer:
                 if leads:
                     fallback.damaged(str(error))
                     warn_all(self._folder.take_warnings())
-            except Error:
-                self._folder.note_unreadable(path)
+            except Error as error:
+                if not isinstance(error, tree.Mismatch):
+                    self._folder.note_unreadable(path)
                 raise
         return None

@@ -1,12 +1,15 @@
 """Things to put in a state beside the model and the optimizer."""
 
 import random
+import sys
 import warnings
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+
+from tidemill._core import Error
 
 T = TypeVar("T")
 
@@ -59,13 +62,36 @@ class Gradients:
         self._model = model
 
     def state_dict(self) -> dict[str, torch.Tensor | None]:
+        self._reshard()
         return {name: parameter.grad for name, parameter in self._model.named_parameters()}
 
     def load_state_dict(self, state: dict[str, torch.Tensor | None]) -> None:
         for name, parameter in self._model.named_parameters():
             parameter.grad = state[name]
 
+    def _reshard(self) -> None:
+        """FSDP2 may be showing gathered parameters, whose gradients are not the sharded ones."""
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        modules: list[Any] = [
+            each for each in self._model.modules() if fsdp and isinstance(each, fsdp.FSDPModule)
+        ]
+        for module in modules:
+            state = module._get_fsdp_state()
+            for group in getattr(state, "_fsdp_param_groups", None) or filter(
+                None, [state._fsdp_param_group]
+            ):
+                held = [getattr(group, "_partial_reduce_output", None)]
+                for each in group.fsdp_params:
+                    gathered = getattr(each, "_unsharded_param", None)
+                    held += [each.unsharded_accumulated_grad, None if gathered is None else gathered.grad]
+                if any(gradient is not None for gradient in held):
+                    raise Error(
+                        "FSDP2 holds gradients that are not reduced yet; sync them before a checkpoint"
+                    )
+            module.reshard()
+
     def _restore_target(self) -> dict[str, Like]:
+        self._reshard()
         return {
             name: Like(parameter, parameter.grad, getattr(parameter, "grad_dtype", parameter.dtype))
             for name, parameter in self._model.named_parameters()

@@ -31,7 +31,12 @@ def save(
     snapshotter = options.Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads).snapshotter()
     prepared = Prepared(obj, None, lazy=False, blocking=True)
     saver.join_all(location.path)
-    snapshotter.save(prepared.request, _core.Sink.file(location.storage, location.path), False).result()
+    started: list[_core.Save] = []
+    try:
+        prepared.start(snapshotter, _core.Sink.file(location.storage, location.path), started, eager=False)
+    finally:
+        for each in started:  # It reads the tensors in place, so even an interrupt waits.
+            each.result()
     options.warn_all(snapshotter.take_warnings())
 
 

@@ -58,7 +58,11 @@ class Flattened:
         self._replicated = False
         self._names: set[str] = set()
         self._tied: dict[object, str] = {}
-        self.text = json.dumps(self._node(state, "", 0), separators=(",", ":"), check_circular=False)
+        self._unnamed: list[tuple[Node, list[torch.Tensor]]] = []
+        root = self._node(state, "", 0)
+        for node, parameters in self._unnamed:  # Only now, since the model may come after its optimizer.
+            node.append([self._tied.get(identity(each)) for each in parameters])
+        self.text = json.dumps(root, separators=(",", ":"), check_circular=False)
 
     def _node(self, value: Any, path: str, depth: int) -> Node:
         kind = type(value)
@@ -194,12 +198,10 @@ class Flattened:
         if isinstance(value, Optimizer):
             inner = optimizers.innermost(value)
             self.optimizers.append(inner)
-            return [
-                "optimizer",
-                state,
-                type(inner).__name__,
-                [each.shape for each in optimizers.parameters(inner)],
-            ]
+            parameters = optimizers.parameters(inner)
+            node = ["optimizer", state, type(inner).__name__, [each.shape for each in parameters]]
+            self._unnamed.append((node, parameters))
+            return node
         if isinstance(value, torch.nn.Module):
             self.modules.append(value)
         return ["object", state, type(value).__name__]

@@ -1,5 +1,6 @@
 """Restoring an optimizer, which may be fresh and so have no state to compare with or read into."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +29,12 @@ def compare(optimizer: Optimizer, wrapper: Node, state: Node) -> list[str]:
         here = [len(group["params"]) for group in inner.param_groups]
         if saved != here:
             return [f"groups of {here} parameters here, {saved} in the checkpoint"]
+        for group, node in zip(inner.param_groups, groups[1:], strict=True):
+            names = _children(node).get("param_names")
+            if names and [tree.bare(name) for name in names[1:]] != [
+                tree.bare(name) for name in group.get("param_names", names[1:])
+            ]:
+                return ["its parameters have other names, or another order, than in the checkpoint"]
     elif not wrapper:
         return ["an optimizer here, but not in the checkpoint"]
     shapes = wrapper[3] if tree.tag(wrapper) == "optimizer" else []
@@ -61,18 +68,27 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
     saved = {index: entry for index, entry in state.get("state", {}).items() if index in parameters}
 
     def shield(parameter: torch.Tensor, value: Any) -> Any:
-        large = isinstance(value, torch.Tensor) and value.dim() > 0
-        return (
-            _Shielded(value)
-            if isinstance(value, str) or (large and value.dtype != parameter.dtype)
-            else value
-        )
+        if isinstance(value, torch.Tensor):
+            return _Shielded(value) if value.dim() > 0 and value.dtype != parameter.dtype else value
+        return _Shielded(value) if isinstance(value, Iterable) else value
 
     # A subclass's own loading must see the real values, at the cost of a converted copy for a moment.
-    if type(inner).load_state_dict is Optimizer.load_state_dict:
+    if saved and type(inner).load_state_dict is Optimizer.load_state_dict:
         shielded = {i: {k: shield(parameters[i], v) for k, v in entry.items()} for i, entry in saved.items()}
         state = {**state, "state": {**state["state"], **shielded}}
+    before = [dict(group) for group in inner.param_groups]
     optimizer.load_state_dict(state)
+
+    # A rate that is a tensor keeps its device and address, which a captured graph relies on.
+    for old, group in zip(before, inner.param_groups, strict=False):
+        for key, tensor in old.items():
+            if (
+                torch.is_tensor(tensor)
+                and torch.is_tensor(group.get(key))
+                and tensor.shape == group[key].shape
+            ):
+                tensor.detach().copy_(group[key])
+                group[key] = tensor
 
     for index, entry in saved.items():
         loaded = inner.state.get(parameters[index], {})

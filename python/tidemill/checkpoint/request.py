@@ -74,6 +74,12 @@ class Prepared:
         self.request.streams = current_streams(self._devices)
         self.request.watch(self._watch)
 
+    def start(
+        self, engine: _core.Snapshotter, sink: _core.Sink, started: list[_core.Save], *, eager: bool
+    ) -> None:
+        """Appends the save to `started` with no bytecode in between, so Ctrl-C cannot lose track of it."""
+        started.extend(map(engine.save, [self.request], [sink], [eager]))
+
     def _add(self, leaf: Leaf) -> None:
         name, value, _ = leaf
         if isinstance(value, torch.Tensor):
@@ -143,8 +149,11 @@ class Prepared:
             if isinstance(inner, DistributedDataParallel) and inner.process_group.size() == ranks.size:
                 replicated.update(inner._module_parameters)
         found = optimizers.storages(replicated)
-        for optimizer in self._flat.optimizers:
-            found |= optimizers.storages(optimizers.with_state(optimizer, replicated))
+        stepped = {each for optimizer in self._flat.optimizers for each in optimizers.parameters(optimizer)}
+        # Optimizers that leave some out may be this rank's share, as under ZeRO.
+        if all(each in stepped for each in replicated if each.requires_grad):
+            for optimizer in self._flat.optimizers:
+                found |= optimizers.storages(optimizers.with_state(optimizer, replicated))
         return found - {0}
 
 

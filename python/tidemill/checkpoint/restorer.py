@@ -4,8 +4,7 @@ Construction compares the two and reports every mismatch before anything is writ
 tensors into place, and `apply` sets the plain values and calls each object's load_state_dict.
 """
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, TypeAlias
 
@@ -16,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from tidemill import _core, tensors
 from tidemill._core import Error, HostTensor
-from tidemill.checkpoint import optimizer_state, shards, tree
+from tidemill.checkpoint import optimizer_state, optimizers, shards, tree
 from tidemill.checkpoint.extras import Like, Replicated, RngState
 from tidemill.checkpoint.flatten import identity, is_stateful, join
 from tidemill.checkpoint.loader import Loader
@@ -27,7 +26,6 @@ from tidemill.checkpoint.tree import Node
 Finish: TypeAlias = Callable[[], Any]
 
 _MOST_LISTED = 200
-_WRAPPER_PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
 # An unknown object's smaller tensors are handed over as copies: it may not expect to have them written to.
 _SMALLEST_LOOSE_IN_PLACE = 1 << 16
 
@@ -66,12 +64,15 @@ class Restorer:
         self._written: dict[object, str] = {}
         self._before_reading: list[Callable[[], None]] = []
         self._last: list[Callable[[], None]] = []
+        self._optimizers: list[tuple[str, Optimizer, list[str | None]]] = []
+        self._resizable: set[str] = set()
         self._state = state
         self._finish = self._plan(read_tree(reader, rank), state, "", _Mode.USER, top=True)
+        self._check_parameter_order()
         if self._problems:
             more = len(self._problems) - _MOST_LISTED
             lines = self._problems[:_MOST_LISTED] + ([f"and {more} more"] if more > 0 else [])
-            raise Error(
+            raise tree.Mismatch(
                 f"the state does not match {reader.path}, so it was not restored:\n  " + "\n  ".join(lines)
             )
 
@@ -84,6 +85,16 @@ class Restorer:
         self._finish()
         for action in self._last:
             action()
+
+    def _check_parameter_order(self) -> None:
+        """An optimizer's state goes by position, so parameters of one shape could swap moments unnoticed."""
+        for path, optimizer, names in self._optimizers:
+            for index, (parameter, saved) in enumerate(
+                zip(optimizers.parameters(optimizer), names, strict=False)
+            ):
+                here = self._written.get(identity(parameter))
+                if saved and here and saved != here:
+                    self._mismatch(path, f"parameter {index} is {here} here, {saved} in the checkpoint")
 
     def _mismatch(self, path: str, text: str) -> Finish:
         self._problems.append(f"{path or 'the state'}: {text}")
@@ -134,7 +145,8 @@ class Restorer:
         plain = type(live) in (torch.Tensor, torch.nn.Parameter) and live.layout is torch.strided
         here = _label(live.dtype, live.shape)
         if here != self._describe(node):
-            if mode is _Mode.LOOSE and plain and not (live.is_floating_point() and live.numel()):
+            may_grow = mode is _Mode.LOOSE and plain and not (live.is_floating_point() and live.numel())
+            if may_grow or (plain and path in self._resizable):
                 return self._by_value(node, live.device)
             return self._mismatch(path, f"{here} here, {self._describe(node)} in the checkpoint")
         if isinstance(live, HostTensor):
@@ -144,6 +156,14 @@ class Restorer:
             return self._mismatch(
                 path, f"a {type(live).__name__} in {live.layout} cannot be restored in place"
             )
+        if (
+            plain
+            and any(step == 0 and size > 1 for size, step in zip(live.shape, live.stride(), strict=True))
+            and live.numel()
+        ):
+            if mode is _Mode.EXACT:
+                return self._mismatch(path, "an expanded tensor cannot be restored in place")
+            return self._by_value(node, live.device)
         key = identity(live)
         first = self._written.get(key, node[1])
         if mode is _Mode.LOOSE and plain and (first != node[1] or live.nbytes < _SMALLEST_LOOSE_IN_PLACE):
@@ -195,7 +215,9 @@ class Restorer:
         finishes: dict[Any, Finish] = {}
         for key, child in stored.items():
             key = renamed.get(key, key)
-            if key in live:
+            if key in live and mode is _Mode.EXACT and str(key).endswith("_extra_state"):
+                finishes[key] = self._by_value(child, getattr(live[key], "device", None))
+            elif key in live:
                 finishes[key] = self._plan(child, live[key], join(path, key), mode)
             elif mode is _Mode.LOOSE:
                 finishes[key] = self._by_value(child)
@@ -247,12 +269,16 @@ class Restorer:
             if problems := optimizer_state.compare(live, wrapper, state):
                 self._problems += [f"{path or 'the state'}: {problem}" for problem in problems]
                 return lambda: live
+            if tree.tag(wrapper) == "optimizer":
+                self._optimizers.append((path, optimizers.innermost(live), wrapper[4]))
             finish = self._plan(state, optimizer_state.target(live, state), path, _Mode.LOOSE)
             return lambda: optimizer_state.load(live, finish()) or live  # type: ignore[func-returns-value]
         if isinstance(live, LRScheduler) and wrapper and wrapper[2] != type(live).__name__:
             return self._mismatch(path, f"{type(live).__name__} here, {wrapper[2]} in the checkpoint")
         if hasattr(live, "_begin_restore"):
             self._before_reading.append(live._begin_restore)
+        if isinstance(live, torch.nn.Module):
+            self._resizable.update(join(path, name) for name in _resizable_buffers(live))
         exact = isinstance(live, torch.nn.Module) or hasattr(live, "_restore_target")
         target = live._restore_target() if hasattr(live, "_restore_target") else live.state_dict()
         finish = self._plan(state, target, path, _Mode.EXACT if exact else _Mode.LOOSE, top=exact)
@@ -262,6 +288,13 @@ class Restorer:
             return live
 
         return finish_object
+
+
+def _resizable_buffers(model: torch.nn.Module) -> Iterator[str]:
+    """Those of modules with their own way of loading, such as the observers of quantisation."""
+    for prefix, module in model.named_modules():
+        if not type(module)._load_from_state_dict.__module__.startswith("torch.nn."):
+            yield from (name for name, _ in module.named_buffers(prefix, recurse=False))
 
 
 def _refill(live: Any, value: Any) -> Any:
@@ -280,9 +313,7 @@ def _without_wrappers(stored: dict[Any, Any], live: dict[Any, Any]) -> dict[str,
     """Stored keys to live ones, where they differ only by the prefixes of DDP and torch.compile."""
     if stored.keys() == live.keys() or not all(isinstance(key, str) for key in (*stored, *live)):
         return {}
-    bare_stored, bare_live = (
-        {_WRAPPER_PREFIXES.sub("", key): key for key in keys} for keys in (stored, live)
-    )
+    bare_stored, bare_live = ({tree.bare(key): key for key in keys} for keys in (stored, live))
     if len(bare_stored) != len(stored) or len(bare_live) != len(live):
         return {}
     return {key: bare_live[bare] for bare, key in bare_stored.items() if bare_live.get(bare, key) != key}

@@ -1,6 +1,7 @@
 """Saves in flight: handles, the fence before every optimizer step, failures, and the process's exit."""
 
 import atexit
+import inspect
 import multiprocessing
 import multiprocessing.util
 import os
@@ -116,17 +117,24 @@ class Saver:
     def _start(
         self, state: object, sink: Callable[[], _core.Sink], place: str, what: str, start: float
     ) -> SaveHandle:
+        started: list[_core.Save] = []
         try:
             prepared = Prepared(state, self._ranks, lazy=self._lazy)
             setup_seconds = time.perf_counter() - start
-            save = self._engine().save(prepared.request, sink(), not self._lazy)
+            prepared.start(self._engine(), sink(), started, eager=not self._lazy)
         except Exception as error:
-            if self._ranks is not None:
-                self._track(
-                    SaveHandle(self._engine().save_failure(str(error), sink()), place, what, 0)
-                )._reported = True
+            if self._ranks is not None and not started:
+                failed = self._engine().save_failure(str(error), sink())
+                self._track(SaveHandle(failed, place, what, 0))._reported = True
             raise
-        return self._track(SaveHandle(save, place, what, setup_seconds))
+        finally:
+            if started:
+                handle = self._track(SaveHandle(started[0], place, what, setup_seconds))
+        main = threading.main_thread()
+        if threading.current_thread() is main and not main.is_alive():
+            # This is an exit handler, and ours may have run already.
+            _settle_at_exit()
+        return handle
 
     def _track(self, handle: SaveHandle) -> SaveHandle:
         self._pending.append(handle)
@@ -231,12 +239,16 @@ def join_all(place: str | None = None) -> None:
         saver.join(place)
 
 
+def _takes_closure(kind: type[Optimizer]) -> bool:
+    return list(inspect.signature(kind.step).parameters)[1:2] == ["closure"]
+
+
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if not torch.compiler.is_compiling():
         optimizers.stepped.add(optimizer)
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = args[1] if len(args) > 1 and _takes_closure(type(optimizer)) else kwargs.get("closure")
     # PyTorch's own optimizers write nothing before they call the closure, which runs forward and backward.
     if not callable(closure) or not type(optimizer).step.__module__.startswith("torch.optim."):
         fence_all()
@@ -248,9 +260,9 @@ def _before_step(
         fence_all()
         return loss
 
-    if len(args) > 1:
-        return (args[0], fenced, *args[2:]), kwargs
-    return args, {**kwargs, "closure": fenced}
+    if "closure" in kwargs:
+        return args, {**kwargs, "closure": fenced}
+    return (args[0], fenced, *args[2:]), kwargs
 
 
 def _settle_all() -> bool:
@@ -262,7 +274,17 @@ def _settle_all() -> bool:
         except Exception as error:
             print(f"tidemill: {error}", file=sys.stderr, flush=True)
             well = False
+        except BaseException:
+            # Python must not shut down under the threads that are still saving.
+            print("tidemill: interrupted before a checkpoint was saved", file=sys.stderr, flush=True)
+            _exit_now()
     return well
+
+
+def _settle_at_exit() -> None:
+    # An exception in an exit handler would leave the exit status at 0.
+    if not _settle_all() and not _core.fail_at_exit():
+        _exit_now()
 
 
 def _exit_now() -> NoReturn:
@@ -274,8 +296,7 @@ def _guard_exit() -> None:
     if os.getpid() in _guarded:
         return
     _guarded.add(os.getpid())
-    # An exception in an exit handler leaves the exit status at 0.
-    atexit.register(lambda: _settle_all() or _core.fail_at_exit() or _exit_now())
+    atexit.register(_settle_at_exit)
     if threading.main_thread().is_alive():
         # Runs before concurrent.futures shuts down, which the clients of object stores rely on.
         threading._register_atexit(join_all)  # type: ignore[attr-defined]

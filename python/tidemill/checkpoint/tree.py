@@ -4,6 +4,7 @@ A node is a JSON scalar that stands for itself, or a list that starts with a tag
 """
 
 import json
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -20,6 +21,15 @@ SEQUENCES = ("list", "tuple", "size")
 DENSE_TENSORS = ("tensor", "parameter", "sharded")
 # These hold one node, at position 1, and say something about it after that.
 WRAPPERS = ("object", "optimizer", "versioned")
+
+
+class Mismatch(Error):
+    """The checkpoint is fine, but is not what the caller asked for."""
+
+
+def bare(name: str) -> str:
+    """A parameter's name without the prefixes of DDP and torch.compile."""
+    return re.sub(r"^(module\.|_orig_mod\.)+", "", name)
 
 
 def tag(node: Node) -> str | None:
@@ -55,12 +65,12 @@ def select(node: Node, parts: Iterable[Part], where: str) -> Node:
         return node
     node = unwrap(node)
     if tag(node) not in MAPPINGS:
-        raise Error(f"cannot load a part of {where}: it is not a dict")
+        raise Mismatch(f"cannot load a part of {where}: it is not a dict")
     children = {key: child for key, child in pairs(node) if not isinstance(key, list)}
     chosen = [node[0]]
     for key in dict.fromkeys(path[0] for path in paths):
         if key not in children:
-            raise Error(f"{where} has no part {key!r}; it has {', '.join(map(repr, list(children)[:20]))}")
+            raise Mismatch(f"{where} has no part {key!r}; it has {', '.join(map(repr, list(children)[:20]))}")
         chosen += [
             key,
             select(children[key], [path[1:] for path in paths if path[0] == key], f"{where}: {key}"),

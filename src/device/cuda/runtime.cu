@@ -43,9 +43,12 @@ DeviceScope::DeviceScope(DeviceIndex index) {
     previous_ = nullptr;
   const cudaError_t status = cudaSetDevice(index);
   if (status != cudaSuccess) check_cuda(status, "use cuda:" + std::to_string(index));
+  // Otherwise a background save would break a graph that another thread is capturing.
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
 }
 
 DeviceScope::~DeviceScope() {
+  cudaThreadExchangeStreamCaptureMode(&capture_mode_);
   if (driver().set_context != nullptr) driver().set_context(previous_);
 }
 

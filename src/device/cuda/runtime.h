@@ -23,6 +23,7 @@ class DeviceScope {
 
  private:
   struct CUctx_st* previous_ = nullptr;
+  cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
 
 }  // namespace tidemill::device

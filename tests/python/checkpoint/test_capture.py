@@ -1,6 +1,7 @@
 """A checkpoint holds the state as it was at `save`, or is not made."""
 
 import gc
+import signal
 import threading
 import weakref
 from contextlib import contextmanager
@@ -37,7 +38,7 @@ def held(ckpt):
     stuck = Stuck()
     ckpt._group = _core.Group(stuck)
     try:
-        yield
+        yield stuck.go.set
     finally:
         stuck.go.set()
 
@@ -176,3 +177,26 @@ def test_a_save_is_ordered_after_the_callers_stream(tmp_path):
         weight.data.add_(1)
         ckpt.save(1, {"weight": weight, "optimizer": torch.optim.SGD([weight])})
     assert ckpt.load()["weight"].min() == 1
+
+
+@pytest.mark.parametrize("lazy", [True, False], ids=["at the fence", "inside save"])
+def test_ctrl_c_while_training_stands_still_is_raised_and_loses_nothing(tmp_path, lazy):
+    weight = nn.Parameter(torch.randn(2000, 1000))
+    optimizer = torch.optim.SGD([weight])
+    # The pool is too small and the writer is held, so the stall lasts until after the signal.
+    with Checkpointer(tmp_path, staging_bytes=0, lazy=lazy) as ckpt, held(ckpt) as release:
+        main = threading.get_ident()
+        threading.Timer(0.3, lambda: (signal.pthread_kill(main, signal.SIGINT), release())).start()
+        with pytest.raises(KeyboardInterrupt):
+            ckpt.save(1, {"weight": weight, "optimizer": optimizer})
+            optimizer.step()
+    assert torch.equal(ckpt.load()["weight"], weight)
+
+
+def test_only_a_closure_is_wrapped():
+    class TakesModel(torch.optim.SGD):
+        def step(self, model):
+            return model
+
+    model = nn.Linear(1, 1)
+    assert TakesModel(model.parameters()).step(model) is model

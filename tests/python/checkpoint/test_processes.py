@@ -86,3 +86,14 @@ def test_a_multiprocessing_child_waits_for_its_save_too(tmp_path):
     process, _ = start(save_and_return, tmp_path)
     process.join()
     assert (process.exitcode, Checkpointer(tmp_path).steps()) == (0, [1])
+
+
+def test_a_save_from_an_exit_handler_is_durable(tmp_path):
+    script = """
+import atexit, sys, torch, tidemill
+ckpt = tidemill.Checkpointer(sys.argv[1])
+atexit.register(lambda: ckpt.save(2, {"w": torch.randn(5_000_000)}))
+ckpt.save(1, {})
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, timeout=120)
+    assert Checkpointer(tmp_path).steps() == [1, 2]

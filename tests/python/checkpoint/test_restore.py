@@ -206,3 +206,55 @@ def test_no_checkpoint_is_none_but_a_wrong_folder_or_step_is_an_error(tmp_path):
     assert tidemill.load(best) == {"n": 1}
     with pytest.raises(tidemill.Error, match="is one checkpoint"):
         Checkpointer(best).restore({"n": 0})
+
+
+def test_nested_optimizer_state_and_a_tensor_rate_come_back_whole(tmp_path):
+    def make(rate):
+        return torch.optim.SGD([nn.Parameter(torch.ones(3, dtype=torch.bfloat16))], torch.tensor(rate))
+
+    optimizer, fresh = make(0.5), make(1.0)
+    entry = {"factors": [torch.randn(3), torch.tensor([257, 1001])], "how": {"side": "left"}}
+    optimizer.state[optimizer.param_groups[0]["params"][0]] = entry
+    rate = fresh.param_groups[0]["lr"]
+    saved(tmp_path, optimizer).restore(fresh)
+    assert fingerprint(list(fresh.state.values())) == fingerprint([entry])
+    assert fresh.param_groups[0]["lr"] is rate
+    assert rate == 0.5
+
+
+def test_parameters_of_one_shape_in_another_order_are_refused(tmp_path):
+    model = nn.BatchNorm1d(3)
+    named = list(model.named_parameters())
+    ckpt = saved(tmp_path / "a", {"optimizer": torch.optim.SGD(model.parameters()), "model": model})
+    with pytest.raises(tidemill.Error, match="parameter 0 is model/bias here, model/weight in"):
+        ckpt.restore({"optimizer": torch.optim.SGD([model.bias, model.weight]), "model": model})
+    with pytest.raises(tidemill.Error, match="another order"):
+        saved(tmp_path / "b", torch.optim.SGD(named)).restore(torch.optim.SGD(named[::-1]))
+
+
+def test_an_expanded_tensor_is_replaced_instead_of_written_to(tmp_path):
+    state = {"t": torch.zeros(1).expand(4)}
+    saved(tmp_path, {"t": torch.arange(4.0)}).restore(state)
+    assert state["t"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_module_may_resize_its_own_buffers_and_extra_state(tmp_path):
+    class Growing(nn.Module):
+        def __init__(self, size):
+            super().__init__()
+            self.register_buffer("seen", torch.randn(size))
+            self.extra = torch.randn(size)
+
+        def get_extra_state(self):
+            return self.extra
+
+        def set_extra_state(self, state):
+            self.extra = state
+
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.seen.resize_as_(state[prefix + "seen"])
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    used, fresh = nn.Sequential(Growing(5)), nn.Sequential(Growing(1))
+    saved(tmp_path, {"model": used}).restore({"model": fresh})
+    assert fingerprint(fresh) == fingerprint(used)

@@ -3,6 +3,7 @@
 import resource
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,3 +88,34 @@ def test_a_bad_step_or_folder_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(tidemill.Error, match="cannot make the folder"):
         Checkpointer(tmp_path / "file" / "run").save(1, {})
+
+
+def test_a_linked_checkpoint_is_read_but_never_pruned(tmp_path):
+    original = Path(Checkpointer(tmp_path / "a").save(1, {"n": 1}).wait())
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / original.name).symlink_to(original)
+    with Checkpointer(tmp_path / "b", keep=1) as ckpt:
+        assert ckpt.restore({"n": 0}) == 1
+        ckpt.save(2, {"n": 2})
+    assert tidemill.load(original) == {"n": 1}
+
+
+def test_an_emptied_checkpoint_is_damage_and_its_name_can_be_used_again(tmp_path):
+    with Checkpointer(tmp_path) as ckpt:
+        path = Path(ckpt.save(1, {}).wait())
+        for file in path.iterdir():
+            file.unlink()
+        with pytest.warns(UserWarning), pytest.raises(tidemill.CorruptionError):
+            ckpt.restore({})
+        path.rmdir()
+        ckpt.save(1, {})
+    assert Checkpointer(tmp_path).steps() == [1]
+
+
+def test_a_callers_mistake_does_not_shield_a_checkpoint_from_pruning(tmp_path):
+    with Checkpointer(tmp_path, keep=1) as ckpt:
+        ckpt.save(1, {"n": 1})
+        with pytest.raises(tidemill.Error, match="no part"):
+            ckpt.load(only=["m"])
+        ckpt.save(2, {"n": 2})
+    assert ckpt.steps() == [2]

@@ -140,6 +140,32 @@ def commits_nothing_unless_every_rank_agrees(folder, rank):
         Checkpointer(folder / f"alone-{rank}").save(1, make("fsdp2"))
 
 
+def saves_fsdp_gradients_only_once_reduced(folder):
+    model = make("fsdp2")["model"]
+    model(torch.ones(4, 71)).sum().backward()
+    expected = [each.grad.full_tensor() for each in model.parameters()]
+    with torch.no_grad():
+        model(torch.ones(4, 71))  # This leaves the parameters gathered.
+    with grouped(folder / "gradients") as ckpt:
+        ckpt.save(1, tidemill.Gradients(model))
+        model.set_requires_gradient_sync(False)
+        model(torch.ones(4, 71)).sum().backward()
+        with pytest.raises(tidemill.Error, match="not reduced"):
+            ckpt.save(2, tidemill.Gradients(model))
+    assert fingerprint(list(ckpt.load().values())) == fingerprint(expected)
+
+
+def keeps_a_partitioned_optimizer_per_rank(folder, rank):
+    model = make("ddp")["model"]
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.module[2 * rank].parameters())}
+    train(state, 1)
+    for parameter in model.parameters():
+        dist.broadcast(parameter.data, 0)
+    with grouped(folder / "zero") as ckpt:
+        ckpt.save(1, state)
+    assert fingerprint(ckpt.load(rank=rank)["optimizer"]) == fingerprint(state["optimizer"])
+
+
 def falls_back_together(folder, rank):
     with grouped(folder / "damaged") as ckpt:
         paths = [ckpt.save(step, {"w": torch.full((9,), step)}).wait() for step in (1, 2)]
@@ -198,6 +224,8 @@ def check(folder):
         restores_what_other_ranks_saved(folder, "one")
         keeps_per_rank_values_apart(folder, rank)
         commits_nothing_unless_every_rank_agrees(folder, rank)
+        saves_fsdp_gradients_only_once_reduced(folder)
+        keeps_a_partitioned_optimizer_per_rank(folder, rank)
         falls_back_together(folder, rank)
         reads_only_its_own_shard(folder, rank)
     elif size == 3:
