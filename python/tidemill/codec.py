@@ -11,6 +11,7 @@ import torch
 
 from tidemill import _core
 from tidemill._core import Error
+from tidemill.arguments import thread_count, zstd_level
 from tidemill.tensors import dense, torch_dtype, view
 
 _MIB = 1 << 20
@@ -29,8 +30,8 @@ def compress(
     `level` is zstd's, wherever zstd is used. `threads` defaults to every core, and does not change the bytes.
     A CUDA tensor is compressed on its GPU, after the work already on the current stream.
     """
-    options = str(codec), _whole_number("level", level, -(1 << 17), 22)
-    count = _thread_count(threads)
+    options = str(codec), zstd_level(level)
+    count = thread_count(threads)
     tensor = _plain(tensor)
     if tensor.is_cuda:
         with _device_codec(tensor, *options) as on_device:
@@ -47,7 +48,7 @@ def decompress(
     threads: int | None = None,
 ) -> torch.Tensor:
     """The tensor in a blob from `compress`, on `device`. Damage raises `CorruptionError`."""
-    count = _thread_count(threads)
+    count = thread_count(threads)
     data = _byte_view(blob)
     dtype, shape = _core.describe_blob(data)
     tensor = _allocate(shape, torch_dtype(dtype), device)
@@ -144,13 +145,3 @@ def _allocate(shape: list[int], dtype: torch.dtype, device: str | int | torch.de
         raise Error(
             f"cannot make a {dtype} tensor of shape {shape} on device {device!r}: {reason}"
         ) from error
-
-
-def _whole_number(name: str, value: object, low: int, high: int) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
-        raise Error(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return value
-
-
-def _thread_count(threads: int | None) -> int:
-    return 0 if threads is None else _whole_number("threads", threads, 1, 4096)

@@ -9,10 +9,11 @@ import torch
 
 from tidemill import _core
 from tidemill._core import CorruptionError, Error
+from tidemill.arguments import whole_number
 from tidemill.checkpoint import saver, tree
 from tidemill.checkpoint.files import load_from
 from tidemill.checkpoint.location import PathLike, locate
-from tidemill.checkpoint.options import Encoding, warn_all, whole_number
+from tidemill.checkpoint.options import Encoding, warn_all
 from tidemill.checkpoint.ranks import Ranks
 from tidemill.checkpoint.reader import is_checkpoint
 from tidemill.checkpoint.restorer import Restorer

@@ -8,6 +8,7 @@ import torch
 
 from tidemill import _core
 from tidemill._core import Error
+from tidemill.arguments import whole_number
 from tidemill.checkpoint import options, saver, tree
 from tidemill.checkpoint.loader import Loader
 from tidemill.checkpoint.location import PathLike, locate
@@ -60,7 +61,7 @@ def load(
 def load_from(
     reader: _core.Reader, device: torch.device | str, only: Iterable[tree.Part] | None, rank: int
 ) -> Any:
-    rank = options.whole_number("rank", rank, least=0)
+    rank = whole_number("rank", rank, least=0)
     node = read_tree(reader, rank)
     if only is not None:
         node = tree.select(node, [only] if isinstance(only, str) else only, reader.path)

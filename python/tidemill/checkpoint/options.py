@@ -1,28 +1,15 @@
-"""Checks on the options that users give."""
+"""The options of a save or a load."""
 
-import operator
 import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from tidemill import _core
 from tidemill._core import Error
-
-
-def whole_number(name: str, value: Any, *, least: int, most: int = 2**63 - 1) -> int:
-    """Also takes numpy integers, and floats such as 2e9 that are whole."""
-    try:
-        number = int(value) if isinstance(value, float) and value.is_integer() else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or not least <= number <= most:
-        bounds = f"at least {least}" if most == 2**63 - 1 else f"from {least} to {most}"
-        raise Error(f"{name} must be a whole number, {bounds}; found {value!r}")
-    return number
+from tidemill.arguments import thread_count, whole_number, zstd_level
 
 
 def usable_device(device: torch.device | str) -> torch.device:
@@ -50,6 +37,5 @@ class Encoding:
             staging = _core.available_memory() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         else:
             staging = whole_number("staging_bytes", self.staging_bytes, least=0)
-        threads = 0 if self.threads is None else whole_number("threads", self.threads, least=1, most=1024)
-        level = whole_number("level", self.level, least=-(2**17), most=22)
+        level, threads = zstd_level(self.level), thread_count(self.threads)
         return _core.Snapshotter(str(self.codec), level, staging, threads, bool(self.check_on_device))

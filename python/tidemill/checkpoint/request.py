@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from tidemill import _core, tensors
-from tidemill.checkpoint import arrays, optimizers, shards
+from tidemill.checkpoint import arrays, optimizers, shards, tree
 from tidemill.checkpoint.flatten import Flattened, Leaf
 from tidemill.checkpoint.ranks import Ranks
 from tidemill.codec import load_nvcomp
@@ -54,6 +54,7 @@ class _Watch:
 class Prepared:
     """The tensors that are not lazy stay valid as long as this object."""
 
+    @tree.collector_paused()
     def __init__(self, state: object, ranks: Ranks | None, *, lazy: bool, blocking: bool = False) -> None:
         """With `blocking` the caller waits for the whole save, so everything may be read in place."""
         self._flat = Flattened(state, ranks.size if ranks else 1)

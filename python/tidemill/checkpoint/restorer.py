@@ -53,6 +53,7 @@ def _label(dtype: object, shape: Any) -> str:
 
 
 class Restorer:
+    @tree.collector_paused()
     def __init__(self, reader: _core.Reader, rank: int, state: object, *, keep_rng: bool = False) -> None:
         """With `keep_rng`, an RngState is left as it is."""
         if not isinstance(state, dict | list) and not _holds_memory(state):

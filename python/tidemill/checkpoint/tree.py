@@ -3,10 +3,12 @@
 A node is a JSON scalar that stands for itself, or a list that starts with a tag.
 """
 
+import gc
 import json
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from tidemill._core import Error
@@ -25,6 +27,18 @@ WRAPPERS = ("object", "optimizer", "versioned")
 
 class Mismatch(Error):
     """The checkpoint is fine, but is not what the caller asked for."""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A walk makes an object for each node and no garbage, which collections would scan over and over."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def bare(name: str) -> str:

@@ -19,8 +19,9 @@ from torch.futures import Future
 
 from tidemill import _core, tensors
 from tidemill._core import Error
+from tidemill.arguments import whole_number
 from tidemill.checkpoint.location import Location, PathLike, locate
-from tidemill.checkpoint.options import Encoding, warn_all, whole_number
+from tidemill.checkpoint.options import Encoding, warn_all
 from tidemill.checkpoint.reader import is_checkpoint
 from tidemill.checkpoint.request import addressable, current_streams, describe
 from tidemill.integrations import dcp_tree
