@@ -39,7 +39,7 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
             row["to durable"].append(returned + timed(saver.wait))
             sizes[saver.name] = sum(path.stat().st_size for path in saver.folder.rglob("*")) / 1e9
             drop_from_cache(saver.folder)
-            row["cold restore"].append(timed(lambda saver=saver: (saver.restore(), work.settle())))
+            row["cold restore"].append(timed(saver.restore) + timed(work.settle))
             if not isinstance(saver, Tidemill):  # What the loop does next makes no difference to these.
                 row["stall, long step"].append(returned)
                 row["stall, step at once"].append(returned)
@@ -79,8 +79,8 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
         )
 
 
-def whole_run(work: Workload, folder: Path, steps: int) -> None:
-    def run(saver: Saver, every: int) -> None:
+def whole_run(work: Workload, folder: Path, steps: int, every: int) -> None:
+    def run(saver: Saver) -> None:
         for step in range(1, steps + 1):
             work.backward(1)
             work.update()
@@ -88,26 +88,23 @@ def whole_run(work: Workload, folder: Path, steps: int) -> None:
                 saver.save(step)
         saver.close()
 
-    def measure(kind: type[Saver], every: int) -> float:
-        seconds = timed(run, kind(folder / "run", work.model, work.optimizer), every)
+    def measure(kind: type[Saver]) -> float:
+        seconds = timed(run, kind(folder / "run", work.model, work.optimizer))
         shutil.rmtree(folder / "run", ignore_errors=True)
         return seconds
 
-    alone = measure(Saver, 1)
-    result = {kind.name: [measure(kind, every) for every in (3, 1)] for kind in [*PEERS, Tidemill]}
+    kinds: list[type[Saver]] = [Saver, *PEERS, Tidemill]
+    result = {kind.name: measure(kind) for kind in kinds}
     table(
-        f"A run of {steps} steps of 256 tokens, until the last save is durable, in seconds",
-        ["", "a save every third step", "a save every step"],
-        [[Saver.name, alone, alone], *([name, *row] for name, row in result.items())],
+        f"A run of {steps} steps of 256 tokens, saving every {every}, until the last save is durable",
+        ["", "seconds"],
+        result.items(),
     )
-    ours = result.pop("tidemill")
-    for index, how in enumerate(("every third step", "every step")):
-        target(
-            f"run saving {how} / the fastest peer's",
-            ours[index] / min(row[index] for row in result.values()),
-            at_most=1,
-        )
-    target("speed-up over blocking DCP, saving every step", result[Dcp.name][1] / ours[1], at_least=2.2)
+    ours = result[Tidemill.name]
+    fastest = min(result[kind.name] for kind in PEERS)
+    target(f"run saving every {every} / the fastest peer's", ours / fastest, at_most=1)
+    if every == 1:
+        target("speed-up over blocking DCP, saving every step", result[Dcp.name] / ours, at_least=2.2)
 
 
 def main() -> None:
@@ -118,6 +115,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=9)
+    parser.add_argument("--every", type=int, nargs="+", default=[3, 1])
     args = parser.parse_args()
     print(machine("torch", "safetensors"))
     with tempfile.TemporaryDirectory(dir=scratch_folder()) as name:
@@ -130,8 +128,8 @@ def main() -> None:
             work.start()
             if "save" in args.parts:
                 one_save(work, folder, args.repeats)
-            if "run" in args.parts:
-                whole_run(work, folder, args.steps)
+            for every in args.every if "run" in args.parts else ():
+                whole_run(work, folder, args.steps, every)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class ObjectWriteFile : public store::WriteFile {
   ~ObjectWriteFile() override {
     try {
       if (!finished_) file_.call([](nb::handle file) { file.attr("abandon")(); });
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the failure that led here is the one to report.
+    } catch (const Error&) {  // The failure that led here is the one to report.
     }
   }
 

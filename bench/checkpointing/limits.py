@@ -76,6 +76,6 @@ def scaling(folder: Path) -> None:
         ["state", "to durable", "cold restore"],
         [(a, *b) for a, b in zip(cases, times, strict=True)],
     )
-    for what, small, large in (("bytes", *times[:2]), ("tensors", *times[2:])):
+    for what, (small, large) in (("bytes", times[:2]), ("tensors", times[2:])):
         save, restore = (after / before for before, after in zip(small, large, strict=True))
         print(f"ten times the {what}: {save:.1f} times as long to save, {restore:.1f} to restore")

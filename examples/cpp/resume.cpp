@@ -4,11 +4,10 @@
 //
 // However often it is stopped and started again, it ends with the same loss.
 #include <tidemill/checkpointer.h>
-#include <tidemill/error.h>
 
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
+#include <string>
 #include <vector>
 
 namespace {
@@ -58,8 +57,8 @@ int main(int argc, char** argv) {
     return 2;
   }
   try {
-    train(argv[1], std::atoll(argv[2]));
-  } catch (const tidemill::Error& error) {
+    train(argv[1], std::stoll(argv[2]));
+  } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());
     return 1;
   }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/fail.h"
 
 namespace tidemill {
 namespace {
@@ -35,10 +36,10 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
     const size_t first = line.find(':');
     const size_t second = line.find(':', first + 1);
     if (second == std::string::npos) continue;
-    const std::string controllers = "," + line.substr(first + 1, second - first - 1) + ",";
+    const std::string controllers = formatted(",{},", line.substr(first + 1, second - first - 1));
     fs::path folder = root / "sys/fs/cgroup";
     if (controllers != ",,") {
-      if (controllers.find("," + controller + ",") == std::string::npos) continue;
+      if (controllers.find(formatted(",{},", controller)) == std::string::npos) continue;
       folder /= controller;
     }
     folders.push_back(folder);

@@ -14,8 +14,8 @@ class FileSink : public Sink {
 
   std::unique_ptr<WriteFile> open() override {
     if (!storage_->renames()) return storage_->create(path_);
-    folder_ = std::filesystem::path(path_).parent_path();
-    if (folder_.empty()) folder_ = ".";
+    const std::filesystem::path path(path_);
+    folder_ = path.has_parent_path() ? path.parent_path() : ".";
     storage_->make_folder(folder_);
     std::random_device random;
     draft_ = formatted("{}/.tidemill-{:08x}{:08x}.partial", folder_, random(), random());

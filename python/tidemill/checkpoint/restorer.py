@@ -259,7 +259,8 @@ class Restorer:
         return lambda: kind(each() for each in finishes)
 
     def _object(self, node: Node, live: Any, path: str) -> Finish:
-        wrapper, state = (node, node[1]) if tree.tag(node) in ("object", "optimizer") else (None, node)
+        wrapper: Node = node if tree.tag(node) in ("object", "optimizer") else None
+        state = wrapper[1] if wrapper else node
         load = live.load_state_dict
         if isinstance(live, RngState):
             finish = self._by_value(state)

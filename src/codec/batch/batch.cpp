@@ -87,6 +87,7 @@ void Batch::encode(std::span<const TileView> tiles, CodecOptions options, bool v
 
 void Batch::compress_frames(bool verify, device::Stream& stream) {
   std::vector<ZstdTask> tasks;
+  tasks.reserve(jobs_.size());
   for (const Job& job : jobs_)
     tasks.push_back({{job.copy, job.grid.bytes()}, {job.spare, frame_bound(job.grid)}});
   const std::vector<size_t> written = zstd(Direction::kCompress, tasks, stream);
