@@ -38,7 +38,7 @@ class Save {
 
   void add_stall(double seconds);
 
-  const Stopwatch watch_;
+  Stopwatch watch_;
   std::weak_ptr<Capture> capture_;
 
   mutable std::mutex mutex_;
