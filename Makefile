@@ -7,9 +7,6 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-# Packages are installed uncompiled. Without this, each test process might compile PyTorch again.
-unexport PYTHONDONTWRITEBYTECODE
-
 .PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
