@@ -144,6 +144,17 @@ HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, b
 
 #endif
 
+// Highway's conversion also saturates, which on x86 lengthens each state's chain by four instructions.
+HWY_INLINE V32 whole_part(hn::Vec<hn::RebindToFloat<D32>> small) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  return V32{_mm512_cvttps_epi32(small.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return V32{_mm256_cvttps_epi32(small.raw)};
+#else
+  return hn::ConvertTo(D32(), small);
+#endif
+}
+
 HWY_INLINE V32 encode_step(V32 state, V32 entry, uint16_t*& end) {
   const D32 d;
   const hn::RebindToFloat<D32> floats;
@@ -152,7 +163,7 @@ HWY_INLINE V32 encode_step(V32 state, V32 entry, uint16_t*& end) {
   // The quotient is under 2^19 and the reciprocal 2^-21 too small, which outweighs three roundings of any
   // mode. So the estimate is the quotient or one less, and the remainder tells which.
   const auto reciprocal = hn::Set(floats, 1.0F - 0x1p-21F) / hn::ConvertTo(floats, frequency);
-  const V32 quotient = hn::ConvertTo(d, hn::ConvertTo(floats, state) * reciprocal);
+  const V32 quotient = whole_part(hn::ConvertTo(floats, state) * reciprocal);
   const V32 remainder = state - quotient * frequency;
   const V32 next = hn::ShiftLeft<kSlotBits>(quotient) + hn::ShiftRight<16>(entry) + remainder;
   return hn::IfThenElse(frequency > remainder, next, next + (hn::Set(d, kSlots) - frequency));
