@@ -5,7 +5,18 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from engine.tiny import FAMILIES, assert_steps_match, packed, padded, plain, tiny_engine, twins, values
+from engine.tiny import (
+    FAMILIES,
+    HYPER,
+    Reference,
+    assert_steps_match,
+    packed,
+    padded,
+    plain,
+    tiny_engine,
+    twins,
+    values,
+)
 from tidemill import Error
 from tidemill.engine import families
 
@@ -44,12 +55,17 @@ def test_dropout_and_the_other_tying_match_pytorch(family, device, tmp_path):
 
 
 @every_family
-def test_bfloat16_follows_float32(family, device):
-    exact, rounded = (tiny_engine(family, device=device, dtype=dtype) for dtype in ("float32", "bfloat16"))
-    for _ in range(2):
-        expected, result = (engine.step([plain(), padded()]) for engine in (exact, rounded))
-        assert result.loss == pytest.approx(expected.loss, rel=0.02)
-        assert result.grad_norm == pytest.approx(expected.grad_norm, rel=0.2)
+def test_bfloat16_matches_pytorch_in_bfloat16(family, device, tmp_path):
+    engine, reference = twins(tmp_path, family, device=device, dtype="bfloat16")
+    attention = reference.model.config._attn_implementation
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16", attn_implementation=attention)
+    for _ in range(3):
+        # Each step starts from the Engine's masters: PyTorch has none, and rounding flips a router's choices.
+        model.load_state_dict(values(engine)["model"], strict=False)
+        loss, norm = Reference(model, device, **HYPER).step([plain(), padded()])
+        result = engine.step([plain(), padded()])
+        assert result.loss == pytest.approx(loss, rel=2e-3)
+        assert result.grad_norm == pytest.approx(norm, rel=0.02)
 
 
 @every_family
