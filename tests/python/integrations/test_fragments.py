@@ -1,0 +1,98 @@
+"""The manual's blocks marked `py` run as printed, given the names that they leave to the reader."""
+
+import re
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+
+import tidemill
+from engine.tiny import plain, tiny_model
+from integration_support import EXAMPLES
+from tiny_trainer import ROWS, tiny_trainer
+
+FRAGMENTS = {
+    page.stem: found
+    for page in (EXAMPLES.parent / "docs").glob("*.md")
+    if (found := re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(page, number=0, **names):
+    names["__name__"] = "fragment"
+    exec(compile(FRAGMENTS[page][number], page, "exec"), names)
+    return names
+
+
+def test_every_fragment_has_a_test_here():
+    counts = {page: len(found) for page, found in FRAGMENTS.items()}
+    assert counts == {"engine": 1, "integrations": 3, "many-ranks": 1, "object-storage": 1}
+
+
+def test_engine():
+    # A folder of that name stands in for the download, and a checkpoint for the first 990 steps.
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tiny_model().save_pretrained(name)
+    with tidemill.Checkpointer("runs/a") as ckpt:
+        ckpt.save(990, {"engine": tidemill.Engine.from_pretrained(name), "rng": tidemill.RngState()})
+    names = run("engine", micro_batches_for=lambda step: [plain(seed=step)])
+    assert names["engine"].steps == 10
+    assert tidemill.Checkpointer("runs/a").steps() == [990, 1000]
+    assert Path("runs/a/model/model.safetensors").exists()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp():
+    names = run("integrations", 0, dcp=dcp, state={"w": torch.ones(3)})
+    assert names["future"].done()
+    assert tidemill.Checkpointer("runs/a").steps() == [0, 200]
+
+
+def test_trainer():
+    first = tiny_trainer("out", max_steps=2)
+    first.train()
+    args = tiny_trainer("out", max_steps=4).args
+    names = {"model": first.model, "args": args, "data": ROWS, "Seq2SeqTrainer": transformers.Seq2SeqTrainer}
+    assert run("integrations", 1, **names)["trainer"].state.global_step == 4
+
+
+def test_lightning():
+    with mock.patch("sys.argv", ["example", "earlier"]):
+        module = runpy.run_path(str(EXAMPLES / "lightning_plugin.py"))["Autoencoder"]
+
+    class Brief(module):
+        def on_train_epoch_end(self):
+            self.trainer.should_stop = True
+
+    keeper = lightning.pytorch.callbacks.ModelCheckpoint("out", save_last=True)
+    model, data = Brief(width=8), torch.utils.data.DataLoader(torch.randn(8, 64), 4)
+    names = run("integrations", 2, lightning=lightning, keeper=keeper, model=model, data=data, MyModule=Brief)
+    torch.testing.assert_close(names["model"].cpu().state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_many_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", init_method=(tmp_path / "meeting").as_uri(), rank=0, world_size=1)
+    try:
+        run("many-ranks", tidemill=tidemill, torch=torch, state={"w": torch.ones(3)}, step=5)
+    finally:
+        dist.destroy_process_group()
+    assert tidemill.Checkpointer("runs/a").steps() == [5]
+
+
+def test_object_storage(s3):
+    s3.client.create_bucket(Bucket="my-bucket")
+    with tidemill.Checkpointer("s3://my-bucket/runs/a", storage_options=s3.options) as ckpt:
+        ckpt.save(7, {"w": torch.ones(3)})
+    assert run("object-storage", tidemill=tidemill, state={"w": torch.zeros(3)})["last"] == 7
