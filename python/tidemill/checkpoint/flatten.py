@@ -25,6 +25,7 @@ class Leaf(NamedTuple):
     name: str
     value: Any  # A strided tensor, a DTensor, a HostTensor or a numpy array.
     replicated: bool
+    placement: shards.Placement | None  # Of a DTensor.
 
 
 def is_stateful(value: object) -> bool:
@@ -129,19 +130,19 @@ class Flattened:
             "array, scalar, bytes, dict, list or tuple, and has no state_dict and load_state_dict"
         )
 
-    def _add(self, path: str, value: object) -> str:
+    def _add(self, path: str, value: object, placement: shards.Placement | None = None) -> str:
         name = path if path.isascii() else path.encode(errors="backslashreplace").decode()
         while name in self._names:  # {"a/b": x} beside {"a": {"b": y}}, or the keys 1 and "1".
             name += "'"
         self._names.add(name)
-        self.leaves.append(Leaf(name, value, self._replicated))
+        self.leaves.append(Leaf(name, value, self._replicated, placement))
         return name
 
-    def _add_once(self, path: str, tensor: torch.Tensor) -> str:
+    def _add_once(self, path: str, tensor: torch.Tensor, placement: shards.Placement | None = None) -> str:
         key = identity(tensor)
-        if key not in self._tied:
-            self._tied[key] = self._add(path, tensor)
-        return self._tied[key]
+        if (name := self._tied.get(key)) is None:
+            name = self._tied[key] = self._add(path, tensor, placement)
+        return name
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.is_meta or tensor.is_quantized or tensor.is_nested:
@@ -169,7 +170,7 @@ class Flattened:
             )
         # Equal names on two meshes prove nothing: they may be two stages of a pipeline.
         name = path if placed.ranks >= self._ranks else f"{path}@{placed.first_rank}"
-        return ["sharded", self._add_once(name, dtensor), False]
+        return ["sharded", self._add_once(name, dtensor, placed), False]
 
     def _numpy(self, value: Any, path: str, depth: int) -> Node:
         dtype = value.dtype

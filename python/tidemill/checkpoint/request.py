@@ -82,7 +82,7 @@ class Prepared:
         started.extend(map(engine.save, [self.request], [sink], [eager]))
 
     def _add(self, leaf: Leaf) -> None:
-        name, value, _ = leaf
+        name, value, _, _ = leaf
         if isinstance(value, torch.Tensor):
             self._add_tensor(name, value)
         elif isinstance(value, _core.HostTensor):
@@ -124,9 +124,8 @@ class Prepared:
         data_parallel = self._data_parallel_storages(ranks)
         placed: dict[str, tuple[Any, Any]] = {}
         parts = []
-        for name, value, replicated in self._flat.leaves:
-            if shards.is_dtensor(value):
-                where = shards.placement(value, name)
+        for name, value, replicated, where in self._flat.leaves:
+            if where is not None:
                 placed[name] = where.shape, where.offset
                 parts.append((shards.local(value).nbytes, name, where.replicas))
             elif replicated or (

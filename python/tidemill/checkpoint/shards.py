@@ -35,19 +35,20 @@ def local(tensor: Any) -> torch.Tensor:
 
 
 def placement(dtensor: Any, path: str) -> Placement:
-    if any(each.is_partial() for each in dtensor.placements):
-        raise Error(f"{path} is a DTensor with a pending reduction; redistribute it first")
-    if dtensor.device_mesh.get_coordinate() is None:
-        raise Error(
-            f"{path} is a DTensor whose mesh does not include this rank; leave it out of this rank's state"
-        )
-    return _placement(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+    try:
+        return _placement(dtensor.shape, dtensor.device_mesh, dtensor.placements)
+    except Error as error:
+        raise Error(f"{path} is {error}") from None
 
 
 @lru_cache(maxsize=1024)
 def _placement(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Placement:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
+    if any(each.is_partial() for each in placements):
+        raise Error("a DTensor with a pending reduction; redistribute it first")
+    if mesh.get_coordinate() is None:
+        raise Error("a DTensor whose mesh does not include this rank; leave it out of this rank's state")
     _, offset = compute_local_shape_and_global_offset(shape, mesh, placements)
     here = zip(placements, mesh.get_coordinate(), strict=True)
     replicas = mesh.mesh[tuple(slice(None) if each.is_replicate() else at for each, at in here)]
@@ -61,6 +62,9 @@ def choose_writers(parts: Sequence[tuple[int, str, tuple[int, ...]]]) -> dict[st
     loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
     writers = {}
     for size, name, replicas in sorted(parts, reverse=True):
+        if len(replicas) == 1:
+            writers[name] = replicas[0]
+            continue
         load = loads[replicas]
         writer = replicas[len(load)] if len(load) < len(replicas) else min(load, key=load.__getitem__)
         load[writer] += size
