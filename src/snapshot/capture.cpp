@@ -104,6 +104,7 @@ std::optional<Captured> Capture::next(std::byte* buffer) {
     if (--undelivered_ == 0) changed_.notify_all();
   };
   for (; undelivered_ > 0 && !failed_; changed_.wait(lock)) {
+    if (copying_fences_ > 0 && waiting_for_pool_ == 0) continue;
     // Staged chunks go first, since that frees the pool.
     if (!staged_.empty()) {
       Captured chunk = std::move(staged_.front());
@@ -128,7 +129,20 @@ void Capture::stage(Captured chunk) {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
   staged_.push_back(std::move(chunk));
+  if (copying_fences_ == 0 || waiting_for_pool_ > 0) changed_.notify_all();
+}
+
+Block Capture::block_for_fence(const std::function<bool()>& cancelled) {
+  if (Block block = pool_->try_acquire(StagingPool::kFence)) return block;
+  std::unique_lock lock(mutex_);
+  ++waiting_for_pool_;
   changed_.notify_all();
+  lock.unlock();
+  // If this throws, the capture fails and the count no longer matters.
+  Block block = pool_->acquire(StagingPool::kFence, false, cancelled);
+  lock.lock();
+  --waiting_for_pool_;
+  return block;
 }
 
 // Returns false when the set has nothing left to copy.
@@ -153,7 +167,7 @@ bool Capture::stage_one(Set& set) {
       return true;
     }
     lock.unlock();
-    spare = pool_->acquire(StagingPool::kFence, false, over);
+    spare = block_for_fence(over);
     lock.lock();
   }
   return false;
@@ -180,8 +194,9 @@ void Capture::fence(size_t set_id) noexcept {
   Set& set = sets_[set_id];
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return set.released || failed_; });
-  if (!is_device_set(set_id)) {
+  if (!is_device_set(set_id) && !set.claimed()) {
     const size_t threads = set.chunks.size() - set.next < kSmallestParallelFence ? 1 : threads_;
+    ++copying_fences_;
     lock.unlock();
     try {
       parallel_for(threads, threads, [&](size_t, size_t) {
@@ -192,6 +207,8 @@ void Capture::fence(size_t set_id) noexcept {
       fail(std::current_exception());
     }
     lock.lock();
+    --copying_fences_;
+    changed_.notify_all();
   }
   changed_.wait(lock, [&] { return set.reading == 0 && (set.claimed() || failed_); });
 }

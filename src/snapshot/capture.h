@@ -89,6 +89,7 @@ class Capture {
   void read(Set& set, ChunkId id, std::byte* out);
   void end_reading(Set& set, const std::exception_ptr& error);
   bool stage_one(Set& set);
+  Block block_for_fence(const std::function<bool()>& cancelled);
   bool watched(const Source& source) const;
 
   Request request_;
@@ -105,6 +106,10 @@ class Capture {
   std::deque<Set> sets_;
   std::deque<Captured> staged_;
   size_t undelivered_ = 0;
+  // Encoders stand aside while a fence copies, since the caller is waiting for that and needs the cores and
+  // the memory bus. They go on when one of its threads waits for the pool, which only they can drain.
+  size_t copying_fences_ = 0;
+  size_t waiting_for_pool_ = 0;
   std::atomic<size_t> unread_on_host_ = 0;
   // Fences fill one block after another. The reference is weak so that a drained block is not held back.
   std::weak_ptr<std::byte> open_block_;

@@ -59,8 +59,16 @@ Block StagingPool::acquire(Use use, bool reserve_only, const std::function<bool(
   std::unique_lock lock(mutex_);
   for (;; changed_.wait(lock)) {
     if (cancelled && cancelled()) return nullptr;
-    if (available(use, reserve_only)) break;
+    if (available(use, reserve_only)) return take(use, lock);
   }
+}
+
+Block StagingPool::try_acquire(Use use) {
+  std::unique_lock lock(mutex_);
+  return available(use, false) ? take(use, lock) : nullptr;
+}
+
+Block StagingPool::take(Use use, std::unique_lock<std::mutex>& lock) {
   if (free_.empty()) {
     auto slab = std::make_unique<Slab>();
     slab->memory = Buffer(block_bytes_);

@@ -42,6 +42,8 @@ class StagingPool {
   // which is asked with the pool locked, and again after each `wake`.
   Block acquire(Use use, bool reserve_only = false, const std::function<bool()>& cancelled = nullptr);
   void wake();
+  // Null where `acquire` would wait.
+  Block try_acquire(Use use);
 
   // Page-locks the block, once in its life.
   void pin(const Block& block, const std::shared_ptr<device::Device>& device);
@@ -56,6 +58,7 @@ class StagingPool {
   struct Return;
 
   bool available(Use use, bool reserve_only) const;
+  Block take(Use use, std::unique_lock<std::mutex>& lock);
 
   const size_t block_bytes_;
   const size_t most_blocks_;
