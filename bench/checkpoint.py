@@ -79,7 +79,9 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
         )
 
 
-def whole_run(work: Workload, folder: Path, steps: int, every: int) -> None:
+def whole_run(work: Workload, folder: Path, steps: int, every: int, repeats: int) -> None:
+    """The savers take turns, since a shared machine's speed drifts by more than some of them differ."""
+
     def run(saver: Saver) -> None:
         for step in range(1, steps + 1):
             work.backward(1)
@@ -94,11 +96,13 @@ def whole_run(work: Workload, folder: Path, steps: int, every: int) -> None:
         return seconds
 
     kinds: list[type[Saver]] = [Saver, *PEERS, Tidemill]
-    result = {kind.name: measure(kind) for kind in kinds}
+    rounds = [{kind.name: measure(kind) for kind in kinds} for _ in range(repeats)]
+    times = {kind.name: sorted(each[kind.name] for each in rounds) for kind in kinds}
+    result = {name: median(seconds) for name, seconds in times.items()}
     table(
         f"A run of {steps} steps of 256 tokens, saving every {every}, until the last save is durable",
-        ["", "seconds"],
-        result.items(),
+        ["", f"seconds, median of {repeats}", "least", "most"],
+        [(name, result[name], seconds[0], seconds[-1]) for name, seconds in times.items()],
     )
     ours = result[Tidemill.name]
     fastest = min(result[kind.name] for kind in PEERS)
@@ -129,7 +133,7 @@ def main() -> None:
             if "save" in args.parts:
                 one_save(work, folder, args.repeats)
             for every in args.every if "run" in args.parts else ():
-                whole_run(work, folder, args.steps, every)
+                whole_run(work, folder, args.steps, every, args.repeats)
 
 
 if __name__ == "__main__":
