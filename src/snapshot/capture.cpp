@@ -104,7 +104,7 @@ std::optional<Captured> Capture::next(std::byte* buffer) {
     if (--undelivered_ == 0) changed_.notify_all();
   };
   for (; undelivered_ > 0 && !failed_; changed_.wait(lock)) {
-    if (copying_fences_ > 0 && waiting_for_pool_ == 0) continue;
+    if (encoders_stand_aside()) continue;
     // Staged chunks go first, since that frees the pool.
     if (!staged_.empty()) {
       Captured chunk = std::move(staged_.front());
@@ -129,7 +129,7 @@ void Capture::stage(Captured chunk) {
   const std::lock_guard lock(mutex_);
   if (failed_) return;
   staged_.push_back(std::move(chunk));
-  if (copying_fences_ == 0 || waiting_for_pool_ > 0) changed_.notify_all();
+  if (!encoders_stand_aside()) changed_.notify_all();
 }
 
 Block Capture::block_for_fence(const std::function<bool()>& cancelled) {

@@ -91,6 +91,9 @@ class Capture {
   bool stage_one(Set& set);
   Block block_for_fence(const std::function<bool()>& cancelled);
   bool watched(const Source& source) const;
+  // Encoders stand aside while a fence copies, since the caller is waiting for that and needs the cores and
+  // the memory bus. They go on when one of its threads waits for the pool, which only they can drain.
+  bool encoders_stand_aside() const { return copying_fences_ > 0 && waiting_for_pool_ == 0; }
 
   Request request_;
   const std::shared_ptr<StagingPool> pool_;
@@ -106,8 +109,6 @@ class Capture {
   std::deque<Set> sets_;
   std::deque<Captured> staged_;
   size_t undelivered_ = 0;
-  // Encoders stand aside while a fence copies, since the caller is waiting for that and needs the cores and
-  // the memory bus. They go on when one of its threads waits for the pool, which only they can drain.
   size_t copying_fences_ = 0;
   size_t waiting_for_pool_ = 0;
   std::atomic<size_t> unread_on_host_ = 0;
