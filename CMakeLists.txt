@@ -3,7 +3,6 @@ project(tidemill VERSION 0.1.0 LANGUAGES C CXX)
 
 option(TIDEMILL_PYTHON "Build the Python extension" OFF)
 option(TIDEMILL_TESTS "Build the C++ tests" OFF)
-option(TIDEMILL_CUDA "Build the CUDA back end when nvcc is found" ON)
 set(TIDEMILL_SANITIZE "" CACHE STRING "Sanitizers, as -fsanitize takes them")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -20,13 +19,12 @@ if(TIDEMILL_SANITIZE)
   add_link_options(-fsanitize=${TIDEMILL_SANITIZE})
 endif()
 
-include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
 
 add_library(tidemill STATIC)
 add_library(tidemill::tidemill ALIAS tidemill)
 target_compile_features(tidemill PUBLIC cxx_std_20)
-target_compile_options(tidemill PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+target_compile_options(tidemill PRIVATE -Wall -Wextra)
 target_include_directories(tidemill PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 # An installed copy finds these anew, in cmake/tidemill-config.cmake.in.
 target_link_libraries(tidemill PRIVATE "$<BUILD_INTERFACE:${TIDEMILL_DEPENDENCIES}>")

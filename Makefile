@@ -7,7 +7,7 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan package-check lint format bench gpu-check offline-deps clean
+.PHONY: build demo test test-cpp test-python tsan asan package-check ptx ptx-check lint format bench gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -55,6 +55,13 @@ asan: build/asan/build.ninja
 # `make package-check ARGS=--full` builds a wheel, the sdist and a git URL as users do.
 package-check: build
 	scripts/package-check.sh $(ARGS)
+
+# The CUDA kernels ship as PTX. Run `make ptx` after changing them or a header that they include.
+ptx:
+	scripts/ptx.sh
+
+ptx-check: .venv/.ready
+	scripts/ptx.sh --check
 
 lint: build .venv/.checkers
 	clang-format --dry-run --Werror $(CXX_FILES)

@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_core PRIVATE tidemill_internal)
-# PyTorch brings its own CUDA runtime; ours must not be seen by it.
+# Other extensions bring their own copies of the libraries inside this one.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)

@@ -54,8 +54,7 @@ class DeviceCodec::State {
         continue;
       }
       // A chunk that nvCOMP could not inflate went unchecked, which proves no fault.
-      if (!job.intact && !(job.wants_zstd && job.frame_bytes > 0))
-        distrust("encoded a chunk that does not decode");
+      if (!job.intact && !job.wants_zstd) distrust("encoded a chunk that does not decode");
       const ChunkShape shape = tiles[sizes.size()].shape;
       sizes.push_back(encode_on_host({shape, job.copy, shape.row_bytes()}, stream));
     }

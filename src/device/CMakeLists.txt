@@ -1,11 +1,1 @@
-target_sources(tidemill PRIVATE work_queue.cpp cpu/cpu_device.cpp)
-if(TIDEMILL_HAS_CUDA)
-  # These hold no kernels, so one architecture does for all.
-  add_library(tidemill_cuda_device OBJECT cuda/cuda_device.cu cuda/runtime.cu)
-  set_target_properties(tidemill_cuda_device PROPERTIES CUDA_ARCHITECTURES 80-virtual)
-  target_include_directories(tidemill_cuda_device PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(tidemill_cuda_device PRIVATE tidemill_headers)
-  target_sources(tidemill PRIVATE $<TARGET_OBJECTS:tidemill_cuda_device>)
-else()
-  target_sources(tidemill PRIVATE no_cuda/no_cuda.cpp)
-endif()
+target_sources(tidemill PRIVATE device.cpp work_queue.cpp cpu/cpu_device.cpp cuda/cuda_device.cpp cuda/driver.cpp)

@@ -8,6 +8,10 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <vector>
 
 #include "base/buffer.h"
 #include "tidemill/error.h"
@@ -58,23 +62,38 @@ class Stream {
   // Holds back this stream's later work until the event, which is from the same device.
   virtual void wait(const std::shared_ptr<Event>& event) = 0;
   virtual void synchronize() = 0;
-  // The cudaStream_t, or 0 on the CPU.
+  // The CUstream, or 0 on the CPU.
   virtual uintptr_t handle() const = 0;
 };
+
+// What makes a device slower than it should be.
+enum class Trouble : uint8_t { kPinning, kMemory, kKernels, kNvcomp };
 
 class Device {
  public:
   virtual ~Device() = default;
   virtual DeviceIndex index() const = 0;
+  std::string name() const;
   // Aligned to 256 bytes. Throws OutOfMemory.
   virtual Memory allocate(size_t bytes) = 0;
   virtual uint64_t free_bytes() = 0;
   // Page-locks the caller's memory, at its exact size, so that copies to and from it are asynchronous.
+  // If the system refuses, this warns and returns null. Copies still work then, but hold up their caller.
   virtual Memory pin(Bytes host) = 0;
   virtual std::unique_ptr<Stream> make_stream() = 0;
   // The stream on which the caller computes, not owned. On the CPU that is the calling thread itself: its
   // work is done when the call returns, and `wait` blocks.
   virtual std::unique_ptr<Stream> caller_stream(uintptr_t handle) = 0;
+
+  // Keeps the first message of each kind for the user.
+  void warn_once(Trouble trouble, std::string message);
+  // Those since the last call.
+  std::vector<std::string> take_warnings();
+
+ private:
+  std::mutex warnings_mutex_;
+  std::set<Trouble> troubles_;
+  std::vector<std::string> warnings_;
 };
 
 struct CpuOptions {
@@ -87,9 +106,7 @@ struct CpuOptions {
 
 std::shared_ptr<Device> open_cpu(const CpuOptions& options = {});
 
-// Throws, naming the cause, if the build has no CUDA or the machine has no such device.
+// A process has one object for each GPU. Throws, naming the cause, if there is no driver or no such GPU.
 std::shared_ptr<Device> open_cuda(DeviceIndex index);
-// 0 without CUDA or a driver.
-int cuda_device_count();
 
 }  // namespace tidemill::device

@@ -21,8 +21,11 @@ struct Trust {
 
 struct Backend {
   // Runs the kernel on each of the jobs, which are in device memory, in the stream's order. Empty for a GPU
-  // that the build has no code for.
+  // that cannot run the kernels, and `obstacle` then says why.
   std::function<void(Kernel, std::span<Job>, device::Stream&)> launch;
+  std::string obstacle;
+  // How many tiles the device encodes at once.
+  size_t resident_tiles = 4;
   // Runs its argument with the device current on this thread.
   std::function<void(const std::function<void()>&)> on_device = [](const auto& body) { body(); };
   const NvcompApi* nvcomp = nullptr;
@@ -32,6 +35,8 @@ struct Backend {
 // The host codec, working on the CPU device's memory.
 Backend cpu_backend(CodecOptions options);
 
+// The first call for a GPU loads the kernels, and belongs on the thread that drives that GPU. Throws
+// device::OutOfMemory if there is no room for them.
 Backend cuda_backend(DeviceIndex index);
 
 inline Backend backend_for(const device::Device& device, CodecOptions options) {

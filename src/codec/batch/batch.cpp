@@ -79,6 +79,7 @@ void Batch::encode(std::span<const TileView> tiles, CodecOptions options, bool v
   lay_out(tiles, with_nvcomp);
   for (Job& job : jobs_) {
     job.codec = options.codec;
+    job.has_nvcomp = with_nvcomp;
     job.intact = !verify;
   }
   run(Kernel::kEncode, stream, verify && !with_nvcomp);

@@ -9,7 +9,7 @@
 namespace tidemill::codec::cuda {
 
 inline constexpr uint32_t kWarps = kMaxStreams;
-inline constexpr uint32_t kThreads = kWarps * kLanes;
+inline constexpr uint32_t kThreads = kBlockThreads;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
 
 __device__ inline uint32_t lane() {
@@ -24,6 +24,14 @@ __device__ inline uint32_t warp() {
 // warp and keeps such numbers out of the lanes' registers. The whole warp must call it.
 __device__ inline uint32_t common_warp() {
   return __shfl_sync(kAllLanes, warp(), 0);
+}
+
+// The whole warp must call it. Turing has no instruction for this.
+__device__ inline uint32_t sum_over_warp(uint32_t value) {
+#pragma unroll
+  for (uint32_t distance = 16; distance > 0; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
 }
 
 // How many of `lanes` come before this one.
@@ -104,7 +112,7 @@ struct Model {
     for (uint32_t word = warp(); word < pieces(rows, 32); word += kWarps) {
       uint32_t before = 0;
       for (uint32_t i = lane(); i < word; i += kLanes) before += __popc(row_map[i]);
-      before = __reduce_add_sync(kAllLanes, before);
+      before = sum_over_warp(before);
       const uint32_t set = row_map[word];
       if ((set >> lane() & 1) != 0) live[before + rank_among(set)] = 32 * word + lane();
       if (32 * word + lane() == rows - 1) live_rows = before + __popc(set);

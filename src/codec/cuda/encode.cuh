@@ -176,21 +176,27 @@ __device__ inline void encode_job(Job& job, EncodeMemory& memory) {
   memory.clear();
   sweep({job.tile, job.stride}, grid.rows, grid.row_bytes(), {job.copy, grid.row_bytes()},
         grid.rows <= kMaxTerms ? memory.nonzero_rows : nullptr, memory.totals);
+  if (threadIdx.x == 0) job.checksum = memory.totals.checksum;
+  if (job.only_checksum) return;
   if (threadIdx.x == 0) *at<uint64_t>(job.chunk, 8) = memory.totals.checksum;
   const uint64_t used = Survey::fold(memory.totals.ones, grid.width);
   const bool automatic = job.codec == Codec::kAuto;
   const bool modelled = automatic || job.codec == Codec::kAns;
   const bool constant = modelled && (used & Survey::fold(memory.totals.zeros, grid.width)) == 0;
-  if (threadIdx.x == 0) {
-    job.wants_zstd =
-        job.codec == Codec::kZstd || (automatic && !constant && always_try_zstd(grid, job.layout));
-  }
+  const bool wants_zstd =
+      job.codec == Codec::kZstd || (automatic && !constant && always_try_zstd(grid, job.layout));
+  if (threadIdx.x == 0) job.wants_zstd = wants_zstd;
+  if (wants_zstd && !job.has_nvcomp) return;
   if (constant) return store_payload(job, Method::kConstant, job.copy, grid.width, memory.totals);
 
   if (modelled && grid.bytes() >= kMinAnsBytes) {
     const Survey survey{grid, job.layout, map_rows(grid.rows, memory), used};
     const LiveRows rows{job.copy, grid, survey.live_rows < grid.rows ? memory.model.live : nullptr};
-    if (automatic && finds_repeats(survey, rows, memory) && threadIdx.x == 0) job.wants_zstd = true;
+    if (automatic && finds_repeats(survey, rows, memory)) {
+      // The host tries both zstd and ANS on such a tile, and keeps the smaller.
+      if (threadIdx.x == 0) job.wants_zstd = true;
+      return;
+    }
     find_terms(survey, rows, memory.model);
     const uint32_t size = choose_model(survey, rows, memory) ? write_ans(job, rows, memory) : 0;
     if (size != 0) return seal(job, Method::kAns, size, memory.totals);

@@ -85,8 +85,8 @@ __device__ inline void find_terms(const Survey& survey, LiveRows rows, Model& mo
       sum += key;
       nonzero += key != 0;
     }
-    sum = __reduce_add_sync(kAllLanes, sum);
-    nonzero = __reduce_add_sync(kAllLanes, nonzero);
+    sum = sum_over_warp(sum);
+    nonzero = sum_over_warp(nonzero);
     if (lane() == 0) model.row_terms[row] = rounded_mean(sum, nonzero);
   }
   __syncthreads();

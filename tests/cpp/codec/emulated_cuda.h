@@ -24,7 +24,7 @@ struct Index {
 // std::logic_error if threads wait for each other at different calls, or for one that has left.
 void launch(uint32_t blocks, uint32_t threads, bool backwards, const std::function<void()>& kernel);
 
-enum class Meeting : uint8_t { kBallot, kShuffle, kReduce, kWarp, kBlock };
+enum class Meeting : uint8_t { kBallot, kShuffle, kWarp, kBlock };
 
 // Waits for the warp, and returns what each lane brought.
 const uint64_t* meet_warp(uint32_t mask, Meeting meeting, uint64_t value);
@@ -52,10 +52,6 @@ inline void __syncwarp(uint32_t mask = 0xFFFFFFFF) {
 inline uint32_t __ballot_sync(uint32_t mask, int predicate) {
   return emulation::meet_warp(mask, emulation::Meeting::kBallot,
                               uint64_t{predicate != 0} << threadIdx.x % 32)[32];
-}
-
-inline uint32_t __reduce_add_sync(uint32_t mask, uint32_t value) {
-  return emulation::meet_warp(mask, emulation::Meeting::kReduce, value)[32];
 }
 
 template <typename T>

@@ -180,7 +180,7 @@ TEST(Emulation, LanesExchangeValues) {
   std::array<std::array<uint32_t, 3>, 64> seen{};
   launch(1, 64, false, [&] {
     const uint32_t id = threadIdx.x;
-    seen[id] = {__ballot_sync(~0U, id % 2), __shfl_xor_sync(~0U, id, 3), __reduce_add_sync(~0U, id / 32)};
+    seen[id] = {__ballot_sync(~0U, id % 2), __shfl_xor_sync(~0U, id, 3), __shfl_sync(~0U, id, 0)};
   });
   for (uint32_t id = 0; id < 64; ++id) EXPECT_EQ(seen[id], (std::array{0xAAAAAAAA, id ^ 3, id / 32 * 32}));
 }

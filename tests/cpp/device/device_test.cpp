@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <iostream>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,11 @@ namespace {
 // The CPU back end with random delays, and the GPU where there is one.
 std::vector<std::shared_ptr<Device>> devices() {
   std::vector<std::shared_ptr<Device>> all = {open_cpu({.max_jitter_seconds = 2e-4})};
-  if (cuda_device_count() > 0) all.push_back(open_cuda(0));
+  try {
+    all.push_back(open_cuda(0));
+  } catch (const Error& error) {
+    std::cout << "Testing the CPU device alone: " << error.what() << '\n';
+  }
   return all;
 }
 
@@ -51,7 +56,7 @@ TEST(Device, CopiesRowsWithStrides) {
 }
 
 TEST(Device, AMissingGpuIsAnError) {
-  EXPECT_THROW(open_cuda(cuda_device_count()), Error);
+  EXPECT_THROW(open_cuda(99), Error);
 }
 
 TEST(CpuDevice, MemoryIsCappedAndGivenBack) {
