@@ -54,8 +54,8 @@ def run(measure: Measure, state: list[torch.Tensor]) -> tuple[float, float, floa
 
 
 def main() -> None:
-    if not torch.cuda.is_available() or not _core.has_cuda_codec():
-        print("No GPU here, or a build without CUDA: the GPU codec is not measured.")
+    if not torch.cuda.is_available():
+        print("No GPU here: the GPU codec is not measured.")
         return
     torch.manual_seed(0)
     state = make_state()

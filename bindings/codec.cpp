@@ -9,7 +9,7 @@
 
 #include "bindings.h"
 #include "codec/batch/timing.h"
-#include "codec/device_codec.h"
+#include "codec/device_blob.h"
 #include "codec/kernels.h"
 
 namespace tidemill::bindings {
@@ -40,11 +40,14 @@ nb::bytes make_bytes(size_t room, const Fill& fill) {
 // A codec on the device of its scratch, a uint8 vector, and on one of the caller's streams.
 struct StreamCodec {
   StreamCodec(const TensorView& memory, uintptr_t handle, std::string_view name, int level)
-      : scratch(static_cast<std::byte*>(memory.data), memory.shape.at(0)),
+      : options{codec_from_name(name), level},
+        scratch(static_cast<std::byte*>(memory.data), memory.shape.at(0)),
         device(memory.device == kHost ? device::open_cpu() : device::open_cuda(memory.device)),
         stream(device->caller_stream(handle)),
-        codec(*device, {.codec = {codec_from_name(name), level}, .borrowed_scratch = scratch}) {}
+        codec(*device, *stream, codec::backend_for(*device, options),
+              {.codec = options, .borrowed_scratch = scratch}) {}
 
+  CodecOptions options;
   Bytes scratch;
   std::shared_ptr<device::Device> device;
   std::unique_ptr<device::Stream> stream;
@@ -57,15 +60,15 @@ void bind_device_codec(nb::module_& module) {
            "codec"_a, "level"_a, ReleaseGil())
       .def(
           "compress",
-          [](StreamCodec& self, const TensorView& tensor) {
+          [](StreamCodec& self, const TensorView& tensor, size_t threads) {
             return make_bytes(compress_bound(tensor),
-                              [&](Bytes out) { return compress(self.codec, tensor, out, *self.stream); });
+                              [&](Bytes out) { return compress(self.codec, tensor, out, threads); });
           },
-          "tensor"_a)
+          "tensor"_a, "threads"_a)
       .def(
           "decompress",
           [](StreamCodec& self, const Blob& blob, const TensorView& tensor) {
-            decompress(self.codec, bytes_of(blob), tensor, *self.stream);
+            decompress(self.codec, bytes_of(blob), tensor);
           },
           nb::sig("def decompress(self, blob: memoryview, tensor: TensorView) -> None"), "blob"_a, "tensor"_a,
           ReleaseGil())
@@ -76,10 +79,27 @@ void bind_device_codec(nb::module_& module) {
             return std::tuple(times.stored_bytes, times.encode_seconds, times.decode_seconds);
           },
           "tensor"_a, ReleaseGil())
-      .def("take_warnings", [](StreamCodec& self) { return self.codec.take_warnings(); });
+      .def_prop_ro("trusted", [](StreamCodec& self) { return self.codec.trusted(); });
 
+  const nb::exception<device::OutOfMemory> out_of_memory(module, "OutOfDeviceMemory", module.attr("Error"));
+  module.attr("MAX_GATHER_DIMS") = codec::kMaxGatherDims;
   module.def(
-      "has_cuda_codec", [] { return true; }, ReleaseGil());
+      "open_gpu", [](DeviceIndex index) { device::open_cuda(index); }, "index"_a, ReleaseGil());
+  module.def(
+      "warn_of_full_gpu", [](DeviceIndex index) { codec::warn_of_full(*device::open_cuda(index)); },
+      "index"_a, ReleaseGil());
+  module.def(
+      "take_gpu_warnings", [](DeviceIndex index) { return device::open_cuda(index)->take_warnings(); },
+      "index"_a, ReleaseGil());
+  module.def(
+      "kernel_record",
+      [](DeviceIndex index) {
+        const auto trust = codec::cuda_backend(index).trust;
+        return std::tuple(trust->kernels != codec::Trust::kLost, trust->encoded_tiles.load(),
+                          trust->decoded_tiles.load());
+      },
+      "index"_a, "Whether a GPU's kernels are in use, and how many tiles they have encoded and decoded.",
+      ReleaseGil());
   module.def(
       "has_nvcomp", [] { return codec::find_nvcomp() != nullptr; }, ReleaseGil());
 }

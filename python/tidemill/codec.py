@@ -1,15 +1,12 @@
 """Lossless compression of one tensor, on the CPU or on the GPU that holds it."""
 
-import importlib
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import Any, Literal
 
 import torch
 
-from tidemill import _core
+from tidemill import _core, _gpu
 from tidemill._core import Error
 from tidemill.arguments import thread_count, zstd_level
 from tidemill.tensors import dense, torch_dtype, view
@@ -33,10 +30,10 @@ def compress(
     options = str(codec), zstd_level(level)
     count = thread_count(threads)
     tensor = _plain(tensor)
-    if tensor.is_cuda:
+    if _gpu.holds(tensor):
         with _device_codec(tensor, *options) as on_device:
             if on_device:
-                return on_device.compress(view(tensor))
+                return on_device.compress(view(tensor), count)
     tensor = tensor.cpu()
     return _core.compress(view(tensor), *options, count)
 
@@ -52,7 +49,7 @@ def decompress(
     data = _byte_view(blob)
     dtype, shape = _core.describe_blob(data)
     tensor = _allocate(shape, torch_dtype(dtype), device)
-    if tensor.is_cuda:
+    if _gpu.holds(tensor):
         with _device_codec(tensor) as on_device:
             if on_device:
                 on_device.decompress(data, view(tensor))
@@ -62,35 +59,27 @@ def decompress(
     return tensor if host is tensor else tensor.copy_(host)
 
 
-@cache
-def load_nvcomp() -> None:
-    """Loads NVIDIA's library into the process if the `nvcomp` extra is installed; the core then finds it."""
-    with suppress(ImportError, OSError):
-        importlib.import_module("nvidia.libnvcomp").load_library()
-
-
 @contextmanager
 def _device_codec(
     tensor: torch.Tensor, codec: str = "auto", level: int = 1
 ) -> Iterator[_core.DeviceCodec | None]:
-    """None if this build has no CUDA or the GPU no memory to spare: the host then does the work."""
-    scratch = _scratch(tensor) if _core.has_cuda_codec() else None
-    if scratch is None:
-        yield None
-        return
-    load_nvcomp()
-    stream = torch.cuda.current_stream(tensor.device).cuda_stream
-    on_device = _core.DeviceCodec(view(scratch), stream, codec, level)
+    """None, with a warning, if the GPU cannot run the kernels or has no room: the host then does the work."""
+    index = tensor.get_device()
+    on_device = None
+    if (scratch := _scratch(tensor)) is not None:
+        with suppress(_core.OutOfDeviceMemory):
+            on_device = _core.DeviceCodec(view(scratch), _gpu.current_streams([index])[index], codec, level)
+    if on_device is None:
+        _core.warn_of_full_gpu(index)
     try:
-        yield on_device
+        yield on_device if on_device and on_device.trusted else None
     finally:
-        for message in on_device.take_warnings():
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        _gpu.warn(_core.take_gpu_warnings(index), stacklevel=5)
 
 
 def _scratch(tensor: torch.Tensor) -> torch.Tensor | None:
     """From PyTorch's allocator, since freeing memory of our own would wait for the whole device."""
-    for size in (min(16 * _MIB + 12 * tensor.nbytes, 1024 * _MIB), 128 * _MIB, 16 * _MIB):
+    for size in (min(16 * _MIB + 12 * tensor.nbytes, 1088 * _MIB), 128 * _MIB, 16 * _MIB):
         with suppress(torch.OutOfMemoryError):
             return torch.empty(size, dtype=torch.uint8, device=tensor.device)
     return None

@@ -19,6 +19,12 @@ Buffer::~Buffer() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
+void Buffer::populate() const {
+  // MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 refuse it, and it is only advice.
+  constexpr int kPopulateWrite = 23;
+  if (!bytes_.empty()) madvise(bytes_.data(), bytes_.size(), kPopulateWrite);
+}
+
 void Buffer::keep_from_children() {
   if (!bytes_.empty()) madvise(bytes_.data(), bytes_.size(), MADV_DONTFORK);
 }

@@ -37,6 +37,8 @@ class Buffer {
   // Leaves this memory out of forked children. A fork would otherwise make the parent copy each page that
   // it writes next, and fork itself would be slower. A child must not touch the buffer.
   void keep_from_children();
+  // Asks for all the pages now instead of at first touch. Other threads may be using the buffer.
+  void populate() const;
 
  private:
   Bytes bytes_;

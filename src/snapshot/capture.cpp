@@ -119,7 +119,7 @@ std::optional<Captured> Capture::next(std::byte* buffer) {
       deliver();
       lock.unlock();
       read(set, id, buffer);
-      return Captured{id, {buffer, shape(id).bytes()}, false, nullptr};
+      return Captured{id, {buffer, shape(id).bytes()}};
     }
   }
   return std::nullopt;
@@ -163,7 +163,7 @@ bool Capture::stage_one(Set& set) {
       const ChunkId id = claim(set);
       lock.unlock();
       read(set, id, out);
-      stage({id, {out, size}, false, std::move(block)});
+      stage({id, {out, size}, std::move(block)});
       return true;
     }
     lock.unlock();

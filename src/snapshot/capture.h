@@ -14,7 +14,7 @@
 #include <optional>
 #include <vector>
 
-#include "codec/chunk.h"
+#include "codec/batch/task.h"
 #include "snapshot/request.h"
 #include "snapshot/staging_pool.h"
 
@@ -28,9 +28,11 @@ struct ChunkId {
 // A chunk that no longer depends on the live tensor.
 struct Captured {
   ChunkId id;
-  ConstBytes bytes;
-  bool encoded = false;
-  Block block;  // Holds the bytes, unless they are in the encoder's own buffer.
+  ConstBytes bytes = {};
+  Block block = nullptr;  // Holds the bytes, unless they are in the encoder's own buffer.
+  codec::Form form = codec::Form::kValues;
+  // Of the values, if a device's kernels read them.
+  std::optional<uint64_t> checksum = {};
 };
 
 class Capture {
@@ -58,7 +60,8 @@ class Capture {
   // Whether a fence would still have host memory to copy.
   bool reading_host() const { return unread_on_host_ > 0; }
 
-  // For the device lane: runs `read`, which stages every chunk of the set, unless the capture has failed.
+  // For the device lane: runs `read`, after which the set's live memory is free, unless the capture has
+  // failed. The lane stages every chunk of the set, then or later.
   void read_on_device(SetId set, const std::function<void()>& read);
   void stage(Captured chunk);
 

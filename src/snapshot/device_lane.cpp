@@ -1,7 +1,5 @@
 #include "snapshot/device_lane.h"
 
-#include "snapshot/device_reader.h"
-
 namespace tidemill::snapshot {
 
 DeviceLane::DeviceLane(CodecOptions codec, bool check, OpenDevice open_device)
@@ -11,7 +9,7 @@ DeviceLane::~DeviceLane() = default;
 
 void DeviceLane::start(const std::shared_ptr<Capture>& capture) {
   const Request& request = capture->request();
-  std::map<DeviceReader*, DeviceReader::Mark> marks;
+  Marks marks;
   for (const Source& source : request.sources) {
     if (!source.tensor.on_device()) continue;
     const DeviceIndex index = source.tensor.view.device;
@@ -20,23 +18,37 @@ void DeviceLane::start(const std::shared_ptr<Capture>& capture) {
       readers_.emplace(index, std::make_unique<DeviceReader>(index, open_device_(index), codec_, check_));
     }
     DeviceReader* reader = readers_[index].get();
-    if (!marks.contains(reader)) marks.emplace(reader, reader->mark(request));
+    if (!marks.contains(reader)) marks.emplace(reader, reader->mark(*capture));
   }
   if (marks.empty()) return;
-  queue_.push([capture, marks = std::move(marks)] {
+  queue_.push([capture, marks = std::move(marks)] { run(*capture, marks); });
+}
+
+void DeviceLane::run(Capture& capture, const Marks& marks) {
+  try {
+    std::map<DeviceReader*, std::unique_ptr<DevicePass>> passes;
+    for (const auto& [reader, mark] : marks) passes[reader] = reader->begin(capture, mark);
     for (const auto set : {Capture::kEagerOnDevice, Capture::kLazyOnDevice}) {
-      capture->read_on_device(set, [&] {
-        for (const auto& [reader, mark] : marks) reader->read(*capture, set, mark);
+      capture.read_on_device(set, [&] {
+        for (const auto& [reader, pass] : passes) {
+          reader->read(*pass, capture, set, marks.at(reader));
+          // The next device may need the blocks that this one holds.
+          if (passes.size() > 1) pass->release_blocks();
+        }
       });
     }
-  });
+    // The fence has returned by now.
+    for (const auto& [reader, pass] : passes) pass->finish();
+  } catch (...) {
+    capture.fail(std::current_exception());
+  }
 }
 
 std::vector<std::string> DeviceLane::take_warnings() {
   const std::lock_guard lock(mutex_);
   std::vector<std::string> warnings;
   for (const auto& [index, reader] : readers_) {
-    for (std::string& warning : reader->take_warnings()) warnings.push_back(std::move(warning));
+    for (std::string& warning : reader->device().take_warnings()) warnings.push_back(std::move(warning));
   }
   return warnings;
 }

@@ -9,11 +9,9 @@
 #include <vector>
 
 #include "device/work_queue.h"
-#include "snapshot/capture.h"
+#include "snapshot/device_reader.h"
 
 namespace tidemill::snapshot {
-
-class DeviceReader;
 
 class DeviceLane {
  public:
@@ -26,6 +24,10 @@ class DeviceLane {
   std::vector<std::string> take_warnings();
 
  private:
+  using Marks = std::map<DeviceReader*, DeviceReader::Mark>;
+
+  static void run(Capture& capture, const Marks& marks);
+
   const CodecOptions codec_;
   const bool check_;
   const OpenDevice open_device_;

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/dtype.h"
+#include "base/fail.h"
 #include "base/halves.h"
 
 namespace tidemill::snapshot {
@@ -55,6 +56,29 @@ std::byte* LiveTensor::address(uint64_t element) const {
   return static_cast<std::byte*>(view.data) + element * element_size(view.dtype);
 }
 
+uint64_t LiveTensor::span_bytes() const {
+  uint64_t last = 0;
+  for (size_t d = 0; d < strides.size(); ++d) last += (view.shape[d] - 1) * strides[d];
+  return (last + 1) * element_size(view.dtype);
+}
+
+codec::Gather LiveTensor::gather(const codec::Tiling& tiling, const codec::Tile& tile) const {
+  if (strides.size() > codec::kMaxGatherDims) {
+    fail("a tensor on a GPU that is not contiguous may have {} dimensions, not {}", codec::kMaxGatherDims,
+         strides.size());
+  }
+  codec::Gather where{};
+  where.tensor = address(0);
+  where.first = tile.row * tiling.cols + tile.col;
+  where.row_elements = tiling.cols;
+  where.cols = tile.cols;
+  where.element_bytes = element_size(view.dtype);
+  where.dims = strides.size();
+  std::ranges::copy(view.shape, where.shape);
+  std::ranges::copy(strides, where.strides);
+  return where;
+}
+
 void LiveTensor::read(uint64_t start, uint64_t count, std::byte* out) const {
   if (dense()) {
     std::memcpy(out, address(start), count * element_size(view.dtype));
@@ -87,14 +111,20 @@ void LiveTensor::read_tile(const codec::Tiling& tiling, const codec::Tile& tile,
     read(first + row * tiling.cols, tile.cols, out + row * row_bytes);
 }
 
-SamplePoints::SamplePoints(const TensorView& view) {
-  const uint64_t elements = byte_size(view.dtype, view.shape) / element_size(view.dtype);
+SamplePoints::SamplePoints(const LiveTensor& tensor) {
+  const Shape& shape = tensor.view.shape;
+  const uint64_t elements = byte_size(tensor.view.dtype, shape) / element_size(tensor.view.dtype);
   count = std::min<uint64_t>(elements, kMaxCount);
   spacing = count > 1 ? (elements - 1) / (count - 1) : 1;
+  if (!tensor.on_device() || tensor.dense() || count <= 1) return;
+  // Along a diagonal.
+  count = std::min<uint64_t>(*std::ranges::max_element(shape), kMaxCount);
+  spacing = 0;
+  for (size_t d = 0; d < shape.size(); ++d) spacing += (shape[d] - 1) / (count - 1) * tensor.strides[d];
 }
 
 uint64_t sample(const LiveTensor& tensor) {
-  const SamplePoints points(tensor.view);
+  const SamplePoints points(tensor);
   const size_t size = element_size(tensor.view.dtype);
   if (tensor.dense()) {
     for (uint64_t i = 0; i < points.count; ++i) __builtin_prefetch(tensor.address(i * points.spacing));

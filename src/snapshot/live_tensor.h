@@ -3,19 +3,24 @@
 
 #include <cstdint>
 
+#include "codec/batch/job.h"
 #include "codec/tiling.h"
 #include "snapshot/host_tensor.h"
 
 namespace tidemill::snapshot {
 
 struct LiveTensor : HostTensor {
-  // In elements, none negative. Empty if dense, which a tensor on a device always is.
+  // In elements, none negative. Empty if dense. On a device, there are at most codec::kMaxGatherDims.
   Shape strides;
 
   bool on_device() const { return view.device != kHost; }
   bool dense() const { return strides.empty() && lower == nullptr; }
-  // Dense tensors only.
+  // That many elements on from the first, in memory.
   std::byte* address(uint64_t element) const;
+
+  // Strided tensors only: the bytes from the first element to the end of the last, and where a tile lies.
+  uint64_t span_bytes() const;
+  codec::Gather gather(const codec::Tiling& tiling, const codec::Tile& tile) const;
 
   // Host tensors only. The buffers are aligned for the element type.
   void read(uint64_t start, uint64_t count, std::byte* out) const;
@@ -24,11 +29,12 @@ struct LiveTensor : HostTensor {
 };
 
 // Which elements are sampled to notice a write that goes around the fence: evenly spaced, from the first.
+// On a device they are evenly spaced in memory, so that one copy fetches them.
 struct SamplePoints {
   static constexpr size_t kMaxCount = 32;
   static constexpr size_t kMaxBytes = kMaxCount * 16;
 
-  explicit SamplePoints(const TensorView& view);
+  explicit SamplePoints(const LiveTensor& tensor);
 
   uint64_t count;
   uint64_t spacing;

@@ -7,11 +7,6 @@
 #include "snapshot/threads.h"
 
 namespace tidemill::snapshot {
-namespace {
-
-constexpr size_t kLargestRead = size_t{4} << 20;
-
-}  // namespace
 
 void ChunkRead::check_identity() const {
   if (codec::chunk_checksum(bytes) != stored().checksum) {

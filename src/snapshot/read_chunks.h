@@ -9,6 +9,8 @@
 
 namespace tidemill::snapshot {
 
+inline constexpr size_t kLargestRead = size_t{4} << 20;
+
 struct ChunkRead {
   const store::RankFile* file = nullptr;
   const store::TensorEntry* entry = nullptr;

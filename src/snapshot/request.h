@@ -28,6 +28,8 @@ struct Source {
   // fenced by that instead.
   bool lazy = false;
   std::optional<Shard> shard;
+
+  bool stored() const { return !shard || shard->store; }
 };
 
 struct Request {

@@ -1,10 +1,11 @@
 #include "snapshot/restore.h"
 
+#include <algorithm>
 #include <mutex>
 
 #include "base/dtype.h"
 #include "base/fail.h"
-#include "snapshot/device_scratch.h"
+#include "snapshot/device_writer.h"
 #include "snapshot/read_chunks.h"
 
 namespace tidemill::snapshot {
@@ -83,29 +84,15 @@ class Worker {
     for (const ChunkRead& chunk : chunks) {
       const Transfer& transfer = plan.transfers[chunk.tag];
       const LiveTensor& tensor = transfer.target->tensor;
-      Lane* lane = tensor.on_device() ? &lane_for(tensor.view.device, devices) : nullptr;
-      if (transfer.mapping || !tensor.dense() || (lane != nullptr && !lane->codec)) {
-        scatter(chunk, transfer, lane);
+      DeviceWriter* writer = tensor.on_device() ? &writer_for(tensor.view.device, devices) : nullptr;
+      if (transfer.mapping || !tensor.dense()) {
+        scatter(chunk, transfer, writer);
         continue;
       }
       const codec::TileView tile = codec::view_tile(tensor.view, chunk.entry->tiling, chunk.tile_index);
-      if (lane == nullptr) {
-        chunk.decode(decoder_, tile.data, tile.stride);
-        continue;
-      }
-      chunk.check_identity();
-      lane->chunks.push_back(chunk.bytes);
-      lane->tiles.push_back(tile);
+      writer != nullptr ? writer->add(chunk, tile) : chunk.decode(decoder_, tile.data, tile.stride);
     }
-    try {
-      for (auto& [index, lane] : lanes_) {
-        if (lane.tiles.empty()) continue;
-        lane.codec->decode(std::exchange(lane.chunks, {}), std::exchange(lane.tiles, {}), *lane.stream);
-      }
-    } catch (const Error&) {
-      for (const ChunkRead& chunk : chunks) decode_aside(chunk);  // To name the file and the tensor.
-      throw;
-    }
+    for (auto& [index, writer] : writers_) writer.flush();
   }
 
   const std::byte* decode_aside(const ChunkRead& chunk) {
@@ -114,48 +101,25 @@ class Worker {
     return tile_.data();
   }
 
-  void add_warnings(std::vector<std::string>& warnings) {
-    for (auto& [index, lane] : lanes_) {
-      if (!lane.codec) continue;
-      for (std::string& warning : lane.codec->take_warnings()) warnings.push_back(std::move(warning));
-    }
+  DeviceWriter& writer_for(DeviceIndex index, const Devices& devices) {
+    return writers_.try_emplace(index, *devices.at(index)).first->second;
   }
 
  private:
-  struct Lane {
-    std::unique_ptr<codec::DeviceCodec> codec;
-    std::unique_ptr<device::Stream> stream;
-    std::vector<ConstBytes> chunks;
-    std::vector<codec::TileView> tiles;
-  };
-
-  Lane& lane_for(DeviceIndex index, const Devices& devices) {
-    Lane& lane = lanes_[index];
-    if (!lane.stream) {
-      lane.stream = devices.at(index)->make_stream();
-      lane.codec = try_device_codec(*devices.at(index), {.codec = {}, .scratch_bytes = kDeviceScratch});
-    }
-    return lane;
-  }
-
   // For a tile that cannot be decoded where it belongs.
-  void scatter(const ChunkRead& chunk, const Transfer& transfer, Lane* lane) {
+  void scatter(const ChunkRead& chunk, const Transfer& transfer, DeviceWriter* writer) {
     const LiveTensor& tensor = transfer.target->tensor;
     const size_t size = element_size(tensor.view.dtype);
-    const std::byte* values = decode_aside(chunk);
+    const std::byte* values = writer != nullptr ? writer->decode_on_host(chunk) : decode_aside(chunk);
     transfer.for_each_run(chunk.entry->tiling, chunk.tile(), [&](uint64_t from, uint64_t to, uint64_t count) {
-      if (lane == nullptr) return tensor.write(to, count, values + from * size);
-      lane->stream->upload({tensor.address(to), values + from * size, count * size});
+      if (writer == nullptr) return tensor.write(to, count, values + from * size);
+      writer->stream().upload({tensor.address(to), values + from * size, count * size});
     });
-    if (lane != nullptr) lane->stream->synchronize();
   }
-
-  // For each worker: room for the tiles of one read.
-  static constexpr size_t kDeviceScratch = size_t{24} << 20;
 
   codec::Decoder decoder_;
   Buffer tile_;
-  std::map<DeviceIndex, Lane> lanes_;
+  std::map<DeviceIndex, DeviceWriter> writers_;
 };
 
 }  // namespace
@@ -173,11 +137,14 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
     devices[index]->caller_stream(handle == request.streams.end() ? 0 : handle->second)->synchronize();
   }
   std::vector<Worker> workers(reading_threads(options.threads));
+  // This loads and checks the kernels on the caller's thread.
+  for (const auto& [index, device] : devices) workers[0].writer_for(index, devices);
   read_chunks(std::move(plan.chunks), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
     workers[worker].restore(chunks, plan, devices);
   });
   std::vector<std::string> warnings;
-  for (Worker& worker : workers) worker.add_warnings(warnings);
+  for (const auto& [index, device] : devices)
+    std::ranges::move(device->take_warnings(), std::back_inserter(warnings));
   return warnings;
 }
 

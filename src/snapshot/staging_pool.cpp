@@ -1,6 +1,7 @@
 #include "snapshot/staging_pool.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "codec/chunk.h"
 #include "codec/tiling.h"
@@ -11,7 +12,9 @@ namespace {
 
 // A block is some whole tiles and a page more, which leaves room for the headers of as many chunks.
 constexpr size_t kMostTilesPerBlock = 4;
+constexpr size_t kMostBlocksPerSlab = 64;
 constexpr std::array<size_t, 3> kReserve = {0, 1, 4};
+constexpr size_t kAllReserves = std::accumulate(kReserve.begin(), kReserve.end(), size_t{0});
 
 size_t choose_block_bytes(uint64_t most_bytes) {
   const size_t tiles = std::clamp<uint64_t>(most_bytes / codec::kMaxTileBytes, 1, kMostTilesPerBlock);
@@ -23,11 +26,11 @@ size_t choose_block_bytes(uint64_t most_bytes) {
 struct StagingPool::Return {
   StagingPool* pool;
   Use use;
-  Slab* slab;
+  size_t index;
 
   void operator()(std::byte* /*data*/) const {
     const std::lock_guard lock(pool->mutex_);
-    pool->free_.emplace_back(slab);
+    pool->free_.push(index);
     --pool->used_[use];
     pool->changed_.notify_all();
   }
@@ -36,9 +39,13 @@ struct StagingPool::Return {
 StagingPool::StagingPool(uint64_t most_bytes)
     : block_bytes_(choose_block_bytes(most_bytes)), most_blocks_(most_bytes / block_bytes_) {}
 
+StagingPool::~StagingPool() {
+  closing_ = true;
+}
+
 uint64_t StagingPool::allocated_bytes() const {
   const std::lock_guard lock(mutex_);
-  return allocated_ * block_bytes_;
+  return touched_ * block_bytes_;
 }
 
 void StagingPool::make_room_for(uint64_t bytes) {
@@ -68,19 +75,26 @@ Block StagingPool::try_acquire(Use use) {
   return available(use, false) ? take(use, lock) : nullptr;
 }
 
-Block StagingPool::take(Use use, std::unique_lock<std::mutex>& lock) {
-  if (free_.empty()) {
-    auto slab = std::make_unique<Slab>();
-    slab->memory = Buffer(block_bytes_);
-    slab->memory.keep_from_children();
-    free_.push_back(std::move(slab));
-    ++allocated_;
+void StagingPool::add_slab(size_t blocks_wanted) {
+  const size_t count = std::min(kMostBlocksPerSlab, blocks_wanted - places_.size());
+  Buffer memory(count * block_bytes_);
+  memory.keep_from_children();
+  Slab& slab = slabs_.emplace_back(Slab{std::move(memory), places_.size() + count});
+  for (size_t i = 0; i < count; ++i) {
+    free_.push(places_.size());
+    places_.push_back({&slab, slab.memory.data() + i * block_bytes_});
   }
-  Slab* slab = free_.back().release();
-  free_.pop_back();
+}
+
+Block StagingPool::take(Use use, std::unique_lock<std::mutex>& lock) {
+  if (free_.empty()) add_slab(limit_ + kAllReserves);
+  const size_t index = free_.top();
+  free_.pop();
+  touched_ = std::max(touched_, index + 1);
   ++used_[use];
+  std::byte* data = places_[index].data;
   lock.unlock();
-  return {slab->memory.data(), Return{this, use, slab}};
+  return {data, Return{this, use, index}};
 }
 
 void StagingPool::wake() {
@@ -88,19 +102,35 @@ void StagingPool::wake() {
   changed_.notify_all();
 }
 
-void StagingPool::pin(const Block& block, const std::shared_ptr<device::Device>& device) {
-  Slab& slab = *std::get_deleter<Return>(block)->slab;
-  if (std::exchange(slab.pin_tried, true)) return;
+void StagingPool::start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device) {
+  if (slab.device) return;
+  if (!pinner_) pinner_.emplace();
+  slab.pinned = pinner_->push([this, &slab, device] {
+    if (closing_) return;
+    // The driver holds up other threads' calls while it pins, so it should find the pages ready.
+    slab.memory.populate();
+    slab.pinning = device->pin(slab.memory.bytes());
+  });
   slab.device = device;
-  slab.pinning = try_pin(*device, slab.memory.bytes());
+  touched_ = std::max(touched_, slab.end);
 }
 
-device::Memory try_pin(device::Device& device, Bytes memory) {
-  try {
-    return device.pin(memory);
-  } catch (const Error&) {
-    return nullptr;
+void StagingPool::pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device>& device) {
+  const std::lock_guard lock(mutex_);
+  const size_t wanted = std::min<size_t>(ceil_div(bytes, block_bytes_), limit_) + kAllReserves;
+  for (size_t index = 0; index < wanted; index = places_[index].slab->end) {
+    if (index == places_.size()) add_slab(wanted);
+    start_pinning(*places_[index].slab, device);
   }
+}
+
+void StagingPool::await_pinning(const Block& block, const std::shared_ptr<device::Device>& device) {
+  std::unique_lock lock(mutex_);
+  Slab& slab = *places_[std::get_deleter<Return>(block)->index].slab;
+  start_pinning(slab, device);
+  const device::WorkQueue::Ticket pinned = slab.pinned;
+  lock.unlock();
+  pinner_->wait(pinned);
 }
 
 }  // namespace tidemill::snapshot

@@ -1,23 +1,26 @@
-// The bounded, reused memory between the live tensors and the file: equal blocks, allocated as needed.
+// The bounded, reused memory between the live tensors and the file: equal blocks, cut from large slabs,
+// which take up room only once they are used or pinned.
 // Thread-safe. A block returns to the pool with its last reference, and the pool outlives its blocks.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <queue>
 #include <vector>
 
 #include "base/buffer.h"
 #include "device/device.h"
+#include "device/work_queue.h"
 
 namespace tidemill::snapshot {
 
 using Block = std::shared_ptr<std::byte>;
-
-// Null at the limit on locked memory. Copies still work then, more slowly.
-device::Memory try_pin(device::Device& device, Bytes memory);
 
 class StagingPool {
  public:
@@ -31,6 +34,7 @@ class StagingPool {
 
   // A block holds at least one chunk of any size.
   explicit StagingPool(uint64_t most_bytes);
+  ~StagingPool();
 
   size_t block_bytes() const { return block_bytes_; }
   uint64_t allocated_bytes() const;
@@ -45,19 +49,32 @@ class StagingPool {
   // Null where `acquire` would wait.
   Block try_acquire(Use use);
 
-  // Page-locks the block, once in its life.
-  void pin(const Block& block, const std::shared_ptr<device::Device>& device);
+  // Starts to pin, on a thread of the pool's own, the blocks that this many bytes from a device will fill.
+  // Pinning is many times slower than the link, so it is done once, and begins before anybody waits for it.
+  void pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device>& device);
+  // Returns once the block is pinned, or the system has refused.
+  void await_pinning(const Block& block, const std::shared_ptr<device::Device>& device);
 
  private:
   struct Slab {
     Buffer memory;
-    bool pin_tried = false;
-    std::shared_ptr<device::Device> device;
-    device::Memory pinning;
+    // The index of the block after its last.
+    size_t end;
+    // Set once pinning is asked for.
+    std::shared_ptr<device::Device> device = nullptr;
+    device::WorkQueue::Ticket pinned = 0;
+    device::Memory pinning = nullptr;
+  };
+  struct Place {
+    Slab* slab;
+    std::byte* data;
   };
   struct Return;
 
+  // With the mutex held.
   bool available(Use use, bool reserve_only) const;
+  void add_slab(size_t blocks_wanted);
+  void start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device);
   Block take(Use use, std::unique_lock<std::mutex>& lock);
 
   const size_t block_bytes_;
@@ -67,8 +84,14 @@ class StagingPool {
   std::condition_variable changed_;
   size_t limit_ = 1;
   std::array<size_t, 3> used_{};
-  std::vector<std::unique_ptr<Slab>> free_;
-  size_t allocated_ = 0;
+  std::deque<Slab> slabs_;
+  std::vector<Place> places_;
+  // The lowest index goes first, so the blocks in use are those already touched, and the first to be pinned.
+  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> free_;
+  size_t touched_ = 0;
+
+  std::atomic<bool> closing_ = false;
+  std::optional<device::WorkQueue> pinner_;
 };
 
 }  // namespace tidemill::snapshot

@@ -2,7 +2,9 @@
 
 #include <xxhash.h>
 
+#include "base/fail.h"
 #include "base/parallel.h"
+#include "codec/device_codec.h"
 #include "snapshot/flush.h"
 #include "store/container.h"
 #include "store/index.h"
@@ -28,16 +30,20 @@ class FileContents {
       const codec::ChunkShape shape = capture_.shape(id);
       const Source& source = sources_[id.source];
       ConstBytes bytes = chunk->bytes;
-      if (source.shard) {
-        const uint64_t checksum = chunk->encoded
-                                      ? codec::content_checksum(bytes)
-                                      : codec::content_checksum(shape, bytes.data(), shape.row_bytes());
-        digests_[id.source] += XXH3_64bits_withSeed(&checksum, sizeof checksum, id.tile);
-        if (!source.shard->store) continue;
-      }
-      if (!chunk->encoded) {
+      if (source.stored() && chunk->form == codec::Form::kValues) {
         bytes = out.bytes().first(encoder.encode(shape, bytes.data(), shape.row_bytes(), out.bytes()));
         chunk->block = nullptr;
+      }
+      if (source.shard) {
+        const uint64_t checksum = source.stored() ? codec::content_checksum(bytes)
+                                  : chunk->checksum
+                                      ? *chunk->checksum
+                                      : codec::content_checksum(shape, bytes.data(), shape.row_bytes());
+        digests_[id.source] += XXH3_64bits_withSeed(&checksum, sizeof checksum, id.tile);
+      }
+      if (!source.stored()) continue;
+      if (chunk->checksum && !codec::arrived_whole(bytes, chunk->form, *chunk->checksum)) {
+        fail("{} was damaged on its way from the GPU; check the GPU and its driver", source.name);
       }
       // Running ahead of the disk is worth memory only while it spares a fence some copying.
       const uint64_t offset = flush_.append(bytes, capture_.reading_host());

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class RngState:
-    """The global random generators of Python, numpy, PyTorch and CUDA."""
+    """The global random generators of Python, numpy, PyTorch and its GPUs."""
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
@@ -26,6 +26,7 @@ class RngState:
             "numpy": np.random.get_state(legacy=False),
             "torch": torch.get_rng_state(),
             "cuda": cuda,
+            **({"xpu": torch.xpu.get_rng_state_all()} if torch.xpu.is_initialized() else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -33,17 +34,24 @@ class RngState:
         random.setstate((version, tuple(words.tolist()), gauss))
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"].cpu())
-        saved = state["cuda"]
-        if saved and len(saved) != torch.cuda.device_count():
-            warnings.warn(
-                f"the random state of {len(saved)} GPUs was saved and {torch.cuda.device_count()} are here, "
-                "so random draws may differ from the saved run's",
-                stacklevel=2,
-            )
-        for index, value in enumerate(saved[: torch.cuda.device_count()]):
-            # Otherwise the state is only queued, and a seed that was queued earlier is applied after it.
-            torch.cuda.init()
-            torch.cuda.set_rng_state(value.cpu(), index)
+        _set_generators(torch.cuda, state["cuda"])
+        _set_generators(torch.xpu, state.get("xpu", []))
+
+
+def _set_generators(kind: Any, saved: list[torch.Tensor]) -> None:
+    """`kind` is torch.cuda or torch.xpu."""
+    if not saved:
+        return
+    if len(saved) != kind.device_count():
+        warnings.warn(
+            f"the random state of {len(saved)} GPUs was saved and {kind.device_count()} are here, "
+            "so random draws may differ from the saved run's",
+            stacklevel=3,
+        )
+    for index, value in enumerate(saved[: kind.device_count()]):
+        # Otherwise the state is only queued, and a seed that was queued earlier is applied after it.
+        kind.init()
+        kind.set_rng_state(value.cpu(), index)
 
 
 @dataclass(frozen=True)

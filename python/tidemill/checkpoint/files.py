@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tidemill import _core
+from tidemill import _core, _gpu
 from tidemill._core import Error
 from tidemill.arguments import whole_number
 from tidemill.checkpoint import options, saver, tree
@@ -38,7 +38,7 @@ def save(
     finally:
         for each in started:  # It reads the tensors in place, so even an interrupt waits.
             each.result()
-    options.warn_all(snapshotter.take_warnings())
+    _gpu.warn(snapshotter.take_warnings())
 
 
 def load(

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tidemill import _core, tensors
+from tidemill import _core, _gpu, tensors
 from tidemill._core import Error
 from tidemill.checkpoint import arrays, shards, tree
-from tidemill.checkpoint.options import warn_all
-from tidemill.checkpoint.request import addressable, current_streams, describe
+from tidemill.checkpoint.request import addressable, describe
 from tidemill.checkpoint.tree import Node
 
 
@@ -105,8 +104,8 @@ class Loader:
         torch.autograd.graph.increment_version([each for each in self._targets if not each.is_inference()])
 
     def _stream(self, request: _core.RestoreRequest, devices: set[int]) -> None:
-        request.streams = current_streams(devices)
-        warn_all(_core.restore(self._reader, request))
+        request.streams = _gpu.current_streams(devices)
+        _gpu.warn(_core.restore(self._reader, request))
 
     def build(self, node: Node) -> Any:
         if type(node) is str:

@@ -6,31 +6,35 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from tidemill import _core, tensors
+from tidemill import _core, _gpu, tensors
 from tidemill.checkpoint import arrays, optimizers, shards, tree
 from tidemill.checkpoint.flatten import Flattened, Leaf
 from tidemill.checkpoint.ranks import Ranks
-from tidemill.codec import load_nvcomp
 
 # Below this, copying a host tensor at once costs less than watching it.
 _SMALLEST_LAZY_BYTES = 4096
-# Up to this much of what is not lazy is copied on its GPU, so that `save` need not wait for the GPU.
+# Up to this much of what is not lazy is copied on its GPU, so that `save` need not wait for the GPU. These are
+# the only copies that a save makes there.
 _MOST_CLONED_BYTES = 64 << 20
-
-
-def current_streams(devices: set[int]) -> dict[int, int]:
-    """Also readies the GPU codec, if any of these is a GPU."""
-    streams = {index: torch.cuda.current_stream(index).cuda_stream for index in devices if index >= 0}
-    if streams:
-        load_nvcomp()
-    return streams
 
 
 def addressable(tensor: torch.Tensor) -> bool:
     """Whether the core can read and write this tensor where it lies."""
+    return readable(tensor) and (tensor.is_cpu or tensor.is_contiguous())
+
+
+def readable(tensor: torch.Tensor) -> bool:
+    """Whether the core can read this tensor where it lies."""
     if tensor.is_conj() or tensor.is_neg():
         return False
-    return tensor.is_cpu or (tensor.is_cuda and tensor.is_contiguous())
+    return tensor.is_cpu or (
+        _gpu.holds(tensor) and (tensor.is_contiguous() or tensor.dim() <= _core.MAX_GATHER_DIMS)
+    )
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a tensor that is not `readable`, by PyTorch's own copy."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg()
 
 
 def describe(tensor: torch.Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
@@ -72,7 +76,7 @@ class Prepared:
             self._add(leaf)
             if leaf.name in shared:
                 self.request.share_last(*shared[leaf.name])
-        self.request.streams = current_streams(self._devices)
+        self.request.streams = _gpu.current_streams(self._devices)
         self.request.watch(self._watch)
 
     def start(
@@ -97,22 +101,25 @@ class Prepared:
     def _add_tensor(self, name: str, given: torch.Tensor) -> None:
         tensor = shards.local(given)
         size = tensor.nbytes
-        on_gpu = tensor.is_cuda
-        if copied := not addressable(tensor):
-            given = tensor = tensors.dense(tensor if on_gpu else tensor.cpu())
-            self._copies.append(tensor)
-        storage = tensor.untyped_storage()
-        if storage.nbytes() == 0 and size:
+        if size and tensor.untyped_storage().nbytes() == 0:
             raise _core.Error(f"cannot save {name}: its memory has been freed")
-        lazy = (on_gpu or size >= _SMALLEST_LAZY_BYTES) and (
-            self._blocking or storage.data_ptr() in self._owned or (copied and on_gpu)
+        on_gpu = _gpu.holds(tensor)
+        in_place = readable(tensor)
+        lazy = (
+            in_place
+            and (on_gpu or size >= _SMALLEST_LAZY_BYTES)
+            and (self._blocking or tensor.untyped_storage().data_ptr() in self._owned)
         )
-        if on_gpu:
-            self._devices.add(tensor.get_device())
-            if not lazy and size <= self._clone_budget:
-                self._clone_budget -= size
-                given = tensor = tensor.detach().clone()
-                storage, lazy = tensor.untyped_storage(), True
+        if on_gpu and not lazy and size <= self._clone_budget:
+            self._clone_budget -= size
+            given = tensor = tensor.detach().clone() if in_place else tensors.dense(tensor)
+            lazy = True
+        elif not in_place:
+            # Nobody else can change the copy, so it need not be staged as well.
+            given = tensor = on_host(tensor)
+            lazy = True
+        self._devices.add(tensor.get_device())
+        storage = tensor.untyped_storage()
         if lazy:
             # An inference tensor has no version; any tensor on the same storage keeps that alive.
             watched = _UNCHANGING if given.is_inference() else given

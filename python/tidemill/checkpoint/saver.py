@@ -17,10 +17,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tidemill import _core
+from tidemill import _core, _gpu
 from tidemill._core import Error
 from tidemill.checkpoint import optimizers
-from tidemill.checkpoint.options import Encoding, warn_all
+from tidemill.checkpoint.options import Encoding
 from tidemill.checkpoint.ranks import Ranks
 from tidemill.checkpoint.request import Prepared
 
@@ -165,7 +165,7 @@ class Saver:
                 self._discarded = None
             elif not handle._reported:
                 raise failure
-        warn_all(self._snapshotter.take_warnings() if self._snapshotter else ())
+        _gpu.warn(self._snapshotter.take_warnings() if self._snapshotter else ())
         if not self._pending and self._discarded is None:
             _unsettled.discard(self)
 

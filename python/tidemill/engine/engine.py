@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 from transformers import PreTrainedConfig
 
-from tidemill import _core
+from tidemill import _core, _gpu
 from tidemill._core import Error
 from tidemill.engine import conversion, families, sizes, source, state, timings
 from tidemill.engine.batches import MicroBatch, MicroBatches, in_runs, input_limits, read_micro_batches
@@ -267,6 +267,9 @@ class Engine:
             torch.cuda.device(self.device) if on_gpu else nullcontext(),
         ):
             self._require_whole(action)
+            if on_gpu:
+                # Before the work, so that a warning turned into an error cannot hide a step's result.
+                _gpu.warn(_core.take_gpu_warnings(self.device.index), stacklevel=5)
             if self._templates.model.training != training:
                 self._templates.model.train(training)
             passes = Passes(self._templates, self._pipeline, self._sizes, batches, training=training)

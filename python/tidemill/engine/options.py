@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tidemill import _gpu
 from tidemill._core import Error
 
 _DTYPES = {
@@ -31,7 +32,10 @@ def resolve_device(device: str | torch.device) -> torch.device:
         return torch.device("cpu")
     if (resolved.index or 0) >= torch.cuda.device_count():
         raise Error(f"cannot use {resolved}: PyTorch sees {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", torch.cuda.current_device() if resolved.index is None else resolved.index)
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    if reason := _gpu.obstacle(index):
+        raise Error(f"cannot train on cuda:{index}: {reason}. To train on the CPU, set the device to cpu")
+    return torch.device("cuda", index)
 
 
 def resolve_dtype(dtype: str | torch.dtype, device: torch.device) -> torch.dtype:

@@ -4,6 +4,7 @@ Nothing here reads a value from the device, so the host runs ahead of it, unless
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch.nn import functional
@@ -160,4 +161,7 @@ class Passes:
         device = self._templates.device
         if device.type == "cpu":
             return tensor
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        # If the system refuses, the copy waits for the GPU. The pipeline has warned, or pinned what matters.
+        with suppress(RuntimeError):
+            tensor = tensor.contiguous().pin_memory()
+        return tensor.to(device, non_blocking=True)

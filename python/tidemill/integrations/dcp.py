@@ -17,13 +17,13 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from tidemill import _core, tensors
+from tidemill import _core, _gpu, tensors
 from tidemill._core import Error
 from tidemill.arguments import whole_number
 from tidemill.checkpoint.location import Location, PathLike, locate
 from tidemill.checkpoint.options import Encoding, warn_all
 from tidemill.checkpoint.reader import is_checkpoint
-from tidemill.checkpoint.request import addressable, current_streams, describe
+from tidemill.checkpoint.request import addressable, describe, on_host, readable
 from tidemill.integrations import dcp_tree
 
 __all__ = ["TidemillReader", "TidemillWriter"]
@@ -136,22 +136,22 @@ class TidemillWriter(_Placed, StorageWriter):
                 data = torch.from_numpy(np.frombuffer(data.getbuffer(), np.uint8))
             if type(data) not in (torch.Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
                 raise Error(f"cannot save {item.index.fqn}: it is a {type(data).__name__} in {data.layout}")
-            if not addressable(data):
-                data = tensors.dense(data if data.is_cuda else data.cpu())
+            if not readable(data):
+                data = on_host(data)
             sources.append(data)
             shape = item.tensor_data.size if item.tensor_data else data.shape
             # An empty shard's offset may lie outside the tensor.
             offset = item.tensor_data.chunk.offsets if item.tensor_data and data.numel() else [0] * len(shape)
             request.add(item.index.fqn, *describe(data), True)
             request.share_last(shape, offset, True)
-        request.streams = current_streams({source.get_device() for source in sources})
+        request.streams = _gpu.current_streams({source.get_device() for source in sources})
 
         location = self._locate()
         draft = location.path + plan.storage_data.draft
         part = _core.RankPart(location.storage, draft, self._step, plan.storage_data.rank)
         snapshotter = self._encoding.snapshotter()
         snapshotter.save(request, part.sink(), False).result()
-        warn_all(snapshotter.take_warnings())
+        _gpu.warn(snapshotter.take_warnings())
         return part.report()
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -288,8 +288,8 @@ class _Batch:
             # The metadata shows each tensor as one chunk, so this offset is in the whole tensor.
             offset = None if target is None else item.storage_offsets
             request.add(item.storage_index.fqn, *describe(buffer), offset)
-        request.streams = current_streams({buffer.get_device() for _, _, buffer in items})
-        warn_all(_core.restore(self._reader, request))
+        request.streams = _gpu.current_streams({buffer.get_device() for _, _, buffer in items})
+        _gpu.warn(_core.restore(self._reader, request))
         for item, target, buffer in items:
             if target is None:
                 self._planner.load_bytes(item, io.BytesIO(buffer.numpy().tobytes()))

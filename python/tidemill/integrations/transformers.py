@@ -207,7 +207,7 @@ def _refuse_unsupported(trainer: Any) -> None:
         "tensor or context parallelism": (getattr(model, "tp_size", None) or 1) > 1
         or (layout is not None and layout.total_size > layout.dp_replicate_size),
         "SageMaker model parallelism": is_sagemaker_mp_enabled(),
-        f"the device {args.device.type}": args.device.type not in ("cpu", "cuda"),
+        f"the device {args.device.type}": args.device.type not in ("cpu", "cuda", "xpu"),
         "PEFT adapters, whose checkpoints leave out the base model": hasattr(model, "peft_config"),
         "quantised models": getattr(model, "hf_quantizer", None) is not None,
         "push_to_hub": args.push_to_hub,

@@ -14,9 +14,14 @@ namespace tidemill::codec {
 
 // What is known of one GPU's kernels. Every codec for that GPU shares it.
 struct Trust {
+  enum Standing : uint8_t { kUnchecked, kSound, kLost };
+
   std::mutex checking;
-  bool checked = false;
-  std::atomic<bool> lost = false;
+  std::atomic<Standing> kernels = kUnchecked;
+  Standing nvcomp = kUnchecked;
+  // So that a test can tell that the kernels did the work.
+  std::atomic<uint64_t> encoded_tiles = 0;
+  std::atomic<uint64_t> decoded_tiles = 0;
 };
 
 struct Backend {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "codec/batch/transfer.h"
 #include "codec/elements.h"
 #include "codec/envelope.h"
 
@@ -11,12 +10,35 @@ namespace tidemill::codec {
 namespace {
 
 constexpr size_t kAlignment = 256;
+constexpr size_t kMostJobs = 2048;
+constexpr size_t kTableBytesPerJob = sizeof(Job) + sizeof(Gather);
+// Smaller tiles finish early, and fill the gaps between the others.
+constexpr size_t kLargeTileBytes = kMaxTileBytes / 4;
+// nvCOMP needs several times its input to work in.
+constexpr size_t kNvcompShare = 4;
 
 bool is_zstd(ConstBytes chunk) {
   return chunk.size() > kChunkHeaderBytes && method_of(chunk) == Method::kZstd;
 }
 
+size_t chunk_room(Grid grid) {
+  return round_up(grid.bytes() + kMaxChunkOverhead, kAlignment);
+}
+
+size_t quarter_of(Bytes scratch) {
+  return scratch.size() / Batch::kScratchPerByte / kAlignment * kAlignment;
+}
+
 }  // namespace
+
+Batch::Batch(const Backend& backend, Bytes scratch, device::Stream& stream, size_t slot)
+    : backend_(backend),
+      scratch_(scratch),
+      outputs_(scratch.subspan((2 + slot) * quarter_of(scratch), quarter_of(scratch))),
+      stream_(stream),
+      table_(kMostJobs * kTableBytesPerJob) {
+  table_.keep_from_children();
+}
 
 size_t Batch::frame_bound(Grid grid) const {
   size_t bound = 0;
@@ -26,93 +48,146 @@ size_t Batch::frame_bound(Grid grid) const {
   return bound;
 }
 
-void Batch::lay_out(std::span<const TileView> tiles, bool with_nvcomp) {
-  // nvCOMP needs several times its input to work in.
-  const size_t budget = with_nvcomp ? scratch_.size() / 4 : scratch_.size();
-  jobs_.clear();
-  size_t used = 0;
-  for (const TileView& tile : tiles) {
-    const Grid grid = grid_of(tile.shape);
-    if ((reinterpret_cast<uintptr_t>(tile.data) | tile.stride) % grid.width != 0) {
-      fail("a {} tensor on a device must be aligned to {} bytes", dtype_name(tile.shape.dtype), grid.width);
-    }
-    const size_t room = round_up(grid.bytes() + kMaxChunkOverhead, kAlignment);
-    const size_t spare = std::max<size_t>(spare_bytes(grid), with_nvcomp ? frame_bound(grid) : 0);
-    const size_t after = used + 2 * room + round_up(spare, kAlignment);
-    if (after + (jobs_.size() + 1) * sizeof(Job) > (jobs_.empty() ? scratch_.size() : budget)) break;
-    Job& job = jobs_.emplace_back();
-    job.tile = tile.data;
-    job.stride = tile.stride;
-    job.copy = &scratch_[used];
-    job.chunk = job.copy + room;
-    job.spare = job.chunk + room;
-    job.grid = grid;
-    job.dtype = tile.shape.dtype;
-    job.layout = float_layout(tile.shape.dtype);
-    used = after;
+Job& Batch::add_job(const TileView& tile) {
+  const Grid grid = grid_of(tile.shape);
+  if ((reinterpret_cast<uintptr_t>(tile.data) | tile.stride) % grid.width != 0) {
+    fail("a {} tensor on a device must be aligned to {} bytes", dtype_name(tile.shape.dtype), grid.width);
   }
-  if (jobs_.empty()) fail("{} bytes of device scratch cannot hold one tile", scratch_.size());
+  jobs_ = {reinterpret_cast<Job*>(table_.data()), jobs_.size() + 1};
+  Job& job = jobs_.back() = {};
+  job.tile = tile.data;
+  job.stride = tile.stride;
+  job.grid = grid;
+  job.dtype = tile.shape.dtype;
+  job.layout = float_layout(tile.shape.dtype);
+  return job;
+}
+
+void Batch::lay_out_encoding(std::span<const EncodeTask> tasks, bool with_nvcomp) {
+  const Bytes work = scratch_.first(2 * outputs_.size());
+  jobs_ = {};
+  size_t used = 0;
+  size_t spares = 0;
+  size_t large = 0;
+  for (const EncodeTask& task : tasks.first(std::min(tasks.size(), kMostJobs))) {
+    const Grid grid = grid_of(task.tile.shape);
+    const size_t room = task.only_checksum ? 0 : chunk_room(grid);
+    const size_t spare = task.only_checksum && !task.gather
+                             ? 0
+                             : std::max<size_t>({chunk_room(grid), round_up(spare_bytes(grid), kAlignment),
+                                                 with_nvcomp ? round_up(frame_bound(grid), kAlignment) : 0});
+    const size_t budget = with_nvcomp && used > 0 ? work.size() / kNvcompShare : work.size();
+    if (used + 2 * room + (size() + 1) * kTableBytesPerJob > budget || spares + spare > outputs_.size())
+      break;
+    // One tile more than the device holds would take as long as a second batch.
+    if (room > kLargeTileBytes && ++large > backend_.resident_tiles) break;
+
+    Job& job = add_job(task.tile);
+    job.only_checksum = task.only_checksum;
+    job.spare = outputs_.data() + std::exchange(spares, spares + spare);
+    if (task.only_checksum) continue;
+    job.copy = &work[std::exchange(used, used + 2 * room)];
+    job.chunk = job.copy + room;
+  }
+  free_ = work.subspan(used);
+
+  gathers_ = 0;
+  for (size_t i = 0; i < size(); ++i) {
+    if (!tasks[i].gather) continue;
+    const size_t at = jobs_.size_bytes() + gathers_++ * sizeof(Gather);
+    std::memcpy(table_.data() + at, &*tasks[i].gather, sizeof(Gather));
+    jobs_[i].gather = reinterpret_cast<const Gather*>(free_.data() + at);
+    jobs_[i].tile = jobs_[i].spare;
+    jobs_[i].stride = jobs_[i].grid.row_bytes();
+  }
+}
+
+void Batch::lay_out_decoding(std::span<const TileView> tiles, bool with_nvcomp) {
+  jobs_ = {};
+  gathers_ = 0;
+  size_t used = 0;
+  for (const TileView& tile : tiles.first(std::min(tiles.size(), kMostJobs))) {
+    const size_t room = chunk_room(grid_of(tile.shape));
+    const size_t after = used + (with_nvcomp ? 2 : 1) * room;
+    const size_t budget = with_nvcomp && used > 0 ? scratch_.size() / kNvcompShare : scratch_.size();
+    if (after + (size() + 1) * sizeof(Job) > budget) break;
+    Job& job = add_job(tile);
+    job.chunk = &scratch_[std::exchange(used, after)];
+    if (with_nvcomp) job.spare = job.chunk + room;
+  }
   free_ = scratch_.subspan(used);
 }
 
-void Batch::run(Kernel first, device::Stream& stream, bool then_check) {
-  const Bytes bytes = std::as_writable_bytes(std::span(jobs_));
-  const std::span<Job> on_device(reinterpret_cast<Job*>(free_.data()), jobs_.size());
-  stream.upload({free_.data(), bytes.data(), bytes.size()});
-  backend_.launch(first, on_device, stream);
-  if (then_check) backend_.launch(Kernel::kCheck, on_device, stream);
-  fetch(free_.data(), bytes, stream);
+void Batch::run(std::span<const Kernel> kernels) {
+  if (jobs_.empty()) fail("{} bytes of device scratch cannot hold one tile", scratch_.size());
+  stream_.upload({free_.data(), table_.data(), jobs_.size_bytes() + gathers_ * sizeof(Gather)});
+  for (const Kernel kernel : kernels)
+    backend_.launch(kernel, {reinterpret_cast<Job*>(free_.data()), size()}, stream_);
+  stream_.download({table_.data(), free_.data(), jobs_.size_bytes()});
+  done_ = stream_.record();
 }
 
-std::vector<size_t> Batch::zstd(Direction direction, std::span<const ZstdTask> tasks,
-                                device::Stream& stream) {
+void Batch::wait() {
+  if (done_) std::exchange(done_, nullptr)->synchronize();
+}
+
+std::vector<size_t> Batch::zstd(Direction direction, std::span<const ZstdTask> tasks) {
   std::vector<size_t> written;
-  backend_.on_device([&] { written = run_nvcomp(*backend_.nvcomp, direction, tasks, free_, stream); });
+  backend_.on_device([&] { written = run_nvcomp(*backend_.nvcomp, direction, tasks, free_, stream_); });
   return written;
 }
 
-void Batch::encode(std::span<const TileView> tiles, CodecOptions options, bool verify,
-                   device::Stream& stream) {
+void Batch::encode(std::span<const EncodeTask> tasks, CodecOptions options, bool verify) {
   // nvCOMP has no levels, so any but the default is left to the host.
   const bool with_nvcomp = backend_.nvcomp != nullptr && options.codec == Codec::kZstd &&
                            options.zstd_level == CodecOptions().zstd_level;
-  lay_out(tiles, with_nvcomp);
+  lay_out_encoding(tasks, with_nvcomp);
   for (Job& job : jobs_) {
     job.codec = options.codec;
     job.has_nvcomp = with_nvcomp;
     job.intact = !verify;
   }
-  run(Kernel::kEncode, stream, verify && !with_nvcomp);
-  if (with_nvcomp) compress_frames(verify, stream);
+  std::vector<Kernel> kernels;
+  if (gathers_ > 0) kernels.push_back(Kernel::kGather);
+  kernels.push_back(Kernel::kEncode);
+  if (with_nvcomp) {
+    run(std::exchange(kernels, {}));
+    compress_frames(verify);
+  }
+  if (verify) kernels.push_back(Kernel::kCheck);
+  kernels.push_back(Kernel::kPack);
+  run(kernels);
 }
 
-void Batch::compress_frames(bool verify, device::Stream& stream) {
-  std::vector<ZstdTask> tasks;
-  tasks.reserve(jobs_.size());
-  for (const Job& job : jobs_)
-    tasks.push_back({{job.copy, job.grid.bytes()}, {job.spare, frame_bound(job.grid)}});
-  const std::vector<size_t> written = zstd(Direction::kCompress, tasks, stream);
+// nvCOMP takes its sizes from the host, so this waits between its steps.
+void Batch::compress_frames(bool verify) {
+  wait();
   std::vector<Job*> framed;
-  for (size_t i = 0; i < jobs_.size(); ++i) {
-    jobs_[i].wants_zstd = written[i] == 0;
-    if (written[i] == 0 || written[i] >= jobs_[i].grid.bytes()) continue;
-    jobs_[i].frame_bytes = written[i];
-    framed.push_back(&jobs_[i]);
+  std::vector<ZstdTask> tasks;
+  for (Job& job : jobs_) {
+    if (job.only_checksum) continue;
+    framed.push_back(&job);
+    tasks.push_back({{job.copy, job.grid.bytes()}, {job.spare, frame_bound(job.grid)}});
   }
-  run(Kernel::kAdoptFrame, stream);
-  if (!verify) return;
-  inflate(framed, stream);
-  check(stream);
+  const std::vector<size_t> written = zstd(Direction::kCompress, tasks);
+  for (size_t i = 0; i < framed.size(); ++i) {
+    framed[i]->wants_zstd = written[i] == 0;
+    framed[i]->frame_bytes = written[i] < framed[i]->grid.bytes() ? written[i] : 0;
+  }
+  std::erase_if(framed, [](const Job* job) { return job->frame_bytes == 0; });
+  run(std::array{Kernel::kAdoptFrame});
+  wait();
+  if (verify) inflate(framed);
 }
 
 // A frame that nvCOMP did not inflate is emptied, which the decoding kernel refuses.
-void Batch::inflate(std::span<Job* const> framed, device::Stream& stream) {
+void Batch::inflate(std::span<Job* const> framed) {
   std::vector<ZstdTask> tasks;
   for (const Job* job : framed) {
     tasks.push_back({ConstBytes(job->chunk, job->chunk_bytes).subspan(kChunkHeaderBytes),
                      {job->spare, job->grid.bytes()}});
   }
-  const std::vector<size_t> written = zstd(Direction::kDecompress, tasks, stream);
+  const std::vector<size_t> written = zstd(Direction::kDecompress, tasks);
   for (size_t i = 0; i < framed.size(); ++i) {
     if (written[i] == framed[i]->grid.bytes()) continue;
     framed[i]->chunk_bytes = 0;
@@ -120,15 +195,14 @@ void Batch::inflate(std::span<Job* const> framed, device::Stream& stream) {
   }
 }
 
-void Batch::decode(std::span<const ConstBytes> chunks, std::span<const TileView> tiles,
-                   device::Stream& stream) {
-  lay_out(tiles, false);
+void Batch::decode(std::span<const ConstBytes> chunks, std::span<const TileView> tiles) {
+  lay_out_decoding(tiles, false);
   const bool with_nvcomp =
-      backend_.nvcomp != nullptr && std::any_of(chunks.begin(), chunks.begin() + jobs_.size(), is_zstd);
-  if (with_nvcomp) lay_out(tiles, true);
+      backend_.nvcomp != nullptr && std::any_of(chunks.begin(), chunks.begin() + size(), is_zstd);
+  if (with_nvcomp) lay_out_decoding(tiles, true);
 
   std::vector<Job*> framed;
-  for (size_t i = 0; i < jobs_.size(); ++i) {
+  for (size_t i = 0; i < size(); ++i) {
     Job& job = jobs_[i];
     const ConstBytes chunk = chunks[i];
     job.wants_zstd = is_zstd(chunk) && !with_nvcomp;
@@ -138,10 +212,10 @@ void Batch::decode(std::span<const ConstBytes> chunks, std::span<const TileView>
       framed.push_back(&job);
     }
     job.chunk_bytes = chunk.size();
-    stream.upload({job.chunk, chunk.data(), chunk.size()});
+    stream_.upload({job.chunk, chunk.data(), chunk.size()});
   }
-  if (!framed.empty()) inflate(framed, stream);
-  run(Kernel::kDecode, stream);
+  if (!framed.empty()) inflate(framed);
+  run(std::array{Kernel::kDecode});
 }
 
 }  // namespace tidemill::codec

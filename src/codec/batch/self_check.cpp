@@ -44,50 +44,95 @@ bool decodes_to(ConstBytes chunk, ChunkShape shape, ConstBytes original) {
   return std::equal(decoded.begin(), decoded.end(), original.begin());
 }
 
-bool round_trips(Codec codec, const Backend& backend, Bytes scratch, device::Stream& stream) {
-  std::vector<std::byte> original(kShapes.size() * kTileRoom);
-  std::vector<TileView> tiles;
-  std::vector<std::vector<std::byte>> expected;
-  Encoder encoder({codec});
-  for (const ChunkShape shape : kShapes) {
-    const size_t at = tiles.size() * kTileRoom;
-    fill(shape, &original[at]);
-    tiles.push_back({shape, &scratch[at], shape.row_bytes()});
-    auto& chunk = expected.emplace_back(shape.bytes() + kMaxChunkOverhead);
-    chunk.resize(encoder.encode(shape, &original[at], shape.row_bytes(), chunk));
-  }
-  send(original, scratch.data(), stream);
+using Chunk = std::vector<std::byte>;
 
-  Batch batch(backend, scratch.subspan(original.size()));
-  batch.encode(tiles, {codec}, false, stream);
-  for (size_t i = 0; i < batch.jobs().size(); ++i) {
-    const Job& job = batch.jobs()[i];
-    std::vector<std::byte> chunk(std::min<size_t>(job.chunk_bytes, job.grid.bytes() + kMaxChunkOverhead));
-    fetch(job.chunk, chunk, stream);
-    const bool right = codec == Codec::kZstd
-                           ? decodes_to(chunk, kShapes[i], ConstBytes(original).subspan(i * kTileRoom))
-                           : chunk == expected[i];
-    if (!right) return false;
+// The tiles in the device's scratch, and the host's chunks of them.
+class Trial {
+ public:
+  Trial(Codec codec, const Backend& backend, Bytes scratch, device::Stream& stream)
+      : codec_(codec),
+        stream_(stream),
+        values_(scratch.data()),
+        batch_(backend, scratch.subspan(original_.size()), stream) {
+    Encoder encoder({codec});
+    for (const ChunkShape shape : kShapes) {
+      const size_t at = tiles_.size() * kTileRoom;
+      fill(shape, &original_[at]);
+      tiles_.push_back({shape, values_ + at, shape.row_bytes()});
+      Chunk& chunk = expected_.emplace_back(shape.bytes() + kMaxChunkOverhead);
+      chunk.resize(encoder.encode(shape, &original_[at], shape.row_bytes(), chunk));
+    }
+  }
+  // An error may leave copies queued.
+  ~Trial() { drain(stream_); }
+
+  bool encodes() {
+    send(original_, values_, stream_);
+    std::vector<EncodeTask> tasks;
+    tasks.reserve(tiles_.size());
+    for (const TileView& tile : tiles_) tasks.push_back({tile});
+    // One tile is read as if it were not contiguous.
+    const auto [dtype, rows, cols] = kShapes[1];
+    tasks[1].gather = {tiles_[1].data, 0,        cols, cols, uint32_t(element_size(dtype)), 2,
+                       {rows, cols},   {cols, 1}};
+    batch_.encode(tasks, {codec_}, false);
+    batch_.wait();
+
+    const std::byte* packed = batch_.outputs().data();
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      const Job& job = batch_.jobs()[i];
+      if (job.output_bytes() > job.grid.bytes() + kMaxChunkOverhead) return false;
+      Chunk chunk(job.output_bytes());
+      fetch(std::exchange(packed, packed + job.packed_bytes()), chunk, stream_);
+      // nvCOMP leaves a tile to the host if it lacks room.
+      const bool right =
+          codec_ == Codec::kAns
+              ? chunk == expected_[i]
+              : job.wants_zstd || decodes_to(chunk, kShapes[i], ConstBytes(original_).subspan(i * kTileRoom));
+      if (!right || job.checksum >> 8 != content_checksum(expected_[i])) return false;
+    }
+    return true;
   }
 
-  std::vector<std::byte> restored(original.size());
-  send(restored, scratch.data(), stream);
-  batch.decode(std::vector<ConstBytes>(expected.begin(), expected.end()), tiles, stream);
-  fetch(scratch.data(), restored, stream);
-  for (size_t i = 0; i < batch.jobs().size(); ++i) {
-    const Job& job = batch.jobs()[i];
-    if (job.wants_zstd) continue;
-    if (!job.intact || std::memcmp(&restored[i * kTileRoom], &original[i * kTileRoom], kTileRoom) != 0)
-      return false;
+  bool decodes() {
+    Chunk restored(original_.size());
+    send(restored, values_, stream_);
+    batch_.decode(std::vector<ConstBytes>(expected_.begin(), expected_.end()), tiles_);
+    batch_.wait();
+    fetch(values_, restored, stream_);
+    for (size_t i = 0; i < batch_.size(); ++i) {
+      const Job& job = batch_.jobs()[i];
+      if (job.wants_zstd) continue;
+      if (!job.intact || std::memcmp(&restored[i * kTileRoom], &original_[i * kTileRoom], kTileRoom) != 0)
+        return false;
+    }
+    return true;
   }
-  return true;
-}
+
+ private:
+  const Codec codec_;
+  device::Stream& stream_;
+  std::byte* const values_;
+  Chunk original_ = Chunk(kShapes.size() * kTileRoom);
+  std::vector<TileView> tiles_;
+  std::vector<Chunk> expected_;
+  Batch batch_;
+};
 
 }  // namespace
 
-bool passes_self_check(const Backend& backend, Bytes scratch, device::Stream& stream) {
-  return round_trips(Codec::kAns, backend, scratch, stream) &&
-         (backend.nvcomp == nullptr || round_trips(Codec::kZstd, backend, scratch, stream));
+std::optional<std::string> self_check(Codec codec, const Backend& backend, Bytes scratch,
+                                      device::Stream& stream) {
+  try {
+    Trial trial(codec, backend, scratch, stream);
+    if (!trial.encodes()) return "it encodes other bytes than the host";
+    if (!trial.decodes()) return "it decodes other bytes than the host";
+    return std::nullopt;
+  } catch (const device::OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    return error.what();
+  }
 }
 
 }  // namespace tidemill::codec

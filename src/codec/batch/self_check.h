@@ -1,12 +1,17 @@
 // A quick test of a GPU's kernels against the host codec, for a driver, compiler or chip that is faulty.
 #pragma once
 
+#include <optional>
+#include <string>
+
 #include "codec/batch/backend.h"
 
 namespace tidemill::codec {
 
-// Whether the kernels write the host's bytes and read them back, and nvCOMP's frames, if any, decode on the
-// host. It overwrites `scratch`, which has at least kMinDeviceScratch bytes.
-bool passes_self_check(const Backend& backend, Bytes scratch, device::Stream& stream);
+// What went wrong, if anything. With Codec::kAns, the kernels must write the host's bytes and read them back.
+// With Codec::kZstd, nvCOMP's frames must decode on the host. It overwrites `scratch`, which has at least
+// kMinDeviceScratch bytes.
+std::optional<std::string> self_check(Codec codec, const Backend& backend, Bytes scratch,
+                                      device::Stream& stream);
 
 }  // namespace tidemill::codec

@@ -152,7 +152,7 @@ class OnDevice : public ::testing::TestWithParam<uint64_t> {
       device::open_cpu({.memory_limit = GetParam(), .max_jitter_seconds = 2e-4});
   snapshot::OpenDevice open = [this](DeviceIndex) { return device; };
 };
-INSTANTIATE_TEST_SUITE_P(EncodedThereOrCopiedRaw, OnDevice, ::testing::Values(24 * kMiB, kMiB));
+INSTANTIATE_TEST_SUITE_P(EncodedThereOrCopiedRaw, OnDevice, ::testing::Values(32 * kMiB, kMiB));
 
 TEST_P(OnDevice, TensorsAreSavedLazilyAndRestoredInPlace) {
   Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
@@ -167,6 +167,7 @@ TEST_P(OnDevice, TensorsAreSavedLazilyAndRestoredInPlace) {
   state.set(4);
   const std::string path = save->result();
   EXPECT_EQ(device->free_bytes() < GetParam(), GetParam() > kMiB);
+  EXPECT_EQ(run.snapshotter.take_warnings().size(), GetParam() == kMiB);
   EXPECT_EQ(run.restore(large()), 3);
 
   const auto restore = [&] {
@@ -183,13 +184,71 @@ TEST_P(OnDevice, AWriteAroundTheFenceIsNoticed) {
   Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
   Gate gate(*run.storage, "create");
   // The first save fills the pool, which holds up the lane before it reaches the second.
-  State blocker(300, 5000);
+  State blocker(400, 5000);
   State state;
   run.start(1, lazy_request(blocker.set(1).tensors(0)));
   const auto save = run.start(2, lazy_request(state.set(2).tensors(0)));
   state.set(3);
   gate.open();
   EXPECT_THROW(save->result(), store::Discarded);
+  EXPECT_EQ(run.restore(State(400, 5000)), 1);
+}
+
+TEST_P(OnDevice, ManyBatchesPassThroughAnyPool) {
+  for (const uint64_t staging : {uint64_t{1}, 6 * kMiB, 64 * kMiB}) {
+    Saves run(fresh(), {}, {.staging_bytes = staging, .open_device = open});
+    State state(600, 5000);
+    std::shared_ptr<snapshot::Save> save;
+    for (int64_t step = 1; step <= 2; ++step) {
+      save = run.start(step, lazy_request(state.set(step).tensors(0)));
+      save->fence();
+    }
+    state.set(3);
+    save->result();
+    EXPECT_EQ(run.restore(State(600, 5000)), 2);
+  }
+}
+
+TEST_P(OnDevice, TwoDevicesShareAPoolOfOneChunk) {
+  Saves run(fresh(), {}, {.staging_bytes = 0, .open_device = [](DeviceIndex) {
+                            return device::open_cpu({.memory_limit = GetParam()});
+                          }});
+  State first(400, 5000);
+  State second(400, 5000);
+  Tensors tensors = first.set(1).tensors(0);
+  tensors["other"] = second.set(2).tensors(1).at("weights");
+  const std::string path = run.start(1, lazy_request(tensors))->result();
+  second.set(3).counter[0] = 2;
+  snapshot::restore(*store::Reader::open_folder(run.storage, path),
+                    snapshot::restore_request({{"other", second.tensors().at("weights")}}));
+  EXPECT_TRUE(second.is(2));
+  EXPECT_EQ(run.restore(State(400, 5000)), 1);
+}
+
+TEST_P(OnDevice, ATransposedTensorIsReadWhereItLies) {
+  Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
+  State state = large();
+  state.set(1);
+  std::vector<uint32_t> transposed(state.weights.size());
+  for (size_t i = 0; i < transposed.size(); ++i) transposed[i % 5000 * 150 + i / 5000] = state.weights[i];
+  snapshot::Request request = lazy_request(state.tensors(0));
+  request.sources[1].tensor.view.data = transposed.data();
+  request.sources[1].tensor.strides = {1, 150};
+  std::ranges::fill(state.weights, 0);
+  run.start(1, std::move(request))->result();
+  EXPECT_EQ(run.restore(large()), 1);
+}
+
+TEST(OnADeviceWithKernels, TheFenceDoesNotWaitForTheLastDownloads) {
+  // The pool holds one chunk of the state, and the disk takes nothing.
+  Saves run(fresh(), {}, {.staging_bytes = 0, .open_device = [](DeviceIndex) { return device::open_cpu(); }});
+  Gate gate(*run.storage, "create");
+  State state(300, 5000);
+  const auto save = run.start(1, lazy_request(state.set(1).tensors(0)));
+  save->fence();
+  state.set(2);
+  gate.open();
+  save->result();
   EXPECT_EQ(run.restore(State(300, 5000)), 1);
 }
 

@@ -110,10 +110,10 @@ def test_the_bytes_do_not_depend_on_threads_or_device(device):
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_cpu_device_takes_the_gpus_path(codec):
     tensor = torch.randn(1500, 1100)
-    memory = torch.empty(5 << 20, dtype=torch.uint8)
+    memory = torch.empty(7 << 20, dtype=torch.uint8)
     scratch = memory[-memory.data_ptr() % 256 :]
     on_device = _core.DeviceCodec(view(scratch), 0, codec, 1)
-    blob = on_device.compress(view(tensor))
+    blob = on_device.compress(view(tensor), 2)
     assert blob == tidemill.compress(tensor, codec=codec)
     restored = torch.empty_like(tensor)
     on_device.decompress(memoryview(blob), view(restored))
