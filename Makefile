@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: build demo test test-cpp test-python tsan asan package-check ptx ptx-check lint format bench gpu-check offline-deps clean
+.PHONY: gpu-sim gpu-sim-build
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -80,6 +81,17 @@ BENCH ?= $(filter-out __init__ report,$(basename $(notdir $(wildcard bench/*.py)
 bench: build
 	$(BIN)/pip install --quiet -r requirements-bench.txt
 	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done
+
+# The GPU tests on a simulated GPU: see tests/gpu_sim/README.md. ARGS goes to pytest.
+gpu-sim: build gpu-sim-build
+	scripts/s3-server.sh
+	tests/gpu_sim/run pytest -q -m gpu -o testpaths="tests/python tests/gpu_sim/tests" $(ARGS)
+
+gpu-sim-build: build/gpu-sim/build.ninja
+	cmake --build build/gpu-sim -j $(JOBS)
+
+build/gpu-sim/build.ninja: | .venv/.ready
+	cmake -S tests/gpu_sim -B build/gpu-sim -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 
 # For a GPU host, with or without a network: see docs/gpu.md.
 gpu-check:

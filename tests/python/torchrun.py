@@ -16,7 +16,7 @@ def torchrun(ranks, script, *arguments):
     environment = {
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
     }
     result = subprocess.run(
         command, env=os.environ | environment, capture_output=True, text=True, timeout=400
