@@ -10,6 +10,10 @@ python=$(.venv/bin/python -c 'import sysconfig; print(sysconfig.get_path("includ
 flags=(-x c++ -std=c++20 -Iinclude -Isrc -Itests/cpp -I. -isystem "$nanobind" -isystem "$python"
   -DHWY_COMPILE_ONLY_STATIC -DXXH_INLINE_ALL)
 
+# The simulated GPU is compiled against CUDA's own headers.
+flags+=(-Itests/gpu_sim)
+for folder in $(.venv/bin/python tests/gpu_sim/python/cuda_headers.py); do flags+=(-isystem "$folder"); done
+
 patterns=('*.cpp')
 if nvcc=$(command -v nvcc); then
   patterns+=('*.cu')

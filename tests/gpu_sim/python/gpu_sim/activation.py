@@ -1,4 +1,4 @@
-"""Puts PyTorch on the simulated GPU as soon as it is imported. A process that never imports it pays nothing."""
+"""Puts PyTorch on the simulated GPU when it is imported. A process that never imports it pays nothing."""
 
 import importlib.util
 import sys

@@ -40,7 +40,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def run_on_cpu(
     func: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[torch.Tensor], gpu: torch.device
 ) -> Any:
-    """Does the stream's earlier work, and then the operator's. `tensors` are all those among the arguments."""
+    """Does the stream's earlier work, and then the operator's. `tensors` are those among the arguments."""
     index = torch.cuda.current_device() if gpu.index is None else gpu.index
     _check_devices(func, tensors, index)
     if _synchronizes(func, args):
@@ -89,7 +89,8 @@ def _check_devices(func: OpOverload, tensors: list[torch.Tensor], index: int) ->
         may_be_on_host = tensor.dim() == 0 or func.overloadpacket in _INDEXING
         if tensor.get_device() != index and (tensor.is_cuda or not may_be_on_host):
             raise RuntimeError(
-                f"Expected all tensors to be on the same device, but {func} got cuda:{index} and {tensor.device}"
+                f"Expected all tensors to be on the same device, but {func} got "
+                f"cuda:{index} and {tensor.device}"
             )
 
 
