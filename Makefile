@@ -7,8 +7,8 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan package-check ptx ptx-check lint format bench gpu-check offline-deps clean
-.PHONY: gpu-sim gpu-sim-build
+.PHONY: build demo test test-cpp test-python tsan asan wheel package-check ptx ptx-check lint format bench
+.PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
 	scripts/system-packages.sh
@@ -53,6 +53,9 @@ asan: build/asan/build.ninja
 	  $$target -max_total_time=$(FUZZ_SECONDS) -timeout=10 -seed=1 -verbosity=0 -print_final_stats=1 || exit 1; \
 	done
 
+wheel: .venv/.ready
+	scripts/wheel.sh . dist
+
 # `make package-check ARGS=--full` builds a wheel, the sdist and a git URL as users do.
 package-check: build
 	scripts/package-check.sh $(ARGS)
@@ -93,9 +96,13 @@ gpu-sim-build: build/gpu-sim/build.ninja
 build/gpu-sim/build.ninja: | .venv/.ready
 	cmake -S tests/gpu_sim -B build/gpu-sim -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
 
-# For a GPU host, with or without a network: see docs/gpu.md.
+# Every stage of gpu-check on the simulated GPU, at small sizes.
+gpu-rehearsal: build gpu-sim-build
+	OUT=build/gpu-rehearsal tests/gpu_sim/run $(BIN)/python scripts/gpu_check.py --simulated $(STAGE)
+
+# For a GPU host, with or without a network. `make gpu-check STAGE=codec` runs one part. See docs/gpu.md.
 gpu-check:
-	PYTHON=$(PYTHON) scripts/gpu-check.sh
+	$(PYTHON) scripts/gpu_check.py $(STAGE)
 
 offline-deps:
 	scripts/system-packages.sh

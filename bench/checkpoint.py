@@ -1,6 +1,5 @@
 """The Checkpointer beside torch.save, safetensors and torch.distributed.checkpoint."""
 
-import argparse
 import shutil
 import tempfile
 from collections import defaultdict
@@ -20,7 +19,7 @@ from bench.checkpointing.savers import (
     timed,
 )
 from bench.checkpointing.workload import Workload, scratch_folder
-from bench.report import RESULTS, machine, record, table, target
+from bench.report import RESULTS, gpu_parser, machine, record, table, target
 
 PEERS: list[type[Saver]] = [TorchSave, Safetensors, Dcp, DcpAsync]
 COLUMNS = ["stall, long step", "stall, step at once", "to durable", "cold restore"]
@@ -71,6 +70,8 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
         "stall in a long step / torch.save's", ours[long_step] / result["torch.save"][long_step], at_most=0.01
     )
     target("stall at once / DCP async_save's", ours[at_once] / result["DCP async_save"][at_once], at_most=1)
+    if work.device != "cpu":
+        target("stall at once / a raw pinned copy", ours[at_once] / work.raw_copy_seconds(), at_most=1)
     for column, bound in ((durable, 0.8), (restore, 1)):
         target(
             f"{column} / the fastest peer's",
@@ -112,7 +113,7 @@ def whole_run(work: Workload, folder: Path, steps: int, every: int, repeats: int
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = gpu_parser(__doc__)
     parser.add_argument(
         "--parts", nargs="+", default=["limits", "save", "run"], choices=["limits", "save", "run"]
     )
@@ -128,7 +129,7 @@ def main() -> None:
             limits.memory(folder / "memory")
             limits.scaling(folder / "scaling")
         if {"save", "run"} & set(args.parts):
-            work = Workload(args.device)
+            work = Workload(args.device, small=args.small)
             work.start()
             if "save" in args.parts:
                 one_save(work, folder, args.repeats)

@@ -15,21 +15,20 @@ from bench.codec_parts import nvcomp
 from tidemill import _core
 from tidemill.tensors import view
 
-SIDE = 16384
 Measure = Callable[[torch.Tensor], tuple[int, float, float]]
 
 
-def make_state() -> list[torch.Tensor]:
+def make_state(side: int) -> list[torch.Tensor]:
     def normal(*shape: int) -> torch.Tensor:
         return torch.randn(shape, device="cuda")
 
-    scale = (normal(SIDE, 1) + normal(1, SIDE) - 14).exp2()
-    square = scale.square() * (normal(SIDE, SIDE) / 2).exp2()
-    return [(normal(SIDE, SIDE) / 50).bfloat16(), normal(SIDE, SIDE) * scale, square]
+    scale = (normal(side, 1) + normal(1, side) - 14).exp2()
+    square = scale.square() * (normal(side, side) / 2).exp2()
+    return [(normal(side, side) / 50).bfloat16(), normal(side, side) * scale, square]
 
 
 def kernels(tensor: torch.Tensor) -> tuple[int, float, float]:
-    scratch = torch.empty(4 * tensor.nbytes, dtype=torch.uint8, device="cuda")
+    scratch = torch.empty(5 * tensor.nbytes + (8 << 20), dtype=torch.uint8, device="cuda")
     codec = _core.DeviceCodec(view(scratch), torch.cuda.current_stream().cuda_stream, "ans", 1)
     return codec.time_kernels(view(tensor))
 
@@ -54,11 +53,11 @@ def run(measure: Measure, state: list[torch.Tensor]) -> tuple[float, float, floa
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        print("No GPU here: the GPU codec is not measured.")
+    small = report.gpu_parser(__doc__).parse_args().small
+    if not report.has_gpu("gpu_codec"):
         return
     torch.manual_seed(0)
-    state = make_state()
+    state = make_state(256 if small else 16384)
     ratio, encode, decode = run(kernels, state)
     results = {
         "tidemill, checksums on": (ratio, encode, decode),

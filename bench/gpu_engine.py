@@ -1,13 +1,14 @@
 """Training speed on one GPU in bf16, on Llamas with random weights. Every peer checkpoints its layers."""
 
-import argparse
 import gc
 import importlib.util
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +24,29 @@ from tidemill.engine.options import Options
 from tidemill.engine.skeleton import Skeleton
 
 Step = Callable[[Batches], object]
-TOKENS = (8192, 32768, 131072)
-ROWS, LENGTH = 4, 2048
-FITTING = llama(2048, 5632, 22, 32000, num_attention_heads=16, num_key_value_heads=4)
-LARGE = llama(4096, 11008, 32, 32000, num_attention_heads=32)
+Make = Callable[[LlamaConfig, str], Step]
+
+
+@dataclass(frozen=True)
+class Scale:
+    # Of a step. The targets are for the second.
+    tokens: tuple[int, int, int]
+    rows: int
+    length: int
+    fitting: LlamaConfig
+    large: LlamaConfig
+    collectives: str
+
+
+FULL = Scale(
+    (8192, 32768, 131072),
+    4,
+    2048,
+    llama(2048, 5632, 22, 32000, num_attention_heads=16, num_key_value_heads=4),
+    llama(4096, 11008, 32, 32000, num_attention_heads=32),
+    "cuda:nccl,cpu:gloo",
+)
+SMALL = Scale((32, 64, 96), 2, 16, llama(64, 128, 2, 256), llama(64, 128, 3, 256), "gloo")
 
 
 def tidemill(config: LlamaConfig, device: str) -> Step:
@@ -55,12 +75,12 @@ def fsdp2(config: LlamaConfig, device: str) -> Step:
     return TorchTrainer(model, device).step
 
 
-def zero3(config: LlamaConfig, device: str) -> Step:
+def zero3(config: LlamaConfig, device: str, rows: int) -> Step:
     import deepspeed
 
     offload = {"device": "cpu", "pin_memory": True}
     settings = {
-        "train_micro_batch_size_per_gpu": ROWS,
+        "train_micro_batch_size_per_gpu": rows,
         "bf16": {"enabled": True},
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
@@ -80,28 +100,31 @@ def zero3(config: LlamaConfig, device: str) -> Step:
 
 
 @contextmanager
-def process_group() -> Iterator[None]:
+def process_group(backend: str) -> Iterator[None]:
     for name, value in {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group("cuda:nccl,cpu:gloo", f"file://{folder}/store", rank=0, world_size=1)
+        dist.init_process_group(backend, f"file://{folder}/store", rank=0, world_size=1)
         try:
             yield
         finally:
             dist.destroy_process_group()
 
 
-def tokens_per_second(make: Callable[[LlamaConfig, str], Step], config: LlamaConfig) -> list[float]:
+def tokens_per_second(make: Make, config: LlamaConfig, scale: Scale) -> list[float]:
     """In the steady state: each timed step of the Engine also runs the update of the step before it."""
     gc.collect()
     torch.cuda.empty_cache()
     step = make(config, "cuda")
-    work = [random_batches(tokens // (ROWS * LENGTH), ROWS, LENGTH, config.vocab_size) for tokens in TOKENS]
+    work = [
+        random_batches(tokens // (scale.rows * scale.length), scale.rows, scale.length, config.vocab_size)
+        for tokens in scale.tokens
+    ]
     for _ in range(2):  # Until an update has touched the moments' pages.
         step(work[0])
     rates = []
-    for tokens, batches in zip(TOKENS, work, strict=True):
-        repeats = 1 if tokens == max(TOKENS) else 3
+    for tokens, batches in zip(scale.tokens, work, strict=True):
+        repeats = 1 if tokens == max(scale.tokens) else 3
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
@@ -116,39 +139,49 @@ def parameters(config: LlamaConfig) -> int:
     return sum(block.parameters for block in (measured.outer, *measured.layers))
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    if not torch.cuda.is_available():
-        print("gpu_engine: there is no GPU here, so nothing was measured.")
-        return
-    print(f"{torch.cuda.get_device_name()}, {report.machine('torch', 'transformers')}")
-    header = ["", *(f"{tokens // 1024}k tokens a step" for tokens in TOKENS)]
-    offloading = {"FSDP2, CPU offload": fsdp2}
+def show(title: str, scale: Scale, rows: Iterable[Sequence[object]]) -> None:
+    report.table(title, ["", *(f"{tokens} tokens a step" for tokens in scale.tokens)], rows)
+
+
+def against_peers(scale: Scale) -> None:
+    offloading: dict[str, Make] = {"FSDP2, CPU offload": fsdp2}
     if importlib.util.find_spec("deepspeed"):
-        offloading["DeepSpeed ZeRO-3, CPU offload"] = zero3
-    rates = {"tidemill": tokens_per_second(tidemill, FITTING)}
-    with process_group():
+        offloading["DeepSpeed ZeRO-3, CPU offload"] = partial(zero3, rows=scale.rows)
+    rates = {"tidemill": tokens_per_second(tidemill, scale.fitting, scale)}
+    with process_group(scale.collectives):
         for name, make in {"resident PyTorch": resident, **offloading}.items():
             try:
-                rates[name] = tokens_per_second(make, FITTING)
+                rates[name] = tokens_per_second(make, scale.fitting, scale)
             except Exception as error:  # A peer that fails should not cost the other figures.
-                print(f"FAILED {name}: {error!r}")
-    title = f"Tokens/s, {parameters(FITTING) / 1e9:.1f}B parameters"
-    report.table(title, header, [(name, *map(round, values)) for name, values in rates.items()])
+                report.unmeasured(name, repr(error))
+    title = f"Tokens/s, {parameters(scale.fitting) / 1e9:.1f}B parameters"
+    show(title, scale, [(name, *map(round, values)) for name, values in rates.items()])
     for name in list(rates)[1:]:
         bound = 1.84 if name in offloading else 0.9
         report.target(
             f"tokens/s at 32k against {name}", rates["tidemill"][1] / rates[name][1], at_least=bound
         )
 
-    count = parameters(LARGE)
+
+def large_model(scale: Scale) -> None:
+    count = parameters(scale.large)
     gc.collect()
     if _core.available_memory() < 15 * count:
-        print(f"The 7B model needs {15 * count / 2**30:.0f} GiB of host memory, so it was not run.")
+        report.unmeasured("TFLOPS on 7B at 32k", f"it needs {15 * count / 2**30:.0f} GiB of host memory")
         return
-    teraflops = [6 * count * rate / 1e12 for rate in tokens_per_second(tidemill, LARGE)]
-    report.table(f"TFLOPS as 6 x {count / 1e9:.2f}B parameters x tokens", header, [("tidemill", *teraflops)])
+    teraflops = [6 * count * rate / 1e12 for rate in tokens_per_second(tidemill, scale.large, scale)]
+    show(f"TFLOPS as 6 x {count / 1e9:.2f}B parameters x tokens", scale, [("tidemill", *teraflops)])
     report.target("TFLOPS on 7B at 32k", teraflops[1], at_least=400)
+
+
+def main() -> None:
+    parts = {"peers": against_peers, "large": large_model}
+    parser = report.gpu_parser(__doc__)
+    parser.add_argument("--part", choices=parts)
+    args = parser.parse_args()
+    if report.has_gpu("gpu_engine"):
+        for name in [args.part] if args.part else parts:
+            parts[name](SMALL if args.small else FULL)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """What the benchmarks share: tables in Markdown, the verdict on a target, and the machine's description."""
 
+import argparse
 import json
 import os
 import platform
@@ -32,6 +33,31 @@ def target(
     met = (at_least is None or measured >= at_least) and (at_most is None or measured <= at_most)
     bound = f"at least {at_least:g}" if at_least is not None else f"at most {at_most:g}"
     print(f"{'met   ' if met else 'MISSED'} {name}: {measured:.4g} ({bound})", flush=True)
+
+
+def figure(name: str, measured: float) -> None:
+    """For the table of `make gpu-check`, where there is no target."""
+    print(f"figure {name}: {measured:.4g}", flush=True)
+
+
+def unmeasured(name: str, reason: str) -> None:
+    print(f"FAILED {name}: {reason}", flush=True)
+
+
+def gpu_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to rehearse on the simulated GPU")
+    return parser
+
+
+def has_gpu(benchmark: str) -> bool:
+    import torch
+
+    if not torch.cuda.is_available():
+        print(f"{benchmark}: there is no GPU here, so nothing was measured.")
+        return False
+    print(f"{torch.cuda.get_device_name()}, {machine('torch', 'transformers')}")
+    return True
 
 
 def record(name: str, figures: object) -> None:

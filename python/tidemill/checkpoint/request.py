@@ -13,8 +13,8 @@ from tidemill.checkpoint.ranks import Ranks
 
 # Below this, copying a host tensor at once costs less than watching it.
 _SMALLEST_LAZY_BYTES = 4096
-# Up to this much of what is not lazy is copied on its GPU, so that `save` need not wait for the GPU. These are
-# the only copies that a save makes there.
+# Up to this much of what is not lazy is copied on its GPU, so that `save` need not wait for the GPU. These
+# are the only copies that a save makes there.
 _MOST_CLONED_BYTES = 64 << 20
 
 
