@@ -94,9 +94,10 @@ void bind_device_codec(nb::module_& module) {
   module.def(
       "kernel_record",
       [](DeviceIndex index) {
-        const auto trust = codec::cuda_backend(index).trust;
-        return std::tuple(trust->kernels != codec::Trust::kLost, trust->encoded_tiles.load(),
-                          trust->decoded_tiles.load());
+        const codec::Backend backend = codec::cuda_backend(index);
+        const auto& trust = backend.trust;
+        return std::tuple(backend.launch && trust->kernels != codec::Trust::kLost,
+                          trust->encoded_tiles.load(), trust->decoded_tiles.load());
       },
       "index"_a, "Whether a GPU's kernels are in use, and how many tiles they have encoded and decoded.",
       ReleaseGil());

@@ -4,43 +4,15 @@ import gc
 import signal
 import threading
 import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
 from torch import nn
 
 import tidemill
-from checkpoint.training import fingerprint, make_state, train
-from tidemill import Checkpointer, _core
+from checkpoint.training import fingerprint, held, make_state, train
+from tidemill import Checkpointer
 from tidemill.checkpoint import saver
-
-
-class Stuck:
-    """A group of one rank that holds up the writer, so that nothing is read before a test allows it."""
-
-    rank = 0
-
-    def __init__(self):
-
-        self.go = threading.Event()
-
-    def gather(self, message):
-        return [message]
-
-    def broadcast(self, message):
-        self.go.wait(60)
-        return message
-
-
-@contextmanager
-def held(ckpt):
-    stuck = Stuck()
-    ckpt._group = _core.Group(stuck)
-    try:
-        yield stuck.go.set
-    finally:
-        stuck.go.set()
 
 
 def trained(device="cpu"):

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from checkpoint.children import leave_a_worker_behind, run, save_and_return
+from checkpoint.children import leave_a_worker_behind, readme_loop_on_the_gpu, run, save_and_return
 from checkpoint.training import fingerprint, make_state, train
 from forked import drain, start
 from tidemill import Checkpointer
@@ -31,6 +31,19 @@ def test_kill_9_at_any_moment_loses_no_acknowledged_save_and_changes_no_bit(tmp_
     assert ends[0] == ends[1]
     assert isinstance(ends[0], str)
     assert len(list((tmp_path / "killed").iterdir())) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.encodes_nothing
+def test_a_loop_on_the_gpu_that_is_killed_in_mid_save_resumes_through_the_kernels(tmp_path):
+    def loop(name, killed_at=None):
+        return drain(start(readme_loop_on_the_gpu, tmp_path / name, killed_at)[1])
+
+    assert loop("killed", killed_at=8) == []
+    ((last, (in_use, encoded, decoded), resumed),) = loop("killed")
+    assert last in (4, 8)
+    assert in_use and encoded >= 3 and decoded >= 3
+    assert resumed == loop("whole")[0][2]
 
 
 def test_a_worker_that_outlives_a_killed_trainer_does_not_hold_the_folder(tmp_path):

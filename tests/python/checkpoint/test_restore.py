@@ -58,6 +58,7 @@ def test_tensors_and_containers_are_the_callers_own_afterwards(tmp_path):
     assert fingerprint(state) == expected
 
 
+@pytest.mark.encodes_nothing
 def test_every_random_generator_is_restored(tmp_path, device):
     def draw():
         return random.gauss(0, 1), np.random.normal(), torch.rand(1, device=device).item()

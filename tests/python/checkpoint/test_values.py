@@ -101,7 +101,9 @@ def test_a_nan_keeps_its_payload(tmp_path):
     assert struct.pack(">d", *tidemill.load(tmp_path / "f")) == bits
 
 
-@pytest.mark.parametrize("codec", ["auto", "ans", "zstd", "none"])
+@pytest.mark.parametrize(
+    "codec", ["auto", "ans", pytest.param("zstd", marks=pytest.mark.encodes_nothing), "none"]
+)
 def test_every_codec_loads_on_any_device(tmp_path, codec, device):
     value = {"w": torch.randn(700, 500, device=device), "t": torch.randn(30, 20, device=device).T}
     tidemill.save(value, tmp_path / "f", codec=codec)
@@ -205,3 +207,18 @@ def test_the_wrong_kind_of_path_gets_its_cause(tmp_path):
         tidemill.save(1, tmp_path)
     with pytest.raises(tidemill.Error, match=r"torch\.pt"):
         tidemill.save(1, tmp_path / "torch.pt" / "f")
+
+
+def test_the_generators_of_intels_gpus_are_saved_and_a_missing_one_is_named(monkeypatch):
+    restored = {}
+    with monkeypatch.context() as xpu:
+        xpu.setattr(torch.xpu, "is_initialized", lambda: True)
+        xpu.setattr(torch.xpu, "init", lambda: None)
+        xpu.setattr(torch.xpu, "device_count", lambda: 1)
+        xpu.setattr(torch.xpu, "get_rng_state_all", lambda: [torch.tensor([7])])
+        xpu.setattr(torch.xpu, "set_rng_state", lambda value, index: restored.update({index: value.item()}))
+        state = tidemill.RngState().state_dict()
+        tidemill.RngState().load_state_dict(state)
+    assert restored == {0: 7}
+    with pytest.warns(UserWarning, match="1 GPUs was saved and 0 are here"):
+        tidemill.RngState().load_state_dict(state)

@@ -1,10 +1,14 @@
 """A small training run, and comparisons to the bit."""
 
+import threading
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import nn
 
 import tidemill
+from tidemill import _core
 
 OPTIMIZERS = {
     "fused": lambda parameters: torch.optim.AdamW(parameters, fused=True),
@@ -64,6 +68,32 @@ def fingerprint(value):
     if isinstance(value, list | tuple):
         return type(value), [fingerprint(item) for item in value]
     return type(value), hex(value) if type(value) is int else repr(value)
+
+
+class Stuck:
+    """A group of one rank that holds up the writer, so that nothing is read before a test allows it."""
+
+    rank = 0
+
+    def __init__(self):
+        self.go = threading.Event()
+
+    def gather(self, message):
+        return [message]
+
+    def broadcast(self, message):
+        self.go.wait(60)
+        return message
+
+
+@contextmanager
+def held(ckpt):
+    stuck = Stuck()
+    ckpt._group = _core.Group(stuck)
+    try:
+        yield stuck.go.set
+    finally:
+        stuck.go.set()
 
 
 def flip(path, at=60):

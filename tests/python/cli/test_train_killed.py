@@ -124,3 +124,17 @@ def test_a_second_run_on_the_same_folder_is_refused_and_harms_nothing(start, tra
     assert exit_code(child) == 128 + signal.SIGTERM
     steps = [line["step"] for line in metrics(out)]
     assert steps == list(range(1, len(steps) + 1))
+
+
+@pytest.mark.gpu
+def test_a_run_on_the_gpu_that_is_killed_resumes_and_has_the_cpus_losses(start, train, make_model, out):
+    flags = {"model": make_model(), "steps": 12, "save_every": 2, "dtype": "float32", "lr": 0.001}
+    child = start(device="cuda", **flags)
+    # A save waits for the one before last, so by then the first has been committed.
+    wait_for_step(child, out, 7)
+    child.kill()
+    child.join()
+    assert "resuming from step" in train(device="cuda", **flags).err
+    train(out=out.parent / "cpu", **flags)
+    on_gpu, on_cpu = ([line["loss"] for line in metrics(each)] for each in (out, out.parent / "cpu"))
+    assert on_gpu == pytest.approx(on_cpu, rel=1e-3)

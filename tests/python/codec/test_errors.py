@@ -8,6 +8,7 @@ from codec import spec_reader
 
 
 @pytest.mark.parametrize("codec", ["ans", "zstd", "none"])
+@pytest.mark.encodes_nothing
 def test_any_flip_cut_or_addition_is_corruption(codec, device):
     blob = tidemill.compress(torch.randn(16, 64).bfloat16(), codec=codec)
     choose = random.Random(0)
@@ -26,6 +27,7 @@ def test_swapped_chunks_are_corruption():
         tidemill.decompress(blob.replace(first + second, second + first))
 
 
+@pytest.mark.encodes_nothing
 def test_damage_in_one_of_many_chunks_stops_every_thread(device):
     blob = bytearray(tidemill.compress(torch.randn(2048, 1024)))
     blob[len(blob) // 2] ^= 1

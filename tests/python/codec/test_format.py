@@ -46,6 +46,7 @@ def test_a_reader_written_from_the_page_agrees(tensor, method):
     assert b"".join(tile) == tensor.view(torch.uint8).numpy().tobytes()
 
 
+@pytest.mark.encodes_nothing
 def test_the_pages_example_stays_readable(device):
     page = (Path(__file__).parents[3] / "docs" / "format.md").read_text()
     listing = page.partition("### Example blob")[2].split("```")[1]
@@ -55,6 +56,7 @@ def test_the_pages_example_stays_readable(device):
     assert torch.equal(tidemill.decompress(blob, device=device).cpu(), expected)
 
 
+@pytest.mark.encodes_nothing
 def test_zstd_chunks_are_standard_frames(device):
     tensor = torch.arange(5000) % 7
     (chunk,) = spec_reader.read_blob(tidemill.compress(tensor.to(device), codec="zstd"))[3]

@@ -15,6 +15,7 @@ QUANTISED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quin
 DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype)} - QUANTISED, key=str
 )
+EMPTY = [pytest.param(shape, marks=pytest.mark.encodes_nothing) for shape in [(0,), (3, 0, 5)]]
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:ComplexHalf"),
@@ -40,7 +41,10 @@ def patterned(dtype, shape, seed=0, device="cpu"):
 def assert_round_trip(tensor, **options):
     before = bits(tensor).clone()
     blob = tidemill.compress(tensor, **options)
+    on_gpu = tensor.is_cuda and tensor.numel() and options.get("codec") in ("ans", "none")
+    decoded = on_gpu and _core.kernel_record(0)[2]
     restored = tidemill.decompress(blob, device=tensor.device)
+    assert not on_gpu or _core.kernel_record(0)[2] > decoded
     assert (restored.dtype, restored.shape, restored.device) == (tensor.dtype, tensor.shape, tensor.device)
     assert torch.equal(bits(restored), before)
     assert torch.equal(bits(tensor), before)
@@ -66,9 +70,7 @@ def test_nan_payloads_infinities_signed_zeros_and_denormals_survive(dtype, devic
     assert len(assert_round_trip(tensor.to(device), codec="ans")) < tensor.nbytes
 
 
-@pytest.mark.parametrize(
-    "shape", [(), (0,), (3, 0, 5), (1,) * 64, (700_001,), (300_000, 3), (5, 70_001), (70, 9000)]
-)
+@pytest.mark.parametrize("shape", [(), *EMPTY, (1,) * 64, (700_001,), (300_000, 3), (5, 70_001), (70, 9000)])
 def test_any_shape(shape, device):
     assert_round_trip(patterned(torch.float32, shape, device=device))
 
@@ -153,6 +155,7 @@ def test_work_queued_on_the_current_stream_comes_first():
 
 
 @pytest.mark.gpu
+@pytest.mark.encodes_nothing
 def test_the_host_and_the_gpu_read_each_others_zstd():
     tensor = torch.arange(3_000_000) % 1000
     blob = tidemill.compress(tensor.cuda(), codec="zstd")

@@ -1,0 +1,131 @@
+"""What users do with a GPU, for `machines.run_on`. Each program checks its own results."""
+
+import contextlib
+import io
+
+import torch
+
+import gpu_sim
+import tidemill
+from checkpoint.training import fingerprint, make_state, train
+from engine.tiny import plain, tiny_engine
+from tidemill import Checkpointer
+from tidemill.cli import main
+
+
+def weights(values):
+    """A state whose tensors are read lazily."""
+    parameters = [torch.nn.Parameter(each, requires_grad=each.is_floating_point()) for each in values]
+    return {"weights": parameters, "optimizer": torch.optim.SGD(parameters)}
+
+
+def assert_stored(checkpointer, values, step=None):
+    for stored, value in zip(checkpointer.load(step)["weights"], values, strict=True):
+        assert torch.equal(stored, value.cpu())
+
+
+def save_and_resume(folder):
+    """Saves twice, resumes bit for bit, and compresses. Returns the counts of the last save and the restore."""
+    state = make_state(device="cuda", width=128)
+    state["wide"] = torch.randn(20, 20_000, device="cuda")
+    with Checkpointer(folder) as ckpt:
+        for step in (1, 2):
+            train(state)
+            if step == 2:
+                gpu_sim.reset()
+            ckpt.save(step, state)
+            ckpt.fence()
+        train(state)
+        resumed = make_state(device="cuda", width=128, seed=1)
+        resumed["wide"] = torch.zeros_like(state["wide"])
+        expected = fingerprint({key: value for key, value in state.items() if key != "rng"})
+        assert ckpt.restore(resumed) == 2
+    counts = gpu_sim.counts()
+    train(resumed)
+    assert fingerprint({key: value for key, value in resumed.items() if key != "rng"}) == expected
+
+    tensor = state["model"][0].weight.detach()
+    blob = tidemill.compress(tensor)
+    assert blob == tidemill.compress(tensor.cpu())
+    assert torch.equal(tidemill.decompress(blob, device="cuda"), tensor)
+    return counts
+
+
+def save_and_resume_on_rocm(folder):
+    torch.version.hip = "7.0"
+    save_and_resume(folder)
+    return gpu_sim.counts()
+
+
+def train_on_rocm(model, out):
+    torch.version.hip = "7.0"
+    with contextlib.redirect_stderr(io.StringIO()) as printed:
+        code = main(["train", f"--model={model}", f"--data={model}/data.txt", f"--out={out}"])
+    return code, printed.getvalue()
+
+
+def save_views(folder):
+    """Returns how far PyTorch's memory on the GPU rose, and the counts."""
+    base = torch.randn(300, 1100, device="cuda")
+    image = torch.randn(20, 30, 5, 7, device="cuda").to(memory_format=torch.channels_last)
+    waves = torch.randn(70, 90, dtype=torch.complex64, device="cuda")
+    many = torch.randn([2] * 10, device="cuda").permute(*range(9, -1, -1))
+    views = [base.T, base[5:, 3::2], base[0].expand(4, -1), image, waves.T, waves.conj(), many]
+    torch.cuda.reset_peak_memory_stats()
+    with Checkpointer(folder, lazy=False) as ckpt:
+        ckpt.save(1, {"weights": views[:5]})
+    with Checkpointer(folder) as ckpt:
+        ckpt.save(2, weights(views[:5]))
+        rise = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        ckpt.save(3, {"weights": views})
+    tidemill.save({"weights": views}, folder / "file")
+    for step in (1, 2, 3):
+        assert_stored(ckpt, views[: 7 if step == 3 else 5], step)
+    assert all(map(torch.equal, tidemill.load(folder / "file", "cuda")["weights"], views))
+    return rise
+
+
+def break_a_kernel_between_saves(folder, kernel):
+    """Returns the steps that were committed, and the error if there was one."""
+    values = [torch.randn(256, 1024, device="cuda") for _ in range(8)]
+    error = None
+    with Checkpointer(folder) as ckpt:
+        ckpt.save(1, weights(values)).wait()
+        with gpu_sim.configured(**kernel):
+            try:
+                ckpt.save(2, weights(values)).wait()
+            except tidemill.Error as failure:
+                error = str(failure)
+        ckpt.save(3, weights(values))
+    for step in ckpt.steps():
+        assert_stored(ckpt, values, step)
+    return ckpt.steps(), error
+
+
+def save_from_two_gpus(folder):
+    values = [torch.randn(300, 1024, device=f"cuda:{index}") for index in (1, 2, 1)]
+    blank = weights([torch.zeros_like(each) for each in values])
+    with Checkpointer(folder, staging_bytes=0) as ckpt:
+        ckpt.save(1, weights(values))
+        ckpt.restore(blank)
+    assert all(map(torch.equal, blank["weights"], values))
+    return torch.cuda.current_device()
+
+
+def save_in_batches(folder, tiles):
+    """Returns the counts of the first save, and those of the second at its fence and at its end."""
+    values = [torch.randn(256 * tiles, 1024).cuda()]
+    state = weights(values)
+    with Checkpointer(folder, check_on_device=False) as ckpt:
+        ckpt.save(1, state).wait()
+        first = gpu_sim.counts()
+        gpu_sim.reset()
+        handle = ckpt.save(2, state)
+        handle.wait()
+    assert_stored(ckpt, values)
+    return first, gpu_sim.counts(), handle.stats.stored_bytes
+
+
+def train_an_engine():
+    engine = tiny_engine(device="cuda", dtype="float32")
+    return [engine.step([plain(seed=step)]).loss for step in range(3)]

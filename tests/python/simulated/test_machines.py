@@ -1,0 +1,126 @@
+"""GPUs and drivers other than the best: the kernels run, or raw bytes cross with one warning."""
+
+import pytest
+from safetensors.torch import save_file
+from transformers import LlamaConfig
+
+from simulated import programs
+from simulated.machines import run_on, total
+
+pytestmark = pytest.mark.gpu
+WAITS_FOR_THE_DEVICE = ("cuModuleLoadData", "cuModuleGetFunction")
+
+
+def pageable_bytes(counts):
+    return counts["bytes.driver.to_host.pageable"] + counts["bytes.driver.to_device.pageable"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"gpu": "t4", "driver_version": 12000}], ids=["H100", "T4, driver 525"]
+)
+def test_the_kernels_run(settings, tmp_path):
+    outcome = run_on(settings, programs.save_and_resume, tmp_path)
+    assert outcome.warnings == []
+    counts = outcome.value
+    assert min(counts[f"launches.{name}_kernel"] for name in ("encode", "pack", "decode")) > 0
+    assert pageable_bytes(counts) == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"gpu": "v100"}, "compute capability 7.5 or later, and it has 7.0"),
+        ({"driver_version": 11080}, "driver 525 (CUDA 12.0) or later, and this one is for CUDA 11.8"),
+        ({"corrupt_kernel": "encode_kernel"}, "self-check (it encodes other bytes"),
+        ({"corrupt_kernel": "gather_kernel"}, "self-check (it encodes other bytes"),
+        ({"corrupt_kernel": "decode_kernel"}, "self-check (it decodes other bytes"),
+        ({"failing_kernel": "all"}, "cannot launch"),
+        ({"memory_bytes": 38 << 20}, "too little free memory"),
+    ],
+    ids=lambda value: next(iter(map(str, value.items()))) if isinstance(value, dict) else "",
+)
+def test_without_kernels_raw_bytes_cross_pinned_with_one_warning(settings, cause, tmp_path):
+    outcome = run_on(settings, programs.save_and_resume, tmp_path)
+    (warning,) = outcome.warnings
+    assert cause in warning
+    assert total(outcome.value, "launches.") == pageable_bytes(outcome.value) == 0
+    assert outcome.value["bytes.driver.to_host.pinned"] > 20 * 20_000 * 4
+
+
+def test_a_refusal_to_pin_costs_a_warning(tmp_path):
+    outcome = run_on({"driver_pin_limit": 0}, programs.save_and_resume, tmp_path)
+    (warning,) = outcome.warnings
+    assert "cannot pin" in warning
+    assert outcome.value["launches.encode_kernel"] > 0
+
+
+def test_the_engine_trains_the_same_when_nothing_can_be_pinned():
+    pinned = run_on({}, programs.train_an_engine)
+    assert (pinned.warnings, pageable_bytes(pinned.counts)) == ([], 0)
+    # PyTorch cannot work without a few bytes, for `item()`.
+    refused = run_on({"driver_pin_limit": 0, "runtime_pin_limit": 32}, programs.train_an_engine)
+    (warning,) = refused.warnings
+    assert "cannot pin" in warning
+    assert refused.counts["refused.cudaHostAlloc"] > 0
+    assert refused.value == pinned.value
+
+
+def test_the_engine_needs_no_kernels():
+    outcome = run_on({"gpu": "v100", "driver_version": 11080}, programs.train_an_engine)
+    assert (outcome.warnings, outcome.counts["cuModuleLoadData"]) == ([], 0)
+
+
+def test_another_makers_gpu_is_saved_through_pytorch(tmp_path):
+    outcome = run_on({}, programs.save_and_resume_on_rocm, tmp_path)
+    (warning,) = outcome.warnings
+    assert "AMD" in warning
+    assert total(outcome.value, "bytes.driver.") == total(outcome.value, "launches.") == 0
+
+
+def test_train_refuses_another_makers_gpu_before_it_reads_weights_or_data(tmp_path):
+    LlamaConfig().save_pretrained(tmp_path / "model")
+    save_file({}, tmp_path / "model/model.safetensors")
+    (tmp_path / "model/data.txt").write_text("the tide turns")
+    code, printed = run_on({}, programs.train_on_rocm, tmp_path / "model", tmp_path / "run").value
+    assert code == 1
+    assert "cannot train on cuda:0: it is an AMD GPU" in printed
+
+
+@pytest.mark.parametrize("gpu", ["h100", "v100"])
+def test_views_are_saved_without_a_copy_on_the_gpu(gpu, tmp_path):
+    outcome = run_on({"gpu": gpu}, programs.save_views, tmp_path)
+    assert outcome.value == 0
+    assert (outcome.counts["launches.gather_kernel"] > 0) == (gpu == "h100")
+
+
+def test_a_kernel_that_goes_wrong_later_loses_no_checkpoint(tmp_path):
+    fault = {"corrupt_kernel": "encode_kernel"}
+    outcome = run_on({"multiprocessors": 1}, programs.break_a_kernel_between_saves, tmp_path, fault)
+    assert outcome.value == ([1, 2, 3], None)
+    (warning,) = outcome.warnings
+    assert "does not decode" in warning
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ({"corrupt_kernel": "pack_kernel"}, "damaged on its way"),
+        ({"failing_kernel": "pack_kernel"}, "launch"),
+    ],
+    ids=["damage", "a failed launch"],
+)
+def test_a_fault_after_the_gpus_own_check_fails_that_save_alone(fault, cause, tmp_path):
+    steps, error = run_on(
+        {"multiprocessors": 1}, programs.break_a_kernel_between_saves, tmp_path, fault
+    ).value
+    assert steps == [1, 3]
+    assert cause in error
+
+
+def test_one_process_saves_from_two_gpus_and_leaves_the_others_alone(tmp_path):
+    outcome = run_on({"devices": 4}, programs.save_from_two_gpus, tmp_path)
+    assert (outcome.value, outcome.warnings) == (0, [])
+    assert outcome.counts["context.3"] == 0
+    assert outcome.counts["cuModuleLoadData"] == 2
+    # The saving threads never load kernels, and neither do a restore's.
+    assert [name for name in WAITS_FOR_THE_DEVICE if outcome.counts[f"off_main_thread.{name}"]] == []
