@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import TypedDict, Unpack
 
-from gpu_sim.library import library
+from gpu_sim.library import is_active, library
 
-__all__ = ["Settings", "configured", "counts", "environment", "reset"]
+__all__ = ["Settings", "configured", "counts", "environment", "is_active", "reset"]
 
 
 class Settings(TypedDict, total=False):
