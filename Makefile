@@ -57,7 +57,7 @@ wheel: .venv/.ready
 	scripts/wheel.sh . dist
 
 # `make package-check ARGS=--full` builds a wheel, the sdist and a git URL as users do.
-package-check: build
+package-check: build gpu-sim-build
 	scripts/package-check.sh $(ARGS)
 
 # The CUDA kernels ship as PTX. Run `make ptx` after changing them or a header that they include.

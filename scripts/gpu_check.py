@@ -64,7 +64,9 @@ def run(command: Sequence[str], log: Path, seconds: float) -> int:
 
 def judge(name: str, status: int, seconds: float, output: str, *, simulated: bool) -> tuple[bool, list[Row]]:
     """Whether the stage passed, and its rows. A simulation's speeds mean nothing, so they are left out."""
-    verdict = "ran" if status == 0 else "TIMED OUT" if status == TIMED_OUT else f"FAILED, status {status}"
+    verdict = (
+        "ended well" if status == 0 else "TIMED OUT" if status == TIMED_OUT else f"FAILED, status {status}"
+    )
     rows = [(name, f"{seconds:.0f} s", verdict)]
     passed = status == 0
     for word, what, figure in re.findall(r"^(met|MISSED|FAILED|figure) +(.*?): (.*)$", output, re.M):

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # `make package-check`: installs tidemill outside the checkout, for C++ and for Python, and runs it there.
 #
-# By default it compiles once, unoptimised and without CUDA: the sdist becomes a wheel, which is installed.
-# An install from git builds the same files, which is checked. With --full it does as users do, three times
-# over: a wheel, the sdist and git (so the last commit), each optimised and in an isolated build.
+# By default it compiles once, unoptimised: the sdist becomes a manylinux wheel, which is installed. An install
+# from git builds the same files, which is checked. With --full it does as users do, three times over: a wheel,
+# the sdist and git (so the last commit), each optimised and in an isolated build. No CUDA toolkit is on the
+# PATH, and each install must still run its kernels on the simulated GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -64,24 +65,39 @@ install_and_train() (
     --steps 2 --seq-len 512 --device cpu
   env/bin/tidemill verify run
   test -f run/model/model.safetensors
-  echo "$1 trains. It links: $(readelf -d "$site"/tidemill/_core*.so | grep -oP 'NEEDED.*\[\K[^]]+' | xargs)"
+  GPU_SIM_GPU=t4 GPU_SIM_DRIVER_VERSION=12000 "$root/tests/gpu_sim/run" env/bin/python -W error::RuntimeWarning - <<'PYTHON'
+import torch
+
+import tidemill
+
+tensor = torch.randn(64, 1024, device="cuda")
+tidemill.save(tensor, "tensor.tide")
+assert torch.equal(tidemill.load("tensor.tide", "cuda"), tensor)
+assert tidemill._core.kernel_record(0) == (True, 1, 1)
+PYTHON
+  local links
+  links=$(readelf -d "$site"/tidemill/_core*.so | grep -oP 'NEEDED.*\[\K[^]]+' | xargs)
+  echo "$1 trains, and runs its kernels on a simulated T4. It links: $links"
+  # A wheel's own copies have a hash in their names.
+  [[ $links != *cuda* && ($1 != *.whl || ($links != *libhwy.so* && $links != *libzstd.so*)) ]]
 )
 
-build_wheel() {
-  "$python" -m pip wheel --quiet --no-deps --wheel-dir "$work" "$@"
+without_cuda_toolkit() {
+  tr : '\n' <<<"$PATH" | while read -r folder; do [[ -e $folder/nvcc ]] || echo "$folder"; done | paste -sd:
 }
 
 export PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 # .venv holds no bytecode, and compiling torch's for each process would take longer than the training.
 export PYTHONDONTWRITEBYTECODE= PYTHONPYCACHEPREFIX=$work/bytecode
+PATH=$(without_cuda_toolkit)
 check_cpp
 build_sdist
 make_model
 if [[ ${1:-} == --full ]]; then
-  build_wheel "$root"
-  for source in "$work"/tidemill-*.whl "$sdist" "git+file://$root"; do install_and_train "$source"; done
+  scripts/wheel.sh "$root" "$work"
+  for source in "$work"/tidemill-*-manylinux*.whl "$sdist" "git+file://$root"; do install_and_train "$source"; done
 else
-  PATH=$root/.venv/bin:$PATH CMAKE_ARGS="-DTIDEMILL_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O0" \
-    build_wheel --no-build-isolation "$sdist"
-  install_and_train "$work"/tidemill-*.whl
+  PATH=$root/.venv/bin:$PATH CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O0 \
+    scripts/wheel.sh "$sdist" "$work" --no-build-isolation
+  install_and_train "$work"/tidemill-*-manylinux*.whl
 fi

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs clang-tidy on the given files, or on every C++ and CUDA source. One set of flags serves them all, so
-# files that this machine's build leaves out (fuzz targets, the other back end) are checked too.
+# files that this machine's build leaves out (fuzz targets, the kernels) are checked too.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,14 +14,8 @@ flags=(-x c++ -std=c++20 -Iinclude -Isrc -Itests/cpp -I. -isystem "$nanobind" -i
 flags+=(-Itests/gpu_sim)
 for folder in $(.venv/bin/python tests/gpu_sim/python/cuda_headers.py); do flags+=(-isystem "$folder"); done
 
-patterns=('*.cpp')
-if nvcc=$(command -v nvcc); then
-  patterns+=('*.cu')
-  # The emulation declares the built-ins that kernels use.
-  flags+=(-isystem "$(dirname "$nvcc")/../include" -include codec/emulated_cuda.h)
-else
-  echo "No nvcc here: clang-tidy leaves out the .cu files."
-fi
+# The emulation declares the built-ins that kernels use.
+flags+=(-include codec/emulated_cuda.h)
 
-if (($#)); then printf '%s\n' "$@"; else git ls-files -co --exclude-standard "${patterns[@]}"; fi |
+if (($#)); then printf '%s\n' "$@"; else git ls-files -co --exclude-standard '*.cpp' '*.cu'; fi |
   xargs -P "$(nproc)" -I{} "$tidy" --quiet {} -- "${flags[@]}" 2> >(grep -v 'warnings\? generated' >&2)

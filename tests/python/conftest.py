@@ -1,8 +1,7 @@
-import sys
-
 import pytest
 import torch
 
+import gpu_sim
 from tidemill import _core
 
 # The Engine and the commands keep their state on the host, so they have no use for the codec's kernels.
@@ -17,7 +16,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if item.path.parent.name == "simulated" and "gpu_sim.activation" not in sys.modules:
+    if item.path.parent.name == "simulated" and not gpu_sim.is_active():
         pytest.skip("needs the simulated GPU: make gpu-sim")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, or make gpu-sim")

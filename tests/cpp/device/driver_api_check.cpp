@@ -28,10 +28,12 @@ struct Ours<CUresult (*)(Parameters...)> {
   using Type = Status (*)(typename Ours<Parameters>::Type...);
 };
 
-// cuda.h renames a function to its versioned symbol with a macro.
+// cuda.h renames a function to its versioned symbol with a macro. Later headers have newer versions of some,
+// which an older driver lacks.
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define SPELLING(symbol) #symbol
-#define CHECK(name, function, suffix, ...)                                     \
-  static_assert(std::string_view(SPELLING_OF(function)) == #function #suffix); \
+#define CHECK(name, function, suffix, ...)                                                              \
+  static_assert(CUDA_VERSION != 12000 || std::string_view(SPELLING_OF(function)) == #function #suffix); \
   static_assert(std::is_same_v<Ours<decltype(&(function))>::Type, decltype(DriverApi::name)>);
 #define SPELLING_OF(function) SPELLING(function)
 TIDEMILL_DRIVER_CALLS(CHECK)
@@ -58,6 +60,7 @@ static_assert(kSleepingEvent == CU_EVENT_BLOCKING_SYNC && kUntimedEvent == CU_EV
   SAME_FIELD(ours.device, theirs##Device)     \
   SAME_FIELD(ours.array, theirs##Array)       \
   SAME_FIELD(ours.pitch, theirs##Pitch)
+// NOLINTEND(bugprone-macro-parentheses)
 SAME_SIDE(from, src)
 SAME_SIDE(to, dst)
 SAME_FIELD(row_bytes, WidthInBytes)

@@ -85,6 +85,21 @@ def save_views(folder):
     return rise
 
 
+def save_what_is_still_on_its_way(folder):
+    """The copy is queued on a side stream, and the simulator runs it only when something waits for it."""
+    values = torch.randn(64, 1024).pin_memory()
+    state = weights([torch.zeros(64, 1024, device="cuda")])
+    with Checkpointer(folder) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
+        state["weights"][0].data.copy_(values, non_blocking=True)
+        ckpt.save(1, state).wait()
+        # A restore comes after such a copy too.
+        state["weights"][0].data.copy_(torch.zeros(64, 1024).pin_memory(), non_blocking=True)
+        ckpt.restore(state)
+    assert_stored(ckpt, [values])
+    torch.cuda.synchronize()
+    return torch.equal(state["weights"][0].cpu(), values)
+
+
 def break_a_kernel_between_saves(folder, kernel):
     """Returns the steps that were committed, and the error if there was one."""
     values = [torch.randn(256, 1024, device="cuda") for _ in range(8)]

@@ -93,6 +93,11 @@ def test_views_are_saved_without_a_copy_on_the_gpu(gpu, tmp_path):
     assert (outcome.counts["launches.gather_kernel"] > 0) == (gpu == "h100")
 
 
+@pytest.mark.parametrize("gpu", ["h100", "v100"])
+def test_saves_and_restores_come_after_the_callers_stream(gpu, tmp_path):
+    assert run_on({"gpu": gpu}, programs.save_what_is_still_on_its_way, tmp_path).value
+
+
 def test_a_kernel_that_goes_wrong_later_loses_no_checkpoint(tmp_path):
     fault = {"corrupt_kernel": "encode_kernel"}
     outcome = run_on({"multiprocessors": 1}, programs.break_a_kernel_between_saves, tmp_path, fault)
