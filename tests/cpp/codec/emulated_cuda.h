@@ -12,6 +12,7 @@
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __builtin_assume(...)
 // NOLINTEND(bugprone-macro-parentheses)
 
 namespace emulation {
@@ -54,6 +55,10 @@ inline uint32_t __ballot_sync(uint32_t mask, int predicate) {
                               uint64_t{predicate != 0} << threadIdx.x % 32)[32];
 }
 
+inline int __any_sync(uint32_t mask, int predicate) {
+  return __ballot_sync(mask, predicate) != 0;
+}
+
 template <typename T>
 T __shfl_sync(uint32_t mask, T value, uint32_t lane) {
   return static_cast<T>(emulation::meet_warp(mask, emulation::Meeting::kShuffle, value)[lane % 32]);
@@ -74,6 +79,18 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) {
 
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << shift % 32 >> 32;
+}
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+
+// Each hexadecimal digit of `selector` picks one of the eight bytes.
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (uint32_t i = 0; i < 4; ++i)
+    result |= ((uint64_t{high} << 32 | low) >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
 }
 
 template <typename T>

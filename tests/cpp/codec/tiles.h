@@ -94,16 +94,48 @@ inline TestTile random_tile(uint64_t seed, uint32_t values) {
                    seed);
 }
 
-// The largest tiles, and shapes at and past the limits on rows and columns with terms.
+// A stretch of outliers that the encoder's sample misses, so that each costs the most that a value can.
+inline TestTile burst_tile() {
+  const TestTile calm = make_tile(Kind::kPlain, {DType::kBFloat16, 1, 1 << 15});
+  TestTile tile = calm;
+  for (uint32_t col = 5000; col < 7000; ++col) store<uint16_t>(&tile.bytes[2 * col], 0x7000 + col % 1024);
+  const Survey survey{grid_of(tile.shape), {}, 1, 0};
+  for (uint32_t i = 0; i < survey.samples(); ++i)
+    std::memcpy(&tile.bytes[2 * survey.sample(i).col], &calm.bytes[2 * survey.sample(i).col], 2);
+  return tile;
+}
+
+// Tiles for each path of the CUDA kernels, which choose by width, by alignment and by the length of a row.
+inline std::vector<TestTile> kernel_path_tiles() {
+  std::vector<TestTile> tiles;
+  for (const DType dtype : {DType::kFloat8E5M2, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    // Rows of whole 16-byte vectors: long enough for runs of groups, with and without a map, and short.
+    tiles.push_back(make_tile(Kind::kScaled, {dtype, 24, 400}, 16));
+    tiles.push_back(make_tile(Kind::kZeroRows, {dtype, 24, 272}));
+    tiles.push_back(make_tile(Kind::kSparse, {dtype, 130, 32}));
+    // Rows aligned only as a value is, with many escapes; and rows longer than a block takes at once.
+    tiles.push_back(make_tile(Kind::kWild, {dtype, 37, 301}));
+    tiles.push_back(make_tile(Kind::kZeroRows, {dtype, 5, 4201}));
+  }
+  // Long rows of whole vectors, and a row that ends in most of one.
+  tiles.push_back(make_tile(Kind::kPositive, {DType::kFloat16, 3, 8200}, 32));
+  tiles.push_back(make_tile(Kind::kShortMantissa, {DType::kFloat32, 1, 2303}));
+  tiles.push_back(burst_tile());
+  return tiles;
+}
+
+// The largest tiles, shapes at and past the limits on rows and columns with terms, and the tiles above.
 inline std::vector<TestTile> extreme_tiles() {
-  return {make_tile(Kind::kScaled, {DType::kFloat32, 256, 1024}, 4096),
-          make_tile(Kind::kZeroRows, {DType::kBFloat16, 4096, 17}),
-          make_tile(Kind::kZeroRows, {DType::kFloat16, 4097, 3}, 2),
-          make_tile(Kind::kScaled, {DType::kBFloat16, 20, 4096}),
-          make_tile(Kind::kScaled, {DType::kBFloat16, 9, 4097}),
-          make_tile(Kind::kPlain, {DType::kUInt8, 5000, 1}, 1),
-          make_tile(Kind::kWild, {DType::kFloat64, 1, 8192 * 5 + 1}),
-          make_tile(Kind::kPlain, {DType::kBool, 1, 1})};
+  std::vector<TestTile> tiles = kernel_path_tiles();
+  tiles.insert(tiles.begin(), {make_tile(Kind::kScaled, {DType::kFloat32, 256, 1024}, 4096),
+                               make_tile(Kind::kZeroRows, {DType::kBFloat16, 4096, 17}),
+                               make_tile(Kind::kZeroRows, {DType::kFloat16, 4097, 3}, 2),
+                               make_tile(Kind::kScaled, {DType::kBFloat16, 20, 4096}),
+                               make_tile(Kind::kScaled, {DType::kBFloat16, 9, 4097}),
+                               make_tile(Kind::kPlain, {DType::kUInt8, 5000, 1}, 1),
+                               make_tile(Kind::kWild, {DType::kFloat64, 1, 8192 * 5 + 1}),
+                               make_tile(Kind::kPlain, {DType::kBool, 1, 1})});
+  return tiles;
 }
 
 // Noise, but for just the values that the encoder samples.
