@@ -10,8 +10,9 @@ add_executable(tidemill_tests ${tests})
 target_include_directories(tidemill_tests PRIVATE .)
 target_compile_options(tidemill_tests PRIVATE -O1 -Wall -Wextra)
 target_link_libraries(tidemill_tests PRIVATE tidemill_internal GTest::gtest_main)
-# It compiles CUDA source, whose loops carry pragmas for nvcc.
-set_source_files_properties(codec/device_codec_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-unknown-pragmas)
+# They compile CUDA source, whose loops carry pragmas for nvcc.
+set_source_files_properties(codec/device_codec_test.cpp codec/cuda/stream_encoder_test.cpp
+                            PROPERTIES COMPILE_OPTIONS -Wno-unknown-pragmas)
 add_test(NAME tidemill_tests COMMAND tidemill_tests)
 
 if(TIDEMILL_SANITIZE MATCHES fuzzer)

@@ -4,6 +4,8 @@
 // are never assumed to move together: they exchange data only through full-mask *_sync calls and barriers.
 #pragma once
 
+#include <type_traits>
+
 #include "codec/batch/job.h"
 
 namespace tidemill::codec::cuda {
@@ -11,6 +13,11 @@ namespace tidemill::codec::cuda {
 inline constexpr uint32_t kWarps = kMaxStreams;
 inline constexpr uint32_t kThreads = kBlockThreads;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
+// A warp takes its stream a run of groups at a time. A run's groups share the work on their planes, and
+// where a run lies within one row, their addresses and terms are at fixed distances from the first's.
+inline constexpr uint32_t kRunGroups = 4;
+inline constexpr uint32_t kRunValues = kRunGroups * kLanes;
 
 __device__ inline uint32_t lane() {
   return threadIdx.x % kLanes;
@@ -39,10 +46,21 @@ __device__ inline uint32_t rank_among(uint32_t lanes) {
   return __popc(lanes & ((1U << lane()) - 1));
 }
 
+// A place in global memory. Told so, the compiler may move accesses to shared memory past accesses to it.
 template <typename T>
 __device__ inline T* at(std::byte* base, size_t offset) {
+  __builtin_assume(__isGlobal(base));
   return reinterpret_cast<T*>(base + offset);
 }
+
+// Neighbours in memory that one instruction loads or stores.
+template <typename T, uint32_t kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T values[kCount];
+};
+
+// The most that one instruction loads or stores.
+inline constexpr uint32_t kVectorBytes = 16;
 
 // Division of numbers below 2^31, by a multiplication that is exact or one too low.
 struct Divider {
@@ -59,25 +77,9 @@ struct Divider {
   }
 };
 
-// Bit b of lane l becomes bit l of lane b. That turns two groups' limbs into all their bit planes, and back.
-__device__ inline uint32_t transpose(uint32_t bits) {
-#pragma unroll
-  for (uint32_t distance = 16; distance > 0; distance /= 2) {
-    const uint32_t low_bits = 0xFFFFFFFF / ((1U << distance) + 1);
-    const bool upper = (lane() & distance) != 0;
-    const uint32_t other = __shfl_xor_sync(kAllLanes, bits, distance);
-    const uint32_t moved = __funnelshift_l(other, other, upper ? 32 - distance : distance);
-    const uint32_t kept = upper ? ~low_bits : low_bits;
-    bits = (bits & kept) | (moved & ~kept);
-  }
-  return bits;
-}
-
-// After a transposition, the word that this lane holds among the planes of two groups, or -1.
-__device__ inline int plane_word(uint32_t plain, bool has_second_group) {
-  const uint32_t planes = has_second_group ? plain | plain << 16 : plain;
-  return (planes >> lane() & 1) != 0 ? static_cast<int>(rank_among(planes)) : -1;
-}
+// A value of type T in registers. A narrower type would be masked before each use.
+template <typename T>
+using Held = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
 
 // Calls body(T()) with the unsigned type of `width` bytes.
 template <typename Body>
@@ -87,48 +89,5 @@ __device__ inline void with_value_type(uint32_t width, const Body& body) {
   if (width == 4) return body(uint32_t{});
   body(uint64_t{});
 }
-
-// An ANS chunk's side data, in shared memory.
-struct Model {
-  AnsHeader header;
-  AnsLayout layout;
-  uint32_t plane_offsets[4];
-  uint32_t live_rows;
-  uint32_t row_map[kMaxTerms / 32];
-  uint16_t live[kMaxTerms];
-  uint16_t row_terms[kMaxTerms];
-  int8_t col_terms[kMaxTerms];
-  Starts starts;
-
-  // One thread calls this.
-  __device__ void lay_out(Grid grid) {
-    layout = AnsLayout::of(grid, header, live_rows);
-    for (uint32_t limb = 0; limb < 4; ++limb) plane_offsets[limb] = layout.plane(header, limb);
-  }
-
-  // Fills `live` and `live_rows` from `row_map`, between barriers.
-  __device__ void list_live_rows(uint32_t rows) {
-    __syncthreads();
-    for (uint32_t word = warp(); word < pieces(rows, 32); word += kWarps) {
-      uint32_t before = 0;
-      for (uint32_t i = lane(); i < word; i += kLanes) before += __popc(row_map[i]);
-      before = sum_over_warp(before);
-      const uint32_t set = row_map[word];
-      if ((set >> lane() & 1) != 0) live[before + rank_among(set)] = 32 * word + lane();
-      if (32 * word + lane() == rows - 1) live_rows = before + __popc(set);
-    }
-    __syncthreads();
-  }
-
-  __device__ uint32_t predict(const AnsHeader& chosen, Position value) const {
-    return chosen.base + (chosen.has(kHasRowTerms) ? row_terms[value.row] : 0) +
-           (chosen.has(kHasColTerms) ? col_terms[value.col] : 0);
-  }
-
-  __device__ uint32_t first_group(uint32_t stream) const { return stream * (layout.stream_values / kLanes); }
-  __device__ uint32_t end_group(uint32_t stream) const {
-    return lesser(first_group(stream + 1), layout.groups);
-  }
-};
 
 }  // namespace tidemill::codec::cuda

@@ -2,145 +2,42 @@
 #pragma once
 
 #include "codec/chunk.h"
+#include "codec/cuda/stream_decoder.cuh"
 #include "codec/cuda/sweep.cuh"
 
 namespace tidemill::codec::cuda {
 
-// Two groups read at most half of this many words.
-inline constexpr uint32_t kRingWords = 8 * kLanes;
-
 struct DecodeMemory {
   Model model;
   Totals totals;
-  uint32_t slots[kSlots];
+  Slot slots[kSlots];
   uint16_t rings[kWarps][kRingWords];
   bool table_is_valid;
 };
 
-// One warp's stream. Its words pass through shared memory, which keeps global loads off the states' path.
-struct StreamReader {
-  const uint16_t* words;
-  uint32_t count;
-  uint16_t* ring;
-  uint32_t state;
-  uint32_t next = kStateWords;
-  uint32_t loaded = kStateWords;
-
-  __device__ void refill() {
-    if (loaded - next >= kRingWords / 2) return;
-    __syncwarp();
-#pragma unroll
-    for (uint32_t i = 0; i < kRingWords / 2; i += kLanes) {
-      const uint32_t word = loaded + i + lane();
-      ring[word % kRingWords] = word < count ? words[word] : 0;
-    }
-    loaded += kRingWords / 2;
-    __syncwarp();
-  }
-
-  // Meaningful only in lanes that ask.
-  __device__ uint32_t pull(bool mine) {
-    const uint32_t lanes = __ballot_sync(kAllLanes, mine);
-    const uint32_t word = mine ? ring[(next + rank_among(lanes)) % kRingWords] : 0;
-    next += __popc(lanes);
-    return word;
-  }
-
-  __device__ uint32_t get(uint32_t prediction, const AnsHeader& header, const DecodeMemory& memory) {
-    const uint32_t entry = memory.slots[state % kSlots];
-    const uint32_t symbol = entry & 0xFF;
-    state = (entry >> 20) * (state / kSlots) + (entry >> 8 & 0xFFF);
-    const bool starved = state < kLowestState;
-    const uint32_t word = pull(starved);
-    if (starved) state = state << 16 | word;
-    const bool escaped = symbol == header.escape();
-    const uint32_t key = pull(escaped);
-    return (escaped ? key : symbol == 0 ? 0 : prediction + symbol - 1) & header.key_mask();
-  }
-};
-
-// For each limb, this lane's share of two groups' planes.
-template <typename T>
-struct Planes {
-  static constexpr uint32_t kLimbs = (sizeof(T) + 1) / 2;
-  uint32_t words[kLimbs];
-
-  __device__ static Planes read(uint32_t group, bool has_second, const AnsHeader& header, const Model& model,
-                                std::byte* chunk) {
-    Planes result{};
-#pragma unroll
-    for (uint32_t limb = 0; limb < kLimbs; ++limb) {
-      const uint32_t plain = header.plain_in(limb);
-      std::byte* planes = chunk + (model.plane_offsets[limb] + 4 * group * __popc(plain));
-      const int word = plane_word(plain, has_second);
-      if (word >= 0) result.words[limb] = *at<uint32_t>(planes, 4 * word);
-    }
-    return result;
-  }
-
-  // The plain bits of this lane's two values.
-  __device__ void spread(const AnsHeader& header, T (&values)[2]) const {
-#pragma unroll
-    for (uint32_t limb = 0; limb < kLimbs; ++limb) {
-      uint32_t both = words[limb];
-      if (header.plain_in(limb) == 0xFFFF) {
-        // Whole limbs were read two to a lane.
-        const uint32_t first = __shfl_sync(kAllLanes, both, lane() / 2) >> 16 * (lane() % 2);
-        const uint32_t second = __shfl_sync(kAllLanes, both, 16 + lane() / 2) >> 16 * (lane() % 2);
-        both = (first & 0xFFFF) | second << 16;
-      } else if (header.plain_in(limb) != 0) {
-        both = transpose(both);
-      }
-      values[0] |= static_cast<T>(both & 0xFFFF) << 16 * limb;
-      values[1] |= static_cast<T>(both >> 16) << 16 * limb;
-    }
-  }
-};
-
-// Whether this warp's stream ended where, and in the states that, it should.
-template <typename T>
-__device__ inline bool decode_stream(std::byte* chunk, const uint16_t* words, uint32_t count, Grid grid,
-                                     Strided to, DecodeMemory& memory) {
-  const Model& model = memory.model;
-  const AnsHeader header = model.header;
-  const Divider cols = Divider::by(grid.cols);
-  const uint32_t total = model.layout.values;
-  const uint32_t end = model.end_group(common_warp());
-  StreamReader reader{words, count, memory.rings[warp()],
-                      words[2 * lane()] | uint32_t{words[2 * lane() + 1]} << 16};
-
-  uint32_t group = model.first_group(common_warp());
-  for (auto ahead = Planes<T>::read(group, group + 1 < end, header, model, chunk); group < end; group += 2) {
-    T values[2] = {};
-    ahead.spread(header, values);
-    if (group + 2 < end) ahead = Planes<T>::read(group + 2, group + 3 < end, header, model, chunk);
-    reader.refill();
-#pragma unroll
-    for (uint32_t half = 0; half < 2; ++half) {
-      if (group + half == end) break;
-      const uint32_t index = (group + half) * kLanes + lane();
-      const Position value = cols.split(lesser(index, total - 1));
-      const auto key = static_cast<T>(reader.get(model.predict(header, value), header, memory));
-      const uint32_t row = header.has(kHasRowMap) ? model.live[value.row] : value.row;
-      if (index >= total) continue;
-      *at<T>(to.data, row * to.stride + value.col * sizeof(T)) =
-          values[half] | key << (16 * header.limb + header.shift);
-    }
-  }
-  return reader.next == count && reader.state == kLowestState;
-}
-
-// Stores `value` throughout every row, or every row whose bit in `spared` is clear.
-__device__ inline void fill_rows(Grid grid, Strided to, uint64_t value, const uint32_t* spared) {
+__device__ inline void fill(Grid grid, Strided to, uint64_t value) {
   const Divider cols = Divider::by(grid.cols);
   with_value_type(grid.width, [&](auto type) {
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < grid.rows * grid.cols; i += kThreads) {
       const Position place = cols.split(i);
-      if (spared != nullptr && (spared[place.row / 32] >> place.row % 32 & 1) != 0) continue;
-      *at<decltype(type)>(to.data, place.row * to.stride + place.col * sizeof type) = value;
+      *at<decltype(type)>(to.row(place.row), place.col * sizeof type) = value;
     }
   });
+}
+
+__device__ inline void clear_dead_rows(Grid grid, Strided to, const uint32_t* row_map) {
+  const auto clear = [&](auto zero) {
+    for (uint32_t row = warp(); row < grid.rows; row += kWarps) {
+      if ((row_map[row / 32] >> row % 32 & 1) != 0) continue;
+#pragma unroll 1
+      for (uint32_t i = lane() * sizeof zero; i < grid.row_bytes(); i += kLanes * sizeof zero)
+        *at<decltype(zero)>(to.row(row), i) = zero;
+    }
+  };
+  if ((to.address_bits(grid.rows) | grid.row_bytes()) % kVectorBytes == 0)
+    return clear(Vector<uint64_t, 2>{});
+  with_value_type(grid.width, clear);
 }
 
 // Whether the side data is valid. Every thread gets the same answer.
@@ -168,8 +65,9 @@ __device__ inline bool read_model(std::byte* chunk, uint32_t size, Grid grid, De
   if (!memory.table_is_valid) return false;
 
   for (uint32_t symbol = warp(); symbol < header.symbols(); symbol += kWarps) {
+#pragma unroll 1
     for (uint32_t slot = model.starts[symbol] + lane(); slot < model.starts[symbol + 1]; slot += kLanes) {
-      memory.slots[slot] = decode_entry(model.starts, symbol, slot);
+      memory.slots[slot] = Slot::of(model.starts, symbol, slot);
     }
   }
   for (uint32_t i = threadIdx.x; i < (layout.col_terms - layout.row_terms) / 2; i += kThreads) {
@@ -178,6 +76,7 @@ __device__ inline bool read_model(std::byte* chunk, uint32_t size, Grid grid, De
   for (uint32_t i = threadIdx.x; i < layout.table - layout.col_terms; i += kThreads) {
     model.col_terms[i] = *at<int8_t>(chunk, layout.col_terms + i);
   }
+  model.clear_absent_terms(grid);
   __syncthreads();
   return true;
 }
@@ -198,12 +97,13 @@ __device__ inline bool read_ans(std::byte* chunk, uint32_t size, Grid grid, Stri
   }
   if (end != size) return false;
 
-  if (memory.model.header.has(kHasRowMap)) fill_rows(grid, to, 0, memory.model.row_map);
+  if (memory.model.header.has(kHasRowMap)) clear_dead_rows(grid, to, memory.model.row_map);
   bool whole = true;
   if (common_warp() < layout.stream_count) {
-    with_value_type(grid.width, [&](auto type) {
-      whole = decode_stream<decltype(type)>(chunk, at<uint16_t>(chunk, home), count, grid, to, memory);
-    });
+    StreamReader reader(chunk + home, count, memory.rings[warp()], memory.slots, memory.model.header.window);
+    with_value_type(grid.width,
+                    [&](auto type) { decode_stream<decltype(type)>(reader, chunk, grid, to, memory.model); });
+    whole = reader.is_finished();
   }
   return __syncthreads_and(whole) != 0;
 }
@@ -221,7 +121,7 @@ __device__ inline bool decode_chunk(const Job& job, Strided to, DecodeMemory& me
   if (method == Method::kAns) {
     if (!read_ans(job.chunk, size, grid, to, memory)) return false;
   } else if (method == Method::kConstant && size == kChunkHeaderBytes + grid.width) {
-    fill_rows(grid, to, read_word(payload, grid.width), nullptr);
+    fill(grid, to, read_word(payload, grid.width));
   } else if (method == Method::kRaw && size == kChunkHeaderBytes + grid.bytes()) {
     values = {payload, grid.row_bytes()};
   } else if (method == Method::kZstd) {
