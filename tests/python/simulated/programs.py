@@ -25,7 +25,7 @@ def assert_stored(checkpointer, values, step=None):
 
 
 def save_and_resume(folder):
-    """Saves twice, resumes bit for bit, and compresses. Returns the counts of the last save and the restore."""
+    """Saves twice, resumes bit for bit, and compresses. Returns the counts from the second save on."""
     state = make_state(device="cuda", width=128)
     state["wide"] = torch.randn(20, 20_000, device="cuda")
     with Checkpointer(folder) as ckpt:
