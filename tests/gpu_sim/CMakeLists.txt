@@ -36,3 +36,9 @@ target_include_directories(cuda SYSTEM PRIVATE ${cuda_headers})
 # Switching fibers would break a shadow stack.
 target_compile_options(cuda PRIVATE -O1 -Wall -Wextra -fcf-protection=none -fno-semantic-interposition)
 target_link_options(cuda PRIVATE LINKER:-Bsymbolic-functions LINKER:--no-undefined)
+
+add_library(nvcomp SHARED api/nvcomp.cpp)
+set_target_properties(nvcomp PROPERTIES SOVERSION 6)
+target_include_directories(nvcomp SYSTEM PRIVATE ${cuda_headers})
+target_compile_options(nvcomp PRIVATE -Wall -Wextra)
+target_link_libraries(nvcomp PRIVATE cuda zstd)

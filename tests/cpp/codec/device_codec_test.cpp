@@ -285,9 +285,9 @@ TEST_F(OnDevice, KernelsGatherAStridedTileAndGiveAChecksumAlone) {
     open(backend, Codec::kAns);
     // The right half of a transposed 40 x 30 matrix, of elements that are two values each.
     std::vector<uint64_t> matrix(40 * 30);
-    std::vector<uint64_t> half;
+    std::vector<uint64_t> half(30 * 20);
     for (size_t i = 0; i < matrix.size(); ++i) matrix[i] = checksum_term(0, i) & 0x3F8000FF3F8000FF;
-    for (size_t i = 0; i < 30 * 20; ++i) half.push_back(matrix[(20 + i % 20) * 30 + i / 20]);
+    for (size_t i = 0; i < half.size(); ++i) half[i] = matrix[(20 + i % 20) * 30 + i / 20];
     const TileView tile{{DType::kComplex64, 30, 20}, reinterpret_cast<std::byte*>(half.data()), 20 * 8};
     const Gather gather{reinterpret_cast<std::byte*>(matrix.data()), 20, 40, 20, 8, 2, {30, 40}, {1, 30}};
     const std::vector<EncodeTask> tasks{

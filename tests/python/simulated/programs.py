@@ -1,15 +1,20 @@
 """What users do with a GPU, for `machines.run_on`. Each program checks its own results."""
 
 import contextlib
+import ctypes
 import io
+import resource
+import signal
+from pathlib import Path
 
+import pytest
 import torch
 
 import gpu_sim
 import tidemill
 from checkpoint.training import fingerprint, make_state, train
 from engine.tiny import plain, tiny_engine
-from tidemill import Checkpointer
+from tidemill import Checkpointer, _core
 from tidemill.cli import main
 
 
@@ -70,7 +75,7 @@ def save_views(folder):
     image = torch.randn(20, 30, 5, 7, device="cuda").to(memory_format=torch.channels_last)
     waves = torch.randn(70, 90, dtype=torch.complex64, device="cuda")
     many = torch.randn([2] * 10, device="cuda").permute(*range(9, -1, -1))
-    views = [base.T, base[5:, 3::2], base[0].expand(4, -1), image, waves.T, waves.conj(), many]
+    views = [base.T, base[5:, 3::2], base[0, :9].expand(40, -1), image, waves.T, waves.conj(), many]
     torch.cuda.reset_peak_memory_stats()
     with Checkpointer(folder, lazy=False) as ckpt:
         ckpt.save(1, {"weights": views[:5]})
@@ -115,6 +120,40 @@ def break_a_kernel_between_saves(folder, kernel):
     for step in ckpt.steps():
         assert_stored(ckpt, values, step)
     return ckpt.steps(), error
+
+
+def compress_with_a_broken_encoder():
+    tensor = torch.randn(1024, 1024, device="cuda")
+    tidemill.compress(tensor[0])
+    gpu_sim.reset()
+    with gpu_sim.configured(corrupt_kernel="encode_kernel"):
+        assert tidemill.compress(tensor) == tidemill.compress(tensor.cpu())
+
+
+def save_to_a_full_disk(folder):
+    values = [torch.randn(3072, 1024, device="cuda")]
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with Checkpointer(folder, staging_bytes=0, codec="none") as ckpt:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
+        with pytest.raises(tidemill.Error) as failure:
+            ckpt.save(1, weights(values)).wait()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+        ckpt.save(2, weights(values))
+    assert_stored(ckpt, values)
+    return str(failure.value)
+
+
+def save_with_nvcomp(folder):
+    """Returns how many tiles the GPU encoded and decoded."""
+    ctypes.CDLL(Path(__file__).parents[3] / "build/gpu-sim/libnvcomp.so.6")
+    values = [(torch.arange(2 * 256 * 1024) % 1000).float().cuda(), torch.randint(256, (999,)).byte().cuda()]
+    blank = weights([torch.zeros_like(each) for each in values])
+    with Checkpointer(folder, codec="zstd") as ckpt:
+        ckpt.save(1, weights(values))
+        ckpt.restore(blank)
+    assert_stored(ckpt, values)
+    assert all(map(torch.equal, blank["weights"], values))
+    return _core.kernel_record(0)[1:]
 
 
 def save_from_two_gpus(folder):

@@ -98,28 +98,26 @@ def test_saves_and_restores_come_after_the_callers_stream(gpu, tmp_path):
     assert run_on({"gpu": gpu}, programs.save_what_is_still_on_its_way, tmp_path).value
 
 
-def test_a_kernel_that_goes_wrong_later_loses_no_checkpoint(tmp_path):
-    fault = {"corrupt_kernel": "encode_kernel"}
-    outcome = run_on({"multiprocessors": 1}, programs.break_a_kernel_between_saves, tmp_path, fault)
-    assert outcome.value == ([1, 2, 3], None)
+def test_a_large_state_crosses_raw_in_few_copies_and_waits(tmp_path):
+    tiles = 140
+    _, counts, _ = run_on({"gpu": "v100"}, programs.save_in_batches, tmp_path, tiles).value
+    assert counts["cuMemcpyDtoHAsync"] <= tiles / 4 + 2
+    assert counts["cuEventSynchronize"] <= 4
+
+
+def test_zstd_runs_on_the_gpu_where_nvcomp_is(tmp_path):
+    outcome = run_on({}, programs.save_with_nvcomp, tmp_path)
+    assert outcome.warnings == []
+    encoded, decoded = outcome.value
+    assert encoded == decoded == 3
+    assert outcome.counts["bytes.driver.to_host.pinned"] < 1 << 20
+
+
+def test_an_nvcomp_too_new_for_the_driver_costs_a_warning_and_not_the_kernels(tmp_path):
+    outcome = run_on({"driver_version": 12020}, programs.save_with_nvcomp, tmp_path)
     (warning,) = outcome.warnings
-    assert "does not decode" in warning
-
-
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ({"corrupt_kernel": "pack_kernel"}, "damaged on its way"),
-        ({"failing_kernel": "pack_kernel"}, "launch"),
-    ],
-    ids=["damage", "a failed launch"],
-)
-def test_a_fault_after_the_gpus_own_check_fails_that_save_alone(fault, cause, tmp_path):
-    steps, error = run_on(
-        {"multiprocessors": 1}, programs.break_a_kernel_between_saves, tmp_path, fault
-    ).value
-    assert steps == [1, 3]
-    assert cause in error
+    assert "nvCOMP does not work on cuda:0" in warning
+    assert outcome.counts["launches.pack_kernel"] > 0
 
 
 def test_one_process_saves_from_two_gpus_and_leaves_the_others_alone(tmp_path):

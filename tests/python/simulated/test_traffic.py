@@ -95,9 +95,11 @@ def test_two_gpus_resume_under_ddp_and_fsdp2_and_download_only_what_they_store(t
             assert figures["downloaded"] == pytest.approx(figures["stored"], rel=0.05)
 
 
-# Thread instructions / 32 for a MiB. They are three quarters of what the plain form of the kernels runs.
+# PTX instructions of all threads, divided by 32, for a MiB. They do not vary, so a costly change shows.
 @pytest.mark.parametrize(
-    ("dtype", "encode", "decode"), [(torch.bfloat16, 9e9, 9e9), (torch.float32, 9e9, 9e9)], ids=str
+    ("dtype", "encode", "decode"),
+    [(torch.bfloat16, 1.62e6, 1.32e6), (torch.float32, 1.08e6, 0.88e6)],
+    ids=str,
 )
 def test_the_kernels_keep_to_their_instruction_counts(dtype, encode, decode):
     torch.manual_seed(0)
@@ -106,6 +108,5 @@ def test_the_kernels_keep_to_their_instruction_counts(dtype, encode, decode):
     gpu_sim.reset()
     assert tidemill.compress(tensor.cuda()) == tidemill.compress(tensor)
     counts = gpu_sim.counts()
-    print({name: count for name, count in counts.items() if name.startswith("warp_instructions.")})
     assert 0 < counts["warp_instructions.encode_kernel"] + counts["warp_instructions.pack_kernel"] <= encode
     assert 0 < counts["warp_instructions.decode_kernel"] <= decode
