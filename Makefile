@@ -87,7 +87,7 @@ bench: build
 
 # The GPU tests on a simulated GPU: see tests/gpu_sim/README.md. ARGS goes to pytest.
 gpu-sim: build gpu-sim-build
-	scripts/s3-server.sh
+	tests/gpu_sim/run build/dev/tests/cpp/tidemill_tests --gtest_brief=1 --gtest_filter='Device.*'
 	tests/gpu_sim/run pytest -q -m gpu -o testpaths="tests/python tests/gpu_sim/tests" $(ARGS)
 
 gpu-sim-build: build/gpu-sim/build.ninja

@@ -86,8 +86,9 @@ void bind_device_codec(nb::module_& module) {
   module.def(
       "open_gpu", [](DeviceIndex index) { device::open_cuda(index); }, "index"_a, ReleaseGil());
   module.def(
-      "warn_of_full_gpu", [](DeviceIndex index) { codec::warn_of_full(*device::open_cuda(index)); },
-      "index"_a, ReleaseGil());
+      "warn_of_full_gpu",
+      [](DeviceIndex index, uint64_t needed) { codec::warn_of_full(*device::open_cuda(index), needed); },
+      "index"_a, "needed"_a, ReleaseGil());
   module.def(
       "take_gpu_warnings", [](DeviceIndex index) { return device::open_cuda(index)->take_warnings(); },
       "index"_a, ReleaseGil());

@@ -12,6 +12,7 @@ from tidemill.arguments import thread_count, zstd_level
 from tidemill.tensors import dense, torch_dtype, view
 
 _MIB = 1 << 20
+_LEAST_SCRATCH = 16 * _MIB
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -70,7 +71,7 @@ def _device_codec(
         with suppress(_core.OutOfDeviceMemory):
             on_device = _core.DeviceCodec(view(scratch), _gpu.current_streams([index])[index], codec, level)
     if on_device is None:
-        _core.warn_of_full_gpu(index)
+        _core.warn_of_full_gpu(index, _LEAST_SCRATCH)
     try:
         yield on_device if on_device and on_device.trusted else None
     finally:
@@ -79,7 +80,7 @@ def _device_codec(
 
 def _scratch(tensor: torch.Tensor) -> torch.Tensor | None:
     """From PyTorch's allocator, since freeing memory of our own would wait for the whole device."""
-    for size in (min(16 * _MIB + 12 * tensor.nbytes, 1088 * _MIB), 128 * _MIB, 16 * _MIB):
+    for size in (min(_LEAST_SCRATCH + 12 * tensor.nbytes, 1088 * _MIB), 128 * _MIB, _LEAST_SCRATCH):
         with suppress(torch.OutOfMemoryError):
             return torch.empty(size, dtype=torch.uint8, device=tensor.device)
     return None

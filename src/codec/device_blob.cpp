@@ -31,7 +31,7 @@ class BlobFiller {
   using Chunk = std::vector<std::byte>;
 
   void add_batch() {
-    codec_.start(0, std::span(tasks_).subspan(done_));
+    if (codec_.start(0, std::span(tasks_).subspan(done_)) == 0) return;
     const std::vector<Output> outputs = codec_.finish(0);
     std::vector<TileView> left;
     for (size_t i = 0; i < outputs.size(); ++i) {

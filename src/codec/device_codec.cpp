@@ -15,12 +15,12 @@ size_t useful_scratch(const Backend& backend, uint64_t bytes) {
          kMinDeviceScratch;
 }
 
-void warn_of_full(device::Device& device) {
+void warn_of_full(device::Device& device, uint64_t needed_bytes) {
   device.warn_once(
       device::Trouble::kMemory,
       formatted("{} has too little free memory for tidemill's kernels, so its tensors are copied "
-                "raw and compressed on the host, which is slower. Leave 64 MiB or more of it free.",
-                device.name()));
+                "raw and compressed on the host, which is slower. Leave {} MiB of it free.",
+                device.name(), ceil_div(needed_bytes, 1 << 20)));
 }
 
 DeviceCodec::DeviceCodec(device::Device& device, device::Stream& stream, Backend backend,
@@ -85,8 +85,17 @@ void DeviceCodec::distrust(std::string_view fault) {
 
 size_t DeviceCodec::start(size_t slot, std::span<const EncodeTask> tasks) {
   Batch& batch = batches_.at(slot);
-  drained(stream_, [&] { batch.encode(tasks, options_.codec, options_.verify); });
-  return batch.size();
+  return launched([&] { batch.encode(tasks, options_.codec, options_.verify); }) ? batch.size() : 0;
+}
+
+bool DeviceCodec::launched(const std::function<void()>& launch) {
+  try {
+    drained(stream_, launch);
+    return true;
+  } catch (const LaunchFailure& failure) {
+    distrust(formatted("refused a kernel ({})", failure.what()));
+    return false;
+  }
 }
 
 std::vector<Output> DeviceCodec::finish(size_t slot) {
@@ -123,7 +132,7 @@ void DeviceCodec::decode_batches(std::span<const ConstBytes> chunks, std::span<c
   size_t done = 0;
   while (done < tiles.size() && trusted()) {
     Batch& batch = batches_[0];
-    batch.decode(chunks.subspan(done), tiles.subspan(done));
+    if (!launched([&] { batch.decode(chunks.subspan(done), tiles.subspan(done)); })) break;
     batch.wait();
     for (const Job& job : batch.jobs()) {
       if (!job.intact) decode_on_host(chunks[done], tiles[done]);

@@ -21,7 +21,7 @@ inline constexpr size_t kMinDeviceScratch = size_t{6} << 20;
 size_t useful_scratch(const Backend& backend, uint64_t bytes);
 
 // For a caller that found no room for the scratch.
-void warn_of_full(device::Device& device);
+void warn_of_full(device::Device& device, uint64_t needed_bytes);
 
 struct DeviceCodecOptions {
   CodecOptions codec;
@@ -44,12 +44,13 @@ class DeviceCodec {
 
   // If not, `start` must not be called, and `decode` uses the host.
   bool trusted() const { return backend_.trust->kernels == Trust::kSound; }
+  const Backend& backend() const { return backend_; }
   size_t scratch_bytes() const { return scratch_.size(); }
   CodecOptions options() const { return options_.codec; }
   device::Stream& stream() const { return stream_; }
 
-  // Queues a batch of as many of the leading tasks as fit, at least one, and returns how many. It overwrites
-  // the slot's earlier outputs, so the stream must be ordered after whatever reads those.
+  // Queues a batch of as many of the leading tasks as fit, and returns how many: 0 only if trust is lost. It
+  // overwrites the slot's earlier outputs, so the stream must be ordered after whatever reads those.
   size_t start(size_t slot, std::span<const EncodeTask> tasks);
   // Waits for the slot's batch. Each live byte has then been read, once.
   std::vector<Output> finish(size_t slot);
@@ -62,6 +63,7 @@ class DeviceCodec {
 
  private:
   void check_once();
+  bool launched(const std::function<void()>& launch);
   void distrust(std::string_view fault);
   void decode_batches(std::span<const ConstBytes> chunks, std::span<const TileView> tiles);
   void decode_on_host(ConstBytes chunk, const TileView& tile);

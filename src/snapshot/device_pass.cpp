@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/batch/transfer.h"
+#include "snapshot/fetch_strided.h"
 
 namespace tidemill::snapshot {
 namespace {
@@ -39,6 +40,8 @@ void DevicePass::read(std::span<const ChunkId> ids, const std::shared_ptr<device
 }
 
 void DevicePass::finish() {
+  // After a failure the live tensors may be gone, and a copy from one may still be unsent.
+  capture_.throw_if_failed();
   while (!running_.empty()) collect_oldest();
   release_blocks();
 }
@@ -63,8 +66,10 @@ size_t DevicePass::encode(std::span<const ChunkId> ids) {
   while (done < ids.size()) {
     if (running_.size() == codec::DeviceCodec::kSlots) collect_oldest();
     if (!codec_->trusted()) break;
-    const size_t slot = batches_++ % codec::DeviceCodec::kSlots;
+    const size_t slot = batches_ % codec::DeviceCodec::kSlots;
     const size_t count = codec_->start(slot, std::span(tasks).subspan(done));
+    if (count == 0) break;
+    ++batches_;
     running_.push_back({slot, {ids.begin() + done, ids.begin() + done + count}, groups_awaited_});
     done += count;
   }
@@ -104,7 +109,8 @@ void DevicePass::copy_raw(std::span<const ChunkId> ids) {
     for (const ChunkId id : tiles) {
       const codec::TileView tile = codec::view_tile(tensor.view, capture_.tiling(id.source), id.tile);
       downloads_.fetch({id}, tile, id.tile > tiles[0].tile);
-      if ((open_bytes += tile.shape.bytes()) < kRawGroupBytes) continue;
+      open_bytes += tile.shape.bytes();
+      if (open_bytes < kRawGroupBytes) continue;
       open_bytes = 0;
       downloads_.close_group();
       downloads_.await_groups(downloads_.closed_groups() - 1);
@@ -114,14 +120,9 @@ void DevicePass::copy_raw(std::span<const ChunkId> ids) {
 }
 
 // A tile's values may lie all over such a tensor, and no kernel is at hand to collect them. So the host takes
-// the memory that the tensor spans, one tensor at a time.
+// a whole tensor at a time.
 void DevicePass::copy_strided(std::span<const ChunkId> ids) {
-  LiveTensor tensor;
-  const LiveTensor& live = capture_.request().sources[ids[0].source].tensor;
-  const Buffer span(live.span_bytes());
-  codec::fetch(live.address(0), span.bytes(), link_);
-  tensor.view = {span.data(), live.view.dtype, live.view.shape};
-  tensor.strides = live.strides;
+  const LiveTensor tensor = fetch_strided(capture_.request().sources[ids[0].source].tensor, link_);
   const codec::Tiling& tiling = capture_.tiling(ids[0].source);
   for (const ChunkId id : ids)
     tensor.read_tile(tiling, tiling.tile(id.tile), downloads_.place({id}, capture_.shape(id).bytes()));

@@ -66,10 +66,9 @@ void DeviceReader::prepare(const Capture& capture) {
     bytes += size;
     stored_bytes += source.stored() ? size : 0;
   }
-  if (marks_ == 0 && (!codec_ || !codec_->trusted() || bytes > 2 * codec_bytes_)) {
+  if (marks_ == 0 && (!codec_ || !codec_->trusted() || could_be_much_larger(*codec_, *device_, bytes))) {
     codec_ = nullptr;
     codec_ = try_device_codec(*device_, *kernels_, options_, bytes);
-    codec_bytes_ = bytes;
   }
   capture.pool().pin_ahead(codec_ ? stored_bytes : bytes, device_);
 }

@@ -48,8 +48,6 @@ class DeviceReader {
   // Both are reused, because freeing device memory and unpinning wait for the whole device.
   std::unique_ptr<codec::DeviceCodec> codec_;
   std::vector<std::shared_ptr<Samples>> samples_;
-  // The size of the state that the codec was made for.
-  uint64_t codec_bytes_ = 0;
   // Marks that are alive. While there is one, the lane may be using the codec and the streams.
   std::atomic<size_t> marks_ = 0;
 };

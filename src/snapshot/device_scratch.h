@@ -13,4 +13,7 @@ namespace tidemill::snapshot {
 std::unique_ptr<codec::DeviceCodec> try_device_codec(device::Device& device, device::Stream& stream,
                                                      codec::DeviceCodecOptions options, uint64_t bytes);
 
+// Whether such a codec would now get over twice this one's scratch, which repays a wait for the device.
+bool could_be_much_larger(const codec::DeviceCodec& codec, device::Device& device, uint64_t bytes);
+
 }  // namespace tidemill::snapshot

@@ -56,12 +56,6 @@ std::byte* LiveTensor::address(uint64_t element) const {
   return static_cast<std::byte*>(view.data) + element * element_size(view.dtype);
 }
 
-uint64_t LiveTensor::span_bytes() const {
-  uint64_t last = 0;
-  for (size_t d = 0; d < strides.size(); ++d) last += (view.shape[d] - 1) * strides[d];
-  return (last + 1) * element_size(view.dtype);
-}
-
 codec::Gather LiveTensor::gather(const codec::Tiling& tiling, const codec::Tile& tile) const {
   if (strides.size() > codec::kMaxGatherDims) {
     fail("a tensor on a GPU that is not contiguous may have {} dimensions, not {}", codec::kMaxGatherDims,

@@ -18,8 +18,7 @@ struct LiveTensor : HostTensor {
   // That many elements on from the first, in memory.
   std::byte* address(uint64_t element) const;
 
-  // Strided tensors only: the bytes from the first element to the end of the last, and where a tile lies.
-  uint64_t span_bytes() const;
+  // Strided tensors only: where a tile lies.
   codec::Gather gather(const codec::Tiling& tiling, const codec::Tile& tile) const;
 
   // Host tensors only. The buffers are aligned for the element type.

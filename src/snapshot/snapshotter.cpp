@@ -188,6 +188,8 @@ void Snapshotter::run(Job job) {
     error = std::current_exception();
   }
 
+  // The process may exit once the save has ended, and must not while the driver is pinning.
+  state_->pool->await_all_pinning();
   // Whoever sees the save end may tear down what the sink refers to, or take the folder's lock.
   const std::shared_ptr<Save> save = std::move(job.save);
   job = {};

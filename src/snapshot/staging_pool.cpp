@@ -133,4 +133,15 @@ void StagingPool::await_pinning(const Block& block, const std::shared_ptr<device
   pinner_->wait(pinned);
 }
 
+void StagingPool::await_all_pinning() noexcept {
+  std::unique_lock lock(mutex_);
+  if (!pinner_) return;
+  lock.unlock();
+  try {
+    pinner_->wait_for_all();
+  } catch (const std::exception&) {
+    // A slab that is not pinned still works.
+  }
+}
+
 }  // namespace tidemill::snapshot

@@ -54,6 +54,8 @@ class StagingPool {
   void pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device>& device);
   // Returns once the block is pinned, or the system has refused.
   void await_pinning(const Block& block, const std::shared_ptr<device::Device>& device);
+  // The same for all that was asked for.
+  void await_all_pinning() noexcept;
 
  private:
   struct Slab {

@@ -5,7 +5,7 @@ import gpu_sim
 from tidemill import _core
 
 # The Engine and the commands keep their state on the host, so they have no use for the codec's kernels.
-NEED_KERNELS = ("codec", "checkpoint")
+NEED_KERNELS = ("codec", "checkpoint", "integrations")
 
 
 def pytest_collection_modifyitems(items):

@@ -121,8 +121,12 @@ void Batch::lay_out_decoding(std::span<const TileView> tiles, bool with_nvcomp) 
 void Batch::run(std::span<const Kernel> kernels) {
   if (jobs_.empty()) fail("{} bytes of device scratch cannot hold one tile", scratch_.size());
   stream_.upload({free_.data(), table_.data(), jobs_.size_bytes() + gathers_ * sizeof(Gather)});
-  for (const Kernel kernel : kernels)
-    backend_.launch(kernel, {reinterpret_cast<Job*>(free_.data()), size()}, stream_);
+  try {
+    for (const Kernel kernel : kernels)
+      backend_.launch(kernel, {reinterpret_cast<Job*>(free_.data()), size()}, stream_);
+  } catch (const Error& error) {
+    throw LaunchFailure(error.what());
+  }
   stream_.download({table_.data(), free_.data(), jobs_.size_bytes()});
   done_ = stream_.record();
 }

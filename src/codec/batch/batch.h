@@ -10,6 +10,11 @@
 
 namespace tidemill::codec {
 
+class LaunchFailure : public Error {
+ public:
+  using Error::Error;
+};
+
 class Batch {
  public:
   // To encode, half of the scratch is working space and each of two batches has a quarter for its outputs.

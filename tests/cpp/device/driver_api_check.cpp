@@ -30,7 +30,7 @@ struct Ours<CUresult (*)(Parameters...)> {
 
 // cuda.h renames a function to its versioned symbol with a macro. Later headers have newer versions of some,
 // which an older driver lacks.
-// NOLINTBEGIN(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses,bugprone-sizeof-expression)
 #define SPELLING(symbol) #symbol
 #define CHECK(name, function, suffix, ...)                                                              \
   static_assert(CUDA_VERSION != 12000 || std::string_view(SPELLING_OF(function)) == #function #suffix); \
@@ -60,9 +60,9 @@ static_assert(kSleepingEvent == CU_EVENT_BLOCKING_SYNC && kUntimedEvent == CU_EV
   SAME_FIELD(ours.device, theirs##Device)     \
   SAME_FIELD(ours.array, theirs##Array)       \
   SAME_FIELD(ours.pitch, theirs##Pitch)
-// NOLINTEND(bugprone-macro-parentheses)
 SAME_SIDE(from, src)
 SAME_SIDE(to, dst)
+// NOLINTEND(bugprone-macro-parentheses,bugprone-sizeof-expression)
 SAME_FIELD(row_bytes, WidthInBytes)
 SAME_FIELD(rows, Height)
 static_assert(sizeof(Copy2D) == sizeof(CUDA_MEMCPY2D));

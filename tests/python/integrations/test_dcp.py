@@ -26,7 +26,8 @@ def make_state(seed, device="cpu"):
     }
 
 
-@pytest.mark.parametrize("background", [False, True])
+# In the background, DCP itself first copies the state to the host.
+@pytest.mark.parametrize("background", [False, pytest.param(True, marks=pytest.mark.encodes_nothing)])
 def test_a_state_comes_back(tmp_path, device, background):
     if background:
         state = make_state(1, device)

@@ -51,9 +51,10 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 4])]
 
 
-def make_trainer(*callbacks, plugin=True, max_epochs=6):
+def make_trainer(*callbacks, plugin=True, max_epochs=6, accelerator="cpu"):
     return lightning.Trainer(
-        accelerator="cpu",
+        accelerator=accelerator,
+        devices=1,
         max_epochs=max_epochs,
         callbacks=list(callbacks),
         plugins=[TidemillCheckpointIO()] if plugin else [],
@@ -102,6 +103,15 @@ def test_the_files_and_their_contents_are_lightnings_own(tmp_path):
         assert ours.pop("callbacks").keys() == theirs.pop("callbacks").keys()  # These hold the folder's path.
         assert_same(ours, theirs)
         assert (tmp_path / "ours" / name).stat().st_size < (tmp_path / "theirs" / name).stat().st_size
+
+
+@pytest.mark.gpu
+def test_resuming_on_a_gpu_is_bit_identical(tmp_path):
+    whole = make_trainer(top(tmp_path / "whole", k=-1), accelerator="cuda")
+    whole.fit(Model(), DATA)
+    resumed = make_trainer(accelerator="cuda")
+    resumed.fit(Model(), DATA, ckpt_path=tmp_path / "whole/epoch=2.ckpt")
+    assert_same(outcome(resumed), outcome(whole))
 
 
 @pytest.mark.parametrize(("began_with_plugin", "save_last"), [(True, True), (True, "link"), (False, True)])

@@ -60,6 +60,16 @@ def test_resuming_is_bit_identical(finished, plain, tmp_path, step):
     assert_same(outcome(trainer), plain[1])
 
 
+@pytest.mark.gpu
+def test_resuming_on_a_gpu_is_bit_identical(tmp_path):
+    whole = tiny_trainer(tmp_path / "whole", use_cpu=False)
+    whole.train()
+    resumed = tiny_trainer(tmp_path / "resumed", seed=1, use_cpu=False)
+    resumed.train(resume_from_checkpoint=tmp_path / "whole/checkpoint-2")
+    assert resumed.model.device.type == "cuda"
+    assert_same(outcome(resumed), outcome(whole))
+
+
 def test_the_mixin_carries_on_from_the_plain_trainer(plain, tmp_path):
     class Mixed(TidemillTrainerMixin, transformers.Seq2SeqTrainer):
         def __init__(self, args, **rest):

@@ -122,12 +122,37 @@ def break_a_kernel_between_saves(folder, kernel):
     return ckpt.steps(), error
 
 
-def compress_with_a_broken_encoder():
+def code_with_a_broken_kernel(fault, first):
     tensor = torch.randn(1024, 1024, device="cuda")
+    blob = tidemill.compress(tensor.cpu())
     tidemill.compress(tensor[0])
+    with gpu_sim.configured(**fault):
+        if first == "decompress":
+            assert torch.equal(tidemill.decompress(blob, device="cuda"), tensor)
+        assert tidemill.compress(tensor) == blob
+
+
+def save_as_memory_comes_free(folder):
+    """Returns the largest batch of each save."""
+    values = [torch.randn(20 * 256, 1024, device="cuda")]
+    batches = []
+    with Checkpointer(folder, codec="none", check_on_device=False) as ckpt:
+        for step, free_mib in enumerate([60, 100, 1000]):
+            with gpu_sim.configured(memory_bytes=gpu_sim.counts()["device_bytes"] + (free_mib << 20)):
+                gpu_sim.reset()
+                ckpt.save(step, weights(values)).wait()
+                batches.append(gpu_sim.counts()["largest_grid.encode_kernel"])
+    return batches
+
+
+def save_columns(folder):
+    base = torch.randn(6, 500, 400, device="cuda")
+    views = [base[:, :, 7], base[::2, 10:13, 5:300:3].permute(2, 0, 1), base[0, 0].unfold(0, 8, 2)]
     gpu_sim.reset()
-    with gpu_sim.configured(corrupt_kernel="encode_kernel"):
-        assert tidemill.compress(tensor) == tidemill.compress(tensor.cpu())
+    with Checkpointer(folder) as ckpt:
+        ckpt.save(1, weights(views))
+    assert_stored(ckpt, views)
+    return sum(view.nbytes for view in views)
 
 
 def save_to_a_full_disk(folder):

@@ -15,38 +15,38 @@ pytestmark = pytest.mark.gpu
 NARROW = {"multiprocessors": 1}
 
 
-def test_a_kernel_that_goes_wrong_later_loses_no_checkpoint(tmp_path):
-    outcome = run_on(
-        NARROW, programs.break_a_kernel_between_saves, tmp_path, {"corrupt_kernel": "encode_kernel"}
-    )
+FAULTS = pytest.mark.parametrize(
+    ("fault", "cause"),
+    [({"corrupt_kernel": "encode_kernel"}, "does not decode"), ({"failing_kernel": "all"}, "cannot launch")],
+    ids=["wrong bytes", "a failed launch"],
+)
+
+
+@FAULTS
+def test_a_kernel_that_goes_wrong_later_loses_no_checkpoint(fault, cause, tmp_path):
+    outcome = run_on(NARROW, programs.break_a_kernel_between_saves, tmp_path, fault)
     assert outcome.value == ([1, 2, 3], None)
     (warning,) = outcome.warnings
-    assert "does not decode" in warning
+    assert cause in warning
 
 
-def test_the_host_takes_over_a_compress_from_a_kernel_that_goes_wrong():
-    outcome = run_on(NARROW, programs.compress_with_a_broken_encoder)
+@FAULTS
+@pytest.mark.parametrize("first", ["compress", "decompress"])
+def test_the_host_takes_over_a_blob_from_a_kernel_that_goes_wrong(fault, cause, first):
+    outcome = run_on(NARROW, programs.code_with_a_broken_kernel, fault, first)
     (warning,) = outcome.warnings
-    assert "does not decode" in warning
-    assert outcome.counts["launches.encode_kernel"] == 1
+    assert cause in warning
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"),
-    [
-        ({"corrupt_kernel": "pack_kernel"}, "damaged on its way"),
-        ({"failing_kernel": "pack_kernel"}, "launch"),
-    ],
-    ids=["damage", "a failed launch"],
-)
-def test_a_fault_after_the_gpus_own_check_fails_that_call_alone(fault, cause, tmp_path):
+def test_damage_after_the_gpus_own_check_fails_that_call_alone(tmp_path):
+    fault = {"corrupt_kernel": "pack_kernel"}
     steps, error = run_on(NARROW, programs.break_a_kernel_between_saves, tmp_path, fault).value
     assert steps == [1, 3]
-    assert cause in error
+    assert "damaged on its way" in error
 
     tensor = torch.randn(64, 1024, device="cuda")
     blob = tidemill.compress(tensor)
-    with gpu_sim.configured(**fault), pytest.raises(tidemill.Error, match=cause):
+    with gpu_sim.configured(**fault), pytest.raises(tidemill.Error, match="damaged on its way"):
         tidemill.compress(tensor)
     assert tidemill.compress(tensor) == blob
 

@@ -98,6 +98,18 @@ def test_saves_and_restores_come_after_the_callers_stream(gpu, tmp_path):
     assert run_on({"gpu": gpu}, programs.save_what_is_still_on_its_way, tmp_path).value
 
 
+def test_without_kernels_a_narrow_view_moves_only_its_own_bytes(tmp_path):
+    outcome = run_on({"gpu": "v100"}, programs.save_columns, tmp_path)
+    assert pageable_bytes(outcome.counts) == outcome.value
+
+
+def test_a_batch_too_small_to_be_fast_is_not_used_and_batches_grow_with_free_memory(tmp_path):
+    outcome = run_on({}, programs.save_as_memory_comes_free, tmp_path)
+    assert outcome.value == [0, 6, 20]
+    (warning,) = outcome.warnings
+    assert "Leave 86 MiB of it free" in warning
+
+
 def test_a_large_state_crosses_raw_in_few_copies_and_waits(tmp_path):
     tiles = 140
     _, counts, _ = run_on({"gpu": "v100"}, programs.save_in_batches, tmp_path, tiles).value
