@@ -1,9 +1,14 @@
 """GPUs and drivers other than the best: the kernels run, or raw bytes cross with one warning."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from safetensors.torch import save_file
 from transformers import LlamaConfig
 
+import gpu_sim
 from simulated import programs
 from simulated.machines import run_on, total
 
@@ -139,3 +144,13 @@ def test_one_process_saves_from_two_gpus_and_leaves_the_others_alone(tmp_path):
     assert outcome.counts["cuModuleLoadData"] == 2
     # The saving threads never load kernels, and neither do a restore's.
     assert [name for name in WAITS_FOR_THE_DEVICE if outcome.counts[f"off_main_thread.{name}"]] == []
+
+
+def test_the_gpu_tests_fail_without_the_kernels():
+    """The second gets no warning, since the first had it."""
+    tests = Path(__file__).parents[1] / "checkpoint/test_capture.py"
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", tests]
+    with gpu_sim.configured(gpu="v100"):
+        result = subprocess.run([*command, "-k", "nothing_from_after"], capture_output=True, text=True)
+    assert "2 failed" in result.stdout
+    assert "the GPU's kernels are not in use" in result.stdout
