@@ -1,11 +1,11 @@
 #include "tidemill/checkpointer.h"
 
-#include <cstdio>
 #include <deque>
 
 #include "base/fail.h"
 #include "snapshot/named_tensors.h"
 #include "snapshot/snapshotter.h"
+#include "snapshot/warnings.h"
 #include "store/fallback.h"
 
 namespace tidemill {
@@ -18,13 +18,8 @@ struct Checkpointer::State {
         snapshotter({.codec = options.codec, .staging_bytes = options.staging_bytes}) {}
 
   void warn(const std::vector<std::string>& messages) const {
-    for (const std::string& message : messages) {
-      if (options.warn) {
-        options.warn(message);
-      } else {
-        std::fprintf(stderr, "tidemill: %s\n", message.c_str());
-      }
-    }
+    if (!options.warn) return snapshot::print_warnings(messages);
+    for (const std::string& message : messages) options.warn(message);
   }
 
   // Takes the results of the saves that have ended, or with `all` waits for every one.

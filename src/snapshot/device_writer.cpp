@@ -18,8 +18,7 @@ DeviceWriter::DeviceWriter(device::Device& device)
     : memory_(kPinnedBytes),
       pinning_(device.pin(memory_.bytes())),
       stream_(device.make_stream()),
-      // Decoding takes a quarter of the room that encoding does, so this holds a read at a ratio of 2 or
-      // more.
+      // Decoding takes a quarter of the room that encoding does, so this holds a read at a ratio of up to 3.
       codec_(try_device_codec(device, *stream_, {}, kLargestRead / 2)) {}
 
 DeviceWriter::~DeviceWriter() {

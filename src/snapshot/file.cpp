@@ -1,9 +1,8 @@
 #include "tidemill/file.h"
 
-#include <cstdio>
-
 #include "snapshot/named_tensors.h"
 #include "snapshot/snapshotter.h"
+#include "snapshot/warnings.h"
 
 namespace tidemill {
 namespace {
@@ -14,16 +13,12 @@ std::unique_ptr<store::Reader> open(const std::filesystem::path& path) {
   return opener(store::local_storage(), path);
 }
 
-void print(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) std::fprintf(stderr, "tidemill: %s\n", warning.c_str());
-}
-
 }  // namespace
 
 void save(const Tensors& tensors, const std::filesystem::path& path, CodecOptions options) {
   snapshot::Snapshotter snapshotter({.codec = options, .staging_bytes = snapshot::kBlockingStagingBytes});
   snapshotter.save(snapshot::lazy_request(tensors), store::file_sink(store::local_storage(), path))->result();
-  print(snapshotter.take_warnings());
+  snapshot::print_warnings(snapshotter.take_warnings());
 }
 
 Tensors list_tensors(const std::filesystem::path& path) {
@@ -35,7 +30,7 @@ Tensors list_tensors(const std::filesystem::path& path) {
 }
 
 void load(const Tensors& into, const std::filesystem::path& path) {
-  print(snapshot::restore(*open(path), snapshot::restore_request(into)));
+  snapshot::print_warnings(snapshot::restore(*open(path), snapshot::restore_request(into)));
 }
 
 }  // namespace tidemill

@@ -39,10 +39,6 @@ struct StagingPool::Return {
 StagingPool::StagingPool(uint64_t most_bytes)
     : block_bytes_(choose_block_bytes(most_bytes)), most_blocks_(most_bytes / block_bytes_) {}
 
-StagingPool::~StagingPool() {
-  closing_ = true;
-}
-
 uint64_t StagingPool::allocated_bytes() const {
   const std::lock_guard lock(mutex_);
   return touched_ * block_bytes_;
@@ -105,8 +101,7 @@ void StagingPool::wake() {
 void StagingPool::start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device) {
   if (slab.device) return;
   if (!pinner_) pinner_.emplace();
-  slab.pinned = pinner_->push([this, &slab, device] {
-    if (closing_) return;
+  slab.pinned = pinner_->push([&slab, device] {
     // The driver holds up other threads' calls while it pins, so it should find the pages ready.
     slab.memory.populate();
     slab.pinning = device->pin(slab.memory.bytes());

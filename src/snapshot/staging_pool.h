@@ -4,7 +4,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -34,7 +33,6 @@ class StagingPool {
 
   // A block holds at least one chunk of any size.
   explicit StagingPool(uint64_t most_bytes);
-  ~StagingPool();
 
   size_t block_bytes() const { return block_bytes_; }
   uint64_t allocated_bytes() const;
@@ -92,7 +90,7 @@ class StagingPool {
   std::priority_queue<size_t, std::vector<size_t>, std::greater<>> free_;
   size_t touched_ = 0;
 
-  std::atomic<bool> closing_ = false;
+  // Last, so that its work ends before the slabs go.
   std::optional<device::WorkQueue> pinner_;
 };
 

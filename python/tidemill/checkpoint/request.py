@@ -101,25 +101,26 @@ class Prepared:
     def _add_tensor(self, name: str, given: torch.Tensor) -> None:
         tensor = shards.local(given)
         size = tensor.nbytes
-        if size and tensor.untyped_storage().nbytes() == 0:
+        storage = tensor.untyped_storage()
+        if storage.nbytes() == 0 and size:
             raise _core.Error(f"cannot save {name}: its memory has been freed")
         on_gpu = _gpu.holds(tensor)
         in_place = readable(tensor)
         lazy = (
             in_place
             and (on_gpu or size >= _SMALLEST_LAZY_BYTES)
-            and (self._blocking or tensor.untyped_storage().data_ptr() in self._owned)
+            and (self._blocking or storage.data_ptr() in self._owned)
         )
-        if on_gpu and not lazy and size <= self._clone_budget:
+        cloned = on_gpu and not lazy and size <= self._clone_budget
+        if cloned:
             self._clone_budget -= size
-            given = tensor = tensor.detach().clone() if in_place else tensors.dense(tensor)
-            lazy = True
+            tensor = tensor.detach().clone() if in_place else tensors.dense(tensor)
         elif not in_place:
+            tensor = on_host(tensor)
+        if cloned or not in_place:
             # Nobody else can change the copy, so it need not be staged as well.
-            given = tensor = on_host(tensor)
-            lazy = True
+            given, storage, lazy = tensor, tensor.untyped_storage(), True
         self._devices.add(tensor.get_device())
-        storage = tensor.untyped_storage()
         if lazy:
             # An inference tensor has no version; any tensor on the same storage keeps that alive.
             watched = _UNCHANGING if given.is_inference() else given
