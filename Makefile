@@ -79,8 +79,9 @@ format: .venv/.checkers
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
 
-# `make bench BENCH=codec` runs one. ARGS goes to the benchmark.
-BENCH ?= $(filter-out __init__ report,$(basename $(notdir $(wildcard bench/*.py))))
+# `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
+BENCH ?= codec.cpu codec.gpu checkpoint.saving checkpoint.ranks \
+  engine.cpu engine.memory engine.plan engine.real_model engine.gpu engine.gpu_train
 bench: build
 	$(BIN)/pip install --quiet -r requirements-bench.txt
 	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done

@@ -19,7 +19,7 @@ void bind_snapshot(nb::module_& module);
 
 void bind_archive(nb::module_& module);
 
-void bind_train(nb::module_& module);
+void bind_engine(nb::module_& module);
 
 void bind_plan(nb::module_& module);
 

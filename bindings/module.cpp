@@ -9,6 +9,6 @@ NB_MODULE(_core, module) {
   bind_store(module);
   bind_snapshot(module);
   bind_archive(module);
-  bind_train(module);
+  bind_engine(module);
   bind_plan(module);
 }

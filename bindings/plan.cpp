@@ -35,7 +35,7 @@ void bind_cost(nb::module_& module) {
   module.def("monthly_costs", &monthly_costs, "job"_a, "path"_a);
 }
 
-void bind_training_plan(nb::module_& module) {
+void bind_engineing_plan(nb::module_& module) {
   nb::class_<PlannedBlock>(module, "PlannedBlock")
       .def(nb::init<double, double>(), "parameters"_a, "trainable"_a);
   nb::class_<PlannedModel>(module, "PlannedModel")
@@ -77,7 +77,7 @@ void bind_plan(nb::module_& module) {
       .def(nb::init<double, double, double, double, double>(), "ratio"_a, "storage_speed"_a, "codec_speed"_a,
            "copy_speed"_a, "staging_bytes"_a);
   bind_cost(module);
-  bind_training_plan(module);
+  bind_engineing_plan(module);
 }
 
 }  // namespace tidemill::bindings

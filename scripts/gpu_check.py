@@ -38,11 +38,11 @@ STAGES = {
     "train-tests": Stage(
         "-m pytest -q -m gpu tests/python/engine tests/python/cli", "-k test_the_layer_loop"
     ),
-    "codec": Stage("-m bench.gpu_codec"),
-    "checkpoint": Stage("-m bench.checkpoint --device cuda --parts save --repeats 1"),
-    "train": Stage("-m bench.gpu_train"),
-    "engine": Stage("-m bench.gpu_engine --part peers"),
-    "engine-7b": Stage("-m bench.gpu_engine --part large"),
+    "codec": Stage("-m bench.codec.gpu"),
+    "checkpoint": Stage("-m bench.checkpoint.saving --device cuda --parts save --repeats 1"),
+    "train": Stage("-m bench.engine.gpu_train"),
+    "engine": Stage("-m bench.engine.gpu --part peers"),
+    "engine-7b": Stage("-m bench.engine.gpu --part large"),
 }
 
 Row = tuple[str, str, str]

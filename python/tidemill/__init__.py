@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 from tidemill._core import CorruptionError, Error
 
 if TYPE_CHECKING:
-    from tidemill.checkpoint.checkpointer import Checkpointer
-    from tidemill.checkpoint.extras import Gradients, Replicated, RngState
-    from tidemill.checkpoint.files import load, save
-    from tidemill.codec import compress, decompress
-    from tidemill.engine.engine import Engine
+    from tidemill._checkpoint.checkpointer import Checkpointer
+    from tidemill._checkpoint.files import load, save
+    from tidemill._codec import compress, decompress
+    from tidemill._engine.engine import Engine
+    from tidemill._state.extras import Gradients, Replicated, RngState
 
 # Imported on first use, because they bring in torch or transformers.
 _HOMES = {
-    "compress": "tidemill.codec",
-    "decompress": "tidemill.codec",
-    "Checkpointer": "tidemill.checkpoint.checkpointer",
-    "save": "tidemill.checkpoint.files",
-    "load": "tidemill.checkpoint.files",
-    "RngState": "tidemill.checkpoint.extras",
-    "Gradients": "tidemill.checkpoint.extras",
-    "Replicated": "tidemill.checkpoint.extras",
-    "Engine": "tidemill.engine.engine",
+    "compress": "tidemill._codec",
+    "decompress": "tidemill._codec",
+    "Checkpointer": "tidemill._checkpoint.checkpointer",
+    "save": "tidemill._checkpoint.files",
+    "load": "tidemill._checkpoint.files",
+    "RngState": "tidemill._state.extras",
+    "Gradients": "tidemill._state.extras",
+    "Replicated": "tidemill._state.extras",
+    "Engine": "tidemill._engine.engine",
 }
 
 __all__ = [

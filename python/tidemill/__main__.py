@@ -1,5 +1,5 @@
 import sys
 
-from tidemill.cli import main
+from tidemill._cli.main import main
 
 sys.exit(main())

@@ -8,7 +8,7 @@ import sys
 
 from safetensors.torch import load_file
 
-from tidemill.cli import main
+from tidemill._cli.main import main
 
 _FILE_EVENTS = ("os.mkdir", "os.rename", "os.remove", "os.truncate", "shutil.rmtree")
 

@@ -9,8 +9,8 @@ SERVER.set_forkserver_preload(
         "pytest",
         "pydantic.fields",
         "pydantic.type_adapter",
-        "tidemill.cli.train",
-        "tidemill.training.run",
+        "tidemill._cli.train",
+        "tidemill._finetune.run",
         "transformers.models.llama.modeling_llama",
     ]
 )

@@ -17,14 +17,14 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from tidemill import _core, _gpu, tensors
+from tidemill import _core, _gpu, _tensors
+from tidemill._arguments import whole_number
+from tidemill._checkpoint.options import Encoding, warn_all
+from tidemill._checkpoint.request import addressable, describe, on_host, readable
 from tidemill._core import Error
-from tidemill.arguments import whole_number
-from tidemill.checkpoint.location import Location, PathLike, locate
-from tidemill.checkpoint.options import Encoding, warn_all
-from tidemill.checkpoint.reader import is_checkpoint
-from tidemill.checkpoint.request import addressable, describe, on_host, readable
-from tidemill.integrations import dcp_tree
+from tidemill._state.reader import is_checkpoint
+from tidemill._storage.location import Location, PathLike, locate
+from tidemill.integrations import _dcp_tree
 
 __all__ = ["TidemillReader", "TidemillWriter"]
 
@@ -100,7 +100,7 @@ class TidemillWriter(_Placed, StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        tree = dcp_tree.from_plans(plans)
+        tree = _dcp_tree.from_plans(plans)
         location = self._locate()
         folder = _core.Folder(location.storage, location.path, self._keep)
         try:
@@ -122,7 +122,7 @@ class TidemillWriter(_Placed, StorageWriter):
             outcome = self._write(plan, planner)
         except Exception as error:
             outcome = str(error) if isinstance(error, Error) else repr(error)
-        return _done([WriteResult(dcp_tree.WHOLE_RANK, 0, outcome)])
+        return _done([WriteResult(_dcp_tree.WHOLE_RANK, 0, outcome)])
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> bytes:
         if getattr(planner, "_enable_plan_caching", False):
@@ -191,7 +191,7 @@ class TidemillReader(_Placed, StorageReader):
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         try:
             self._opened = self._open()
-            return dcp_tree.to_metadata(self._opened)
+            return _dcp_tree.to_metadata(self._opened)
         except Error as error:
             self._opened = error
             # DCP swallows errors here, tries again with rank=, and then says only "metadata is None".
@@ -247,7 +247,7 @@ class TidemillReader(_Placed, StorageReader):
                         f"cannot load {item.storage_index.fqn}: the plan reads {list(item.lengths)} "
                         f"into a tensor of {list(target.shape)}"
                     )
-                batch.add(item, target, _buffer_for(target, tensors.torch_dtype(dtype)))
+                batch.add(item, target, _buffer_for(target, _tensors.torch_dtype(dtype)))
             if alone or batch.aside_bytes > _MOST_ASIDE_BYTES:
                 batch.read()
         batch.read()

@@ -12,12 +12,12 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tidemill import _core
+from tidemill._checkpoint import files, saver
+from tidemill._checkpoint.options import Encoding
+from tidemill._checkpoint.saver import SaveHandle, Saver
 from tidemill._core import Error
-from tidemill.checkpoint import files, saver
-from tidemill.checkpoint.location import Location, PathLike, locate
-from tidemill.checkpoint.options import Encoding
-from tidemill.checkpoint.saver import SaveHandle, Saver
-from tidemill.integrations import plain_values
+from tidemill._storage.location import Location, PathLike, locate
+from tidemill.integrations import _plain_values
 
 try:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -195,31 +195,31 @@ def _encode(checkpoint: dict[str, Any]) -> dict[str, Any]:
         elif key in _HYPERPARAMETERS:
             encoded[key] = _hyperparameter(key, value)
         elif key in _THEIR_TYPES:
-            encoded[key] = plain_values.UNSAVED
+            encoded[key] = _plain_values.UNSAVED
         else:
-            encoded[key] = plain_values.encode(value)
+            encoded[key] = _plain_values.encode(value)
     return encoded
 
 
 def _hyperparameter(name: str, value: object) -> object:
     try:
-        return plain_values.encode(value, strict=True)
+        return _plain_values.encode(value, strict=True)
     except Error as error:
         warnings.warn(
             f"the hyperparameter {name} is not saved: {error}. Training resumes without it, "
             "and load_from_checkpoint will ask for it",
             stacklevel=2,
         )
-        return plain_values.UNSAVED
+        return _plain_values.UNSAVED
 
 
 def _drop_unsaved(checkpoint: dict[str, Any], key: str) -> list[str]:
     """Removes the marks of what could not be saved, and returns the names."""
     value = checkpoint.get(key)
-    if value is plain_values.UNSAVED:
+    if value is _plain_values.UNSAVED:
         del checkpoint[key]
         return [key]
-    names = [name for name in value if value[name] is plain_values.UNSAVED] if type(value) is dict else []
+    names = [name for name in value if value[name] is _plain_values.UNSAVED] if type(value) is dict else []
     for name in names:
         del checkpoint[key][name]
     return names
@@ -242,7 +242,9 @@ def _read(
     loaded = files.load(path, device, storage_options=storage_options)
     if not isinstance(loaded, dict):
         raise Error(f"{path} holds a {type(loaded).__name__}, not a Lightning checkpoint")
-    return {key: plain_values.decode(value, lenient=key in _HYPERPARAMETERS) for key, value in loaded.items()}
+    return {
+        key: _plain_values.decode(value, lenient=key in _HYPERPARAMETERS) for key, value in loaded.items()
+    }
 
 
 class _Watch:

@@ -17,10 +17,10 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.utils import is_accelerate_available, is_sagemaker_mp_enabled
 
 from tidemill._core import Error
-from tidemill.checkpoint import optimizers
-from tidemill.checkpoint.extras import RngState
-from tidemill.integrations import trainer_resume
-from tidemill.integrations.trainer_folder import TrainerFolder
+from tidemill._state import optimizers
+from tidemill._state.extras import RngState
+from tidemill.integrations import _trainer_resume
+from tidemill.integrations._trainer_folder import TrainerFolder
 
 if not is_accelerate_available():
     raise Error("the Trainer needs accelerate: pip install 'tidemill[trainer]'")
@@ -56,7 +56,7 @@ class TidemillTrainerMixin(_Base):
             folder = self._folder()
             if resume_from_checkpoint:
                 given = None if resume_from_checkpoint is True else os.fspath(resume_from_checkpoint)
-                resume_from_checkpoint = trainer_resume.choose(folder, given)
+                resume_from_checkpoint = _trainer_resume.choose(folder, given)
             return super().train(resume_from_checkpoint or None, trial, *args, **kwargs)
         finally:
             opened, self._open_folder = self._open_folder, None
@@ -128,9 +128,9 @@ class TidemillTrainerMixin(_Base):
 
     def _restore(self, path: str | None, state: dict[str, Any]) -> bool:
         """Returns False for a checkpoint of the plain Trainer."""
-        if path is None or not trainer_resume.is_ours(path):
+        if path is None or not _trainer_resume.is_ours(path):
             return False
-        trainer_resume.restore(path, state, self.args.process_index)
+        _trainer_resume.restore(path, state, self.args.process_index)
         return True
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

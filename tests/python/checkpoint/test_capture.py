@@ -12,7 +12,7 @@ from torch import nn
 import tidemill
 from checkpoint.training import fingerprint, held, make_state, train
 from tidemill import Checkpointer
-from tidemill.checkpoint import saver
+from tidemill._checkpoint import saver
 
 
 def trained(device="cpu"):

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from cli_support import as_flags
-from tidemill.cli import main
+from tidemill._cli.main import main
 from tiny_tokenizer import tiny_tokenizer
 
 

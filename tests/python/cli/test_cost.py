@@ -83,7 +83,7 @@ def test_a_mistake_gets_one_line(command, flags, code, cause):
 def test_help_cost_and_early_mistakes_import_no_torch(tmp_path):
     tidemill.save({"weight": torch.randn(64)}, tmp_path / "file")
     code = (
-        "import sys; from tidemill.cli import main;"
+        "import sys; from tidemill._cli.main import main;"
         "codes = [main(line.split()) for line in ('--help', 'cost --checkpoint file', "
         "'train --model m --data missing --out o')];"
         "print(codes, {'torch', 'transformers'} & set(sys.modules))"

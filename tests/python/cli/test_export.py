@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tidemill
 from cli_support import weights
-from tidemill.safetensors_format import DTYPES
+from tidemill._archive.safetensors_format import DTYPES
 
 
 @pytest.fixture

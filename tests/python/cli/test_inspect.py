@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tidemill
-from tidemill.tools import check, saved
+from tidemill._cli import check, saved
 
 
 @pytest.fixture
@@ -114,7 +114,7 @@ def test_a_path_without_checkpoints_fails(command, tmp_path, name):
 
 def test_the_tools_do_not_import_torch(run, tmp_path):
     script = (
-        "import sys; from tidemill.cli import main; run, out = sys.argv[1:]\n"
+        "import sys; from tidemill._cli.main import main; run, out = sys.argv[1:]\n"
         "assert [main(['inspect', run]), main(['verify', run]), main(['export', run, out])] == [0, 0, 0]\n"
         "assert 'torch' not in sys.modules"
     )

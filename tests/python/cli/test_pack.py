@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save
 
 from tidemill import _core
-from tidemill.archive import layout
+from tidemill._archive import layout
 
 
 def contents(root):

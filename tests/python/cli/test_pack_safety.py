@@ -8,7 +8,7 @@ import pytest
 
 import tidemill
 from tidemill import _core
-from tidemill.archive import layout
+from tidemill._archive import layout
 
 
 def everything(root):
@@ -146,8 +146,8 @@ def test_a_newer_archive_is_refused_by_name(refused, tmp_path):
 
 _CHILD = """
 import os, resource, sys
-from tidemill import terminal
-from tidemill.cli import main
+from tidemill._cli import terminal
+from tidemill._cli.main import main
 {setup}
 code = main(sys.argv[1:])
 print([line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line][0], "torch" in sys.modules)

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GptOss
 
 import tidemill
 from cli_support import metrics, outcome
-from tidemill.training.schedule import Schedule
+from tidemill._finetune.schedule import Schedule
 
 NO_DROPOUT = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
 GPT2 = GPT2Config(vocab_size=320, n_embd=32, n_layer=2, n_head=2, n_positions=64, **NO_DROPOUT)

@@ -12,7 +12,7 @@ import pytest
 import tidemill
 from cli_support import metrics, outcome, run_in_child, weights
 from forked import SERVER
-from tidemill.cli import main
+from tidemill._cli.main import main
 
 # Ten epochs of shuffled data, with dropout.
 LONG = {"steps": 30, "schedule": "cosine", "warmup": 2, "eval_fraction": 0.1, "eval_every": 4}

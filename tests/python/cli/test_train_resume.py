@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from cli_support import metrics, outcome, weights
-from tidemill.cli import main
+from tidemill._cli.main import main
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import tidemill
 from tidemill import _core
-from tidemill.tensors import view
+from tidemill._tensors import view
 
 CODECS = ["auto", "ans", "zstd", "none"]
 QUANTISED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}

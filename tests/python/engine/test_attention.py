@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from engine.tiny import assert_steps_match, padded, plain, tiny_config, tiny_engine, twins
-from tidemill.engine import families
+from tidemill._engine.hf import families
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from engine.tiny import (
     values,
 )
 from tidemill import Error
-from tidemill.engine import families
+from tidemill._engine.hf import families
 
 DROPOUT = {
     "gpt2": {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2},

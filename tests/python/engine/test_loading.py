@@ -23,7 +23,8 @@ from engine.tiny import (
     values,
 )
 from tidemill import Engine, Error
-from tidemill.engine import check, sizes
+from tidemill._engine import sizes
+from tidemill._engine.hf import check
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from engine.tiny import packed, plain, tiny_engine
-from tidemill.engine import sizes
-from tidemill.engine.batches import read_micro_batches
+from tidemill._engine import sizes
+from tidemill._engine.batches import read_micro_batches
 
 
 def estimate(engine, batches):

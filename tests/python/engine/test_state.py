@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from engine.tiny import assert_same_bits, padded, plain, tiny_engine, values
 from tidemill import Checkpointer, Error, RngState
-from tidemill.engine import export
-from tidemill.engine.options import Simulation
+from tidemill._engine.hf import export
+from tidemill._engine.options import Simulation
 
 
 def trained(family="llama", **options):

@@ -19,8 +19,8 @@ from engine.tiny import (
     values,
 )
 from tidemill import Error
-from tidemill.engine import passes, sizes
-from tidemill.engine.options import Simulation
+from tidemill._engine import passes, sizes
+from tidemill._engine.options import Simulation
 
 STREAMING = {"update": "streaming", "max_grad_norm": None}
 
@@ -289,7 +289,7 @@ def test_compiled_templates_match_pytorch_and_share_their_graphs(device, tmp_pat
         graphs.append(graph)
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
-    # Inductor needs a minute for this on two cores. `make bench BENCH=engine ARGS=compile` runs it.
+    # Inductor needs a minute for this on two cores. `make bench BENCH=engine.cpu ARGS=compile` runs it.
     with torch.compiler.set_stance(force_backend=backend):
         assert_steps_match(engine, reference, [[plain()], [plain(seed=1)]])
     assert len(graphs) == 1  # With dropout, the forward pass runs the recomputation's graph.

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tidemill import Engine
-from tidemill.engine import state
+from tidemill._engine import state
 
 VOCABULARY = 96
 COMMON = {

@@ -9,7 +9,7 @@ from fsspec.registry import known_implementations
 
 import tidemill
 from integration_support import assert_same
-from tidemill.checkpoint.object_store import ObjectStore
+from tidemill._storage.object_store import ObjectStore
 
 
 @pytest.fixture(params=["memory", "chained"])

@@ -17,7 +17,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 
 import tidemill
 from integration_support import Disk, assert_same, run_example
-from tidemill.checkpoint import fsspec_backend
+from tidemill._storage import fsspec_backend
 from tidemill.integrations import lightning as plugin_module
 from tidemill.integrations.lightning import TidemillCheckpointIO, load_from_checkpoint
 

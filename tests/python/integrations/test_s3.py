@@ -14,8 +14,8 @@ import torch
 import tidemill
 from integration_support import assert_same, run_example
 from s3_server import SECRET
-from tidemill.checkpoint import s3_backend
-from tidemill.checkpoint.object_store import ObjectStore
+from tidemill._storage import s3_backend
+from tidemill._storage.object_store import ObjectStore
 
 MIB = 1 << 20
 
@@ -312,7 +312,7 @@ def test_a_missing_extra_is_named(s3, monkeypatch):
 def test_a_save_that_is_pending_at_exit_is_finished(s3, url):
     script = f"""
 import threading, torch, tidemill
-from tidemill.checkpoint.s3_backend import S3Backend
+from tidemill._storage.s3_backend import S3Backend
 exiting, call = threading.Event(), S3Backend.call
 def late(self, method, **arguments):
     if method == "create_multipart_upload":

@@ -10,7 +10,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import tidemill
 from integration_support import assert_same, flip_a_bit, run_example, slow_checkpoints
-from tidemill.integrations.trainer_folder import TrainerFolder
+from tidemill.integrations._trainer_folder import TrainerFolder
 from tidemill.integrations.transformers import TidemillTrainerMixin
 from tiny_trainer import BEST, AtStep, outcome, scripted_scores, tiny_model, tiny_trainer
 

@@ -14,7 +14,7 @@ import tidemill
 from integration_ranks import CHECKS, whole
 from integration_support import assert_same
 from s3_server import free_port
-from tidemill.checkpoint.reader import open_reader, sizes
+from tidemill._state.reader import open_reader, sizes
 from tidemill.integrations.dcp import TidemillReader, TidemillWriter
 from tiny_trainer import tiny_trainer
 

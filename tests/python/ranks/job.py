@@ -16,8 +16,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import tidemill
 from checkpoint.training import fingerprint, flip
 from tidemill import Checkpointer, Replicated
-from tidemill.checkpoint.reader import open_reader
-from tidemill.checkpoint.restorer import Restorer
+from tidemill._state.reader import open_reader
+from tidemill._state.restorer import Restorer
 
 KINDS = ["ddp", "fsdp2", "tensor-parallel"]
 

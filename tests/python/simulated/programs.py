@@ -15,7 +15,7 @@ import tidemill
 from checkpoint.training import fingerprint, make_state, train
 from engine.tiny import plain, tiny_engine
 from tidemill import Checkpointer, _core
-from tidemill.cli import main
+from tidemill._cli.main import main
 
 
 def weights(values):

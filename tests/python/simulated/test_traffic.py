@@ -73,7 +73,7 @@ def test_batches_fill_the_gpu_and_the_host_waits_once_for_each(tmp_path):
 
 
 def test_copies_on_the_gpu_stay_within_their_budget(tmp_path, monkeypatch):
-    monkeypatch.setattr("tidemill.checkpoint.request._MOST_CLONED_BYTES", 1 << 20)
+    monkeypatch.setattr("tidemill._checkpoint.request._MOST_CLONED_BYTES", 1 << 20)
     views = [torch.randn(256, 512, device="cuda").T for _ in range(6)]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 import gpu_sim
 import tidemill
 from tidemill import _core
-from tidemill.checkpoint.shards import local
+from tidemill._state.shards import local
 
 warnings.simplefilter("error", RuntimeWarning)
 folder = Path(sys.argv[1])

@@ -1,0 +1,1 @@
+"""The codec beside other compressors."""

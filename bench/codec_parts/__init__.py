@@ -1,1 +1,0 @@
-"""What the codec benchmarks measure (states of real models) and measure against (the peers)."""

@@ -1,0 +1,1 @@
+"""The Engine and `tidemill train` beside plain PyTorch."""

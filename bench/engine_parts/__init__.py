@@ -1,1 +1,0 @@
-"""What the Engine's benchmarks share."""

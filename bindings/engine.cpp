@@ -1,0 +1,190 @@
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "engine/host_access.h"
+#include "engine/pipeline.h"
+#include "engine/process_local.h"
+
+namespace tidemill::bindings {
+namespace {
+
+using namespace nb::literals;
+using namespace engine;
+
+// Python's share of a core object. Destroying one may wait for a checkpoint, whose storage may need the GIL.
+template <typename T>
+struct Handle {
+  explicit Handle(std::shared_ptr<T> shared) : core(std::move(shared)) {}
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    const nb::gil_scoped_release released;
+    core.reset();
+  }
+
+  std::shared_ptr<T> core;
+};
+
+using OptimizerHandle = Handle<Optimizer>;
+using PipelineHandle = Handle<Pipeline>;
+
+class PythonLayers final : public Layers {
+ public:
+  explicit PythonLayers(nb::handle object) : object_(object) {}
+
+  bool embed() override { return call("embed"); }
+  void forward(size_t layer) override { call("forward", layer); }
+  void loss() override { call("loss"); }
+  void backward(size_t layer) override { call("backward", layer); }
+  void embed_backward() override { call("embed_backward"); }
+  void before_commit() override {
+    const nb::gil_scoped_acquire held;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+
+ private:
+  template <typename... Args>
+  bool call(const char* method, Args... args) {
+    const nb::gil_scoped_acquire held;
+    return object_.attr(method)(args...).is(nb::bool_(true));
+  }
+
+  nb::handle object_;
+};
+
+// A DLPack capsule. Were nanobind to call PyTorch for us, a Ctrl-C there would come out as another error.
+using ByteTensor = nb::ndarray<uint8_t, nb::ndim<1>>;
+
+ByteTensor as_tensor(const DeviceBytes& memory, DeviceIndex index) {
+  const nb::capsule owner(new DeviceBytes(memory),
+                          [](void* held) noexcept { delete static_cast<DeviceBytes*>(held); });
+  const int kind = index == kHost ? nb::device::cpu::value : nb::device::cuda::value;
+  return {memory.data.get(), {memory.size}, owner, {}, nb::dtype<uint8_t>(), kind, std::max(index, 0)};
+}
+
+template <DeviceBytes (Pipeline::*kBuffer)(size_t) const>
+ByteTensor buffer(const PipelineHandle& self, size_t index) {
+  return as_tensor((*self.core.*kBuffer)(index), self.core->device().index());
+}
+
+void bind_host_state(nb::module_& module) {
+  nb::enum_<Plane>(module, "Plane")
+      .value("MASTER", Plane::kMaster)
+      .value("EXP_AVG", Plane::kExpAvg)
+      .value("EXP_AVG_SQ", Plane::kExpAvgSq);
+
+  nb::class_<Span>(module, "Span")
+      .def_ro("track", &Span::track)
+      .def_ro("name", &Span::name)
+      .def_ro("block", &Span::block)
+      .def_ro("start", &Span::start)
+      .def_ro("end", &Span::end);
+
+  nb::class_<StepOutcome>(module, "StepOutcome")
+      .def_ro("grad_norm", &StepOutcome::grad_norm)
+      .def_ro("applied", &StepOutcome::applied);
+
+  module.def("read_host_tensor", &read_host_tensor, ReleaseGil());
+  module.def("write_host_tensor", &write_host_tensor, ReleaseGil());
+}
+
+void bind_optimizer(nb::module_& module) {
+  using Self = const OptimizerHandle&;
+  nb::class_<OptimizerHandle>(module, "HostOptimizer")
+      .def(
+          "__init__",
+          [](OptimizerHandle* self, const std::vector<std::vector<std::pair<Shape, bool>>>& layout,
+             bool bfloat16, std::pair<double, double> betas, double eps, double weight_decay,
+             std::optional<double> max_grad_norm, bool streaming, size_t threads) {
+            std::vector<std::shared_ptr<Block>> blocks;
+            for (const auto& entries : layout) {
+              std::vector<Parameter> parameters;
+              parameters.reserve(entries.size());
+              for (const auto& [shape, trainable] : entries) parameters.push_back({shape, trainable});
+              blocks.push_back(make_process_local<Block>(std::move(parameters), bfloat16));
+            }
+            const OptimizerOptions options{
+                {betas.first, betas.second, eps, weight_decay}, max_grad_norm, streaming, threads};
+            new (self) OptimizerHandle(make_process_local<Optimizer>(std::move(blocks), options));
+          },
+          "layout"_a, nb::kw_only(), "bfloat16"_a, "betas"_a, "eps"_a, "weight_decay"_a,
+          "max_grad_norm"_a.none(), "streaming"_a, "threads"_a)
+      .def("offset",
+           [](Self self, size_t block, size_t index) { return self.core->blocks().at(block)->offset(index); })
+      .def("tensor", [](Self self, size_t block, size_t index,
+                        Plane plane) { return self.core->blocks().at(block)->tensor(index, plane); })
+      .def("begin", [](Self self, double lr) { self.core->begin(lr); })
+      .def("gradient",
+           [](Self self, size_t block) {
+             Bytes bytes;
+             {
+               const nb::gil_scoped_release released;
+               bytes = self.core->gradient(block);
+             }
+             return as_tensor({{self.core, bytes.data()}, bytes.size()}, kHost);
+           })
+      .def("land", [](Self self, size_t block) { self.core->land(block, nullptr); })
+      .def(
+          "finish", [](Self self) { return self.core->finish(); }, ReleaseGil())
+      .def_prop_ro("steps", [](Self self) { return self.core->steps(); })
+      .def_prop_ro("torn", [](Self self) { return self.core->torn(); })
+      .def("now", [](Self self) { return self.core->timeline().now(); })
+      .def("take_spans", [](Self self) { return self.core->timeline().take(); })
+      .def(
+          "wait", [](Self self) { self.core->wait_for_all(); }, ReleaseGil())
+      .def(
+          "begin_overwrite", [](Self self) { self.core->begin_overwrite(); }, ReleaseGil())
+      .def("end_overwrite", [](Self self, uint64_t steps) { self.core->end_overwrite(steps); });
+}
+
+void bind_pipeline(nb::module_& module) {
+  using Self = const PipelineHandle&;
+  nb::class_<PipelineHandle>(module, "Pipeline")
+      .def(
+          "__init__",
+          [](PipelineHandle* self, const OptimizerHandle& optimizer, DeviceIndex index, uint64_t memory_limit,
+             double link_bytes_per_second, double max_jitter_seconds, bool overlap, bool poison) {
+            const device::CpuOptions cpu{memory_limit, link_bytes_per_second, max_jitter_seconds};
+            auto opened = index == kHost ? device::open_cpu(cpu) : device::open_cuda(index);
+            new (self) PipelineHandle(
+                make_process_local<Pipeline>(opened, optimizer.core, PipelineOptions{overlap, poison}));
+          },
+          "optimizer"_a, "device"_a, nb::kw_only(), "memory_limit"_a, "link_bytes_per_second"_a,
+          "max_jitter_seconds"_a, "overlap"_a, "poison"_a, ReleaseGil())
+      .def(
+          "step",
+          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t spilled,
+             size_t input_room, double lr) {
+            PythonLayers adapter(layers);
+            return self.core->step(adapter, {stream, input_bytes, spilled, input_room}, lr);
+          },
+          "layers"_a, "stream"_a, "input_bytes"_a, "spilled"_a, "input_room"_a, "lr"_a, ReleaseGil())
+      .def(
+          "evaluate",
+          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t input_room) {
+            PythonLayers adapter(layers);
+            self.core->evaluate(adapter, {stream, input_bytes, 0, input_room});
+          },
+          "layers"_a, "stream"_a, "input_bytes"_a, "input_room"_a, ReleaseGil())
+      .def("weights", &buffer<&Pipeline::weights>)
+      .def("gradient", &buffer<&Pipeline::gradient>)
+      .def("input", &buffer<&Pipeline::input>)
+      .def_prop_ro("input_capacity", [](Self self) { return self.core->input_capacity(); })
+      .def_prop_ro("running", [](Self self) { return self.core->running(); })
+      .def_prop_ro("device_bytes", [](Self self) { return self.core->device_bytes(); });
+}
+
+}  // namespace
+
+void bind_engine(nb::module_& module) {
+  bind_host_state(module);
+  bind_optimizer(module);
+  bind_pipeline(module);
+}
+
+}  // namespace tidemill::bindings

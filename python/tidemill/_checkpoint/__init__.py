@@ -1,0 +1,1 @@
+"""Saving a state: the Checkpointer, single files, and the saves that are in flight."""

@@ -1,0 +1,1 @@
+"""The `tidemill` command. Importing any module here imports neither torch nor transformers."""

@@ -1,0 +1,160 @@
+"""A checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder, a tensor at a time."""
+
+import mmap
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tidemill import _core
+from tidemill._archive import safetensors_format
+from tidemill._cli import saved, weights
+from tidemill._cli.terminal import counting, note
+from tidemill._cli.weights import Weight
+from tidemill._core import Error
+from tidemill._state.reader import read_tree
+from tidemill._state.tree import Node
+from tidemill._storage import publish
+
+_CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: str
+    source: str
+    step: int | None
+    key: str
+    tensors: int
+    format: str  # "safetensors" or "transformers".
+
+
+@dataclass(frozen=True)
+class _Source:
+    reader: _core.Reader
+    weights: dict[str, Weight]
+    advance: Callable[[int], None]
+
+    def read(self, name: str) -> memoryview:
+        """In a mapping of its own, which unlike the heap goes back to the system when dropped."""
+        import numpy as np
+
+        weight = self.weights[name]
+        size = safetensors_format.byte_size(weight.dtype, weight.shape)
+        values = memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE))[:size]
+        request = _core.RestoreRequest()
+        request.rank = weight.rank
+        address = np.frombuffer(values, np.uint8).ctypes.data
+        request.add(weight.stored_name, address, weight.dtype, weight.shape, (), -1, None)
+        _core.restore(self.reader, request)
+        self.advance(size)
+        return values
+
+    def tensor(self, name: str) -> Any:
+        import torch
+
+        from tidemill._tensors import torch_dtype
+
+        if name not in self.weights:
+            raise Error(f"cannot export {self.reader.path}: its config asks for {name}, which it lacks")
+        weight, values = self.weights[name], self.read(name)
+        dtype = torch_dtype(weight.dtype)
+        flat = torch.frombuffer(values, dtype=dtype) if len(values) else torch.empty(0, dtype=dtype)
+        return flat.view(weight.shape)
+
+
+def export(
+    path: str,
+    out: str,
+    *,
+    step: int | None = None,
+    key: str | None = None,
+    rank: int | None = None,
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+    force: bool = False,
+) -> Exported:
+    target = publish.local_path(out)
+    reader = _open(path, step)
+    with saved.well_formed(reader.path):
+        state = read_tree(reader, rank or 0)
+        keys = weights.choose(state, key, reader.path)
+        chosen = weights.part(state, keys)
+        engine = weights.is_engine(chosen)
+        ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
+        found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
+    folder = engine and target.suffix != ".safetensors"
+    if tokenizer and not folder:
+        raise Error("--tokenizer goes only with an Engine's checkpoint that is exported to a folder")
+
+    total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
+    with (
+        publish.staged(target, source=reader.path, folder=folder, force=force) as new,
+        counting("exporting", total) as advance,
+    ):
+        source = _Source(reader, found, advance)
+        if folder:
+            _write_folder(new, source, weights.children(chosen), dtype, tokenizer)
+        else:
+            _write_file(new, source, dtype)
+    kind = "transformers" if folder else "safetensors"
+    return Exported(str(target), reader.path, reader.step, "/".join(keys), len(found), kind)
+
+
+def _open(path: str, step: int | None) -> _core.Reader:
+    found = saved.find(path)
+    if len(found) > 1 and found[0].is_file:
+        raise Error(f"{path} holds several files; name one of them")
+    reader = ([each for each in found if each.step == step] or found)[-1].open()
+    if step not in (None, reader.step):
+        raise Error(f"{path} has no checkpoint of step {step}; `tidemill inspect` lists its steps")
+    return reader
+
+
+def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
+    dtypes = {
+        name: dtype if dtype and weight.dtype in _CASTABLE else weight.dtype
+        for name, weight in source.weights.items()
+    }
+    # Widest first leaves every tensor aligned for readers that map the file.
+    names = sorted(dtypes, key=lambda name: -_core.element_size(dtypes[name]))
+    with path.open("xb") as file:
+        file.write(
+            safetensors_format.header((name, dtypes[name], source.weights[name].shape) for name in names)
+        )
+        for name in names:
+            same = dtypes[name] == source.weights[name].dtype
+            file.write(source.read(name) if same else _cast(source.tensor(name), dtypes[name]))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _cast(tensor: Any, dtype: str) -> Any:
+    import torch
+
+    return tensor.to(getattr(torch, dtype)).view(-1).view(torch.uint8).numpy().data
+
+
+def _write_folder(
+    folder: Path, source: _Source, engine: dict[str, Node], dtype: str | None, tokenizer: str | None
+) -> None:
+    from tidemill._engine.hf import export as engine_export
+    from tidemill._engine.state import VERSION
+    from tidemill._finetune.inputs import read_tokenizer
+
+    if engine["version"] != VERSION:
+        raise Error(f"cannot export an Engine's state of version {engine['version']}; upgrade tidemill")
+    if tokenizer:
+        read_tokenizer(tokenizer, tokenizer).save_pretrained(folder)
+        for file in folder.iterdir():
+            publish.sync(file)
+    engine_export.export(
+        folder,
+        engine["config"],
+        source.tensor,
+        dtype=dtype or "float32",
+        generation_config=engine["generation_config"],
+    )
+    if not tokenizer:
+        note("A checkpoint holds no tokenizer; --tokenizer NAME|DIR adds one to the folder.")

@@ -1,0 +1,124 @@
+"""What the commands print. Results go to standard output; notes and progress go to standard error."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Protocol
+
+from tidemill._cli.units import format_duration
+
+_SECONDS_BETWEEN_LINES = 5.0
+
+
+def note(message: str) -> None:
+    # Ctrl-C also ends the `tee` that a run is piped into, and that must not keep the run from saving.
+    with suppress(OSError):
+        print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def one_line(message: object) -> str:
+    return " ".join(line.strip() for line in str(message).splitlines() if line.strip())
+
+
+def printable(text: str) -> str:
+    """For names from a file, whose control characters would otherwise reach the terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _finite(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: object, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null, and paths become strings."""
+    return json.dumps(_finite(value), indent=indent, default=str)
+
+
+def print_json(value: object) -> None:
+    print(to_json(value, indent=2))
+
+
+def print_table(rows: Iterable[Sequence[str]], *, align: str) -> None:
+    """Prints columns. `align` has a `<` or a `>` for each."""
+    rows = [[*row, *[""] * (len(align) - len(row))] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
+        print("  ".join(cells).rstrip())
+
+
+class Update(Protocol):
+    def __call__(self, done: float, detail: str = "") -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: float, *, start: float = 0) -> Iterator[Update]:
+    """Yields `update(done, detail="")`. A terminal gets a bar, and a log gets a line every few seconds."""
+    began = time.monotonic()
+    with (_bar if sys.stderr.isatty() else _lines)(title, total, start) as show:
+
+        def update(done: float, detail: str = "") -> None:
+            parts = [detail or f"{done / max(total, 1):.0%}"]
+            if start < done < total:
+                left = (time.monotonic() - began) * (total - done) / (done - start)
+                parts.append(f"{format_duration(math.ceil(left))} left")
+            show(done, "  ".join(parts))
+
+        yield update
+
+
+@contextmanager
+def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """`progress` for work that reports the bytes done since its last report."""
+    done = 0
+    with progress(title, total) as update:
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            update(done)
+
+        yield advance
+
+
+@contextmanager
+def _lines(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
+    last = time.monotonic()
+
+    def show(done: float, text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+            last = time.monotonic()
+            note(f"{title}: {text}")
+
+    yield show
+
+
+@contextmanager
+def _bar(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    # Without markup=False a file name with brackets would be read as a style.
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[text]}", markup=False),
+    )
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    with Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2
+    ) as bar:
+        task = bar.add_task(title, total=total, completed=int(start), text="")
+        yield lambda done, text: bar.update(task, completed=done, text=text)

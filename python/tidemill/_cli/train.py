@@ -1,0 +1,180 @@
+"""`tidemill train`: its flags, and the checks that need no PyTorch."""
+
+import os
+import re
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tidemill import Error
+from tidemill._cli import config as config_file
+from tidemill._cli import flags, model_flags
+from tidemill._cli.terminal import print_json
+from tidemill._finetune.data.examples import check_start
+from tidemill._finetune.folder import RunFolder, check_writable
+from tidemill._finetune.options import Options, SaveEvery, Warmup
+from tidemill._finetune.summary import Summary
+
+# How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
+_RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"no text encoding is named {name!r}") from None
+    return name
+
+
+def _column(what: str) -> Any:
+    return typer.Option(metavar="NAME", help=f"The column with {what}.")
+
+
+def train(
+    context: typer.Context,
+    model: model_flags.Model,
+    data: Annotated[
+        list[Path],
+        typer.Option(metavar="FILE", help="Text, JSONL, JSON, CSV or Parquet, gzipped or not. Repeatable."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For checkpoints, metrics and the model.")],
+    config: Annotated[Path | None, config_file.config_flag()] = None,
+    steps: Annotated[int | None, flags.count("Length of the run.")] = None,
+    epochs: Annotated[int | None, flags.count("Length in passes over the data. [default: 1]")] = None,
+    seq_len: model_flags.SeqLen = None,
+    batch_size: model_flags.BatchSize = model_flags.BATCH_SIZE,
+    micro_batch_size: model_flags.MicroBatchSize = None,
+    pack: Annotated[bool, typer.Option(help="Put short examples in one row, kept apart.")] = True,
+    seed: Annotated[int, flags.count("For shuffling and dropout.", at_least=0)] = 0,
+    lr: Annotated[float, flags.number("Peak learning rate.", zero=True)] = 1e-5,
+    schedule: Annotated[str, flags.choice("After warm-up.", "constant", "linear", "cosine")] = "constant",
+    warmup: Annotated[
+        Warmup, flags.parsed(Warmup.parse, "N|P%", "Steps, or a share of the run.")
+    ] = flags.default("0"),
+    min_lr: Annotated[float, flags.number("Where a linear or cosine rate ends.", zero=True)] = 0,
+    beta1: Annotated[float, flags.number("AdamW's first decay.", zero=True, below=1)] = 0.9,
+    beta2: Annotated[float, flags.number("AdamW's second decay.", zero=True, below=1)] = 0.999,
+    eps: Annotated[float, flags.number("AdamW's epsilon.")] = 1e-8,
+    weight_decay: Annotated[float, flags.number("For matrices only.", zero=True)] = 0,
+    max_grad_norm: Annotated[float, flags.number("Clip to this norm; 0 does not clip.", zero=True)] = 1,
+    freeze: model_flags.Freeze = None,
+    router_loss: Annotated[
+        bool | None, typer.Option(help="Add the experts' balancing loss. [default: as the model's config]")
+    ] = None,
+    eval_data: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Held-out data. Repeatable.")
+    ] = None,
+    eval_fraction: Annotated[
+        float, flags.number("Or hold out this share of --data.", zero=True, below=1)
+    ] = 0,
+    eval_every: Annotated[int | None, flags.count("Steps between evaluations. [default: at the end]")] = None,
+    save_every: Annotated[
+        SaveEvery, flags.parsed(SaveEvery.parse, "N|TIME", "Steps, or a time, between checkpoints.")
+    ] = flags.default("30m"),
+    keep: Annotated[int, flags.count("Checkpoints to keep.")] = 3,
+    export_dtype: Annotated[str, model_flags.dtype("Of the weights in DIR/model.")] = "float32",
+    format: Annotated[
+        str | None,
+        flags.choice("[default: detected]", "text", "json", "csv", "parquet", aliases={"jsonl": "json"}),
+    ] = None,
+    encoding: Annotated[str | None, flags.parsed(_encoding, "NAME", "Of data that is not Unicode.")] = None,
+    text_column: Annotated[str | None, _column("plain text")] = None,
+    prompt_column: Annotated[str | None, _column("prompts")] = None,
+    completion_column: Annotated[str | None, _column("answers")] = None,
+    messages_column: Annotated[str | None, _column("chats")] = None,
+    chat_template: Annotated[
+        str, typer.Option(metavar="auto|none|FILE", help="The model's, none, or a Jinja file.")
+    ] = "auto",
+    cache_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For tokenised data. [default: cache in --out]")
+    ] = None,
+    device: model_flags.Device = "auto",
+    dtype: model_flags.Dtype = "auto",
+    update: model_flags.Update = "deferred",
+    device_memory: model_flags.DeviceMemory = None,
+    host_memory: model_flags.HostMemory = None,
+    staging_memory: model_flags.StagingMemory = None,
+    compile: Annotated[bool, typer.Option("--compile", help="Use torch.compile on the layers.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Write plots to DIR/tensorboard.")
+    ] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace of the streams.")
+    ] = None,
+    json: flags.Json = False,
+) -> None:
+    """Fine-tune a model. The same command run again resumes."""
+    if steps and epochs:
+        if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
+            raise flags.UsageError("give --steps or --epochs, not both")
+        steps, epochs = (steps, None) if config_file.typed(context, "steps") else (None, epochs)
+    freeze, eval_data = sorted(set(freeze or [])), eval_data or []
+    given = locals()
+    options = Options(**{field.name: _expanded(given[field.name]) for field in fields(Options)})
+    _check_usage(options)
+    _check_files(options)
+
+    from tidemill._finetune.run import run
+
+    summary: Summary = run(options)
+    if json:
+        print_json(summary.as_json())
+    else:
+        summary.print()
+    if summary.signal:
+        raise typer.Exit(128 + summary.signal)
+
+
+def _expanded(value: Any) -> Any:
+    """No shell has seen a `~` that came from a config file."""
+    if isinstance(value, list):
+        return [_expanded(item) for item in value]
+    return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
+
+
+def _check_usage(options: Options) -> None:
+    for name in _RANK_COUNTS:
+        if (ranks := os.environ.get(name, "")).isdecimal() and int(ranks) > 1:
+            raise flags.UsageError(
+                f"tidemill train is one process, but was started as one of {ranks} ranks ({name}={ranks}); "
+                "start it without a launcher, or use tidemill.Checkpointer in a loop of your own"
+            )
+    kinds = (options.text_column, options.messages_column, options.prompt_column or options.completion_column)
+    for wrong, cause in (
+        (sum(map(bool, kinds)) > 1, "name the columns of one kind: text, messages, or prompt and completion"),
+        (options.eval_data and options.eval_fraction, "give --eval-data or --eval-fraction, not both"),
+        (
+            options.eval_every and not (options.eval_data or options.eval_fraction),
+            "--eval-every needs --eval-data or --eval-fraction",
+        ),
+        (options.min_lr > options.lr, "--min-lr is above --lr"),
+        (options.min_lr and options.schedule == "constant", "--min-lr needs --schedule linear or cosine"),
+        (
+            options.update == "streaming" and options.max_grad_norm,
+            "--update streaming cannot clip gradients; add --max-grad-norm 0",
+        ),
+    ):
+        if wrong:
+            raise flags.UsageError(cause)
+
+
+def _check_files(options: Options) -> None:
+    for path in (options.out, options.cache_dir, *options.data, *options.eval_data):
+        # Path has already folded the two slashes into one.
+        if path and re.match(r"[a-z][a-z0-9+]+:/", str(path)):
+            raise flags.UsageError(f"{str(path).replace(':/', '://', 1)} is a URL; train takes local paths")
+    for path in options.data + options.eval_data:
+        check_start(path, options.reading)
+    options.read_chat_template()
+    check_writable(options.out)
+    RunFolder(options.out).check_ours()
+    if options.trace:
+        if options.trace.is_dir():
+            raise Error(f"--trace names a file, but {options.trace} is a folder")
+        check_writable(options.trace.parent)
+    if options.tensorboard and not find_spec("tensorboard"):
+        raise Error("--tensorboard needs its package: pip install tensorboard")

@@ -1,0 +1,137 @@
+"""Lossless compression of one tensor, on the CPU or on the GPU that holds it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+import torch
+
+from tidemill import _core, _gpu
+from tidemill._arguments import thread_count, zstd_level
+from tidemill._core import Error
+from tidemill._tensors import dense, torch_dtype, view
+
+_MIB = 1 << 20
+_LEAST_SCRATCH = 16 * _MIB
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
+
+
+def compress(
+    tensor: torch.Tensor,
+    *,
+    codec: Literal["auto", "ans", "zstd", "none"] = "auto",
+    level: int = 1,
+    threads: int | None = None,
+) -> bytes:
+    """Compresses a tensor's dtype, shape and exact bits, under checksums. The tensor is only read.
+
+    `level` is zstd's, wherever zstd is used. `threads` defaults to every core, and does not change the bytes.
+    A CUDA tensor is compressed on its GPU, after the work already on the current stream.
+    """
+    options = str(codec), zstd_level(level)
+    count = thread_count(threads)
+    tensor = _plain(tensor)
+    if _gpu.holds(tensor):
+        with _device_codec(tensor, *options) as on_device:
+            if on_device:
+                return on_device.compress(view(tensor), count)
+    tensor = tensor.cpu()
+    return _core.compress(view(tensor), *options, count)
+
+
+def decompress(
+    blob: bytes | bytearray | memoryview,
+    *,
+    device: str | int | torch.device = "cpu",
+    threads: int | None = None,
+) -> torch.Tensor:
+    """The tensor in a blob from `compress`, on `device`. Damage raises `CorruptionError`."""
+    count = thread_count(threads)
+    data = _byte_view(blob)
+    dtype, shape = _core.describe_blob(data)
+    tensor = _allocate(shape, torch_dtype(dtype), device)
+    if _gpu.holds(tensor):
+        with _device_codec(tensor) as on_device:
+            if on_device:
+                on_device.decompress(data, view(tensor))
+                return tensor
+    host = tensor if tensor.is_cpu else _allocate(shape, tensor.dtype, "cpu")
+    _core.decompress(data, view(host), count)
+    return tensor if host is tensor else tensor.copy_(host)
+
+
+@contextmanager
+def _device_codec(
+    tensor: torch.Tensor, codec: str = "auto", level: int = 1
+) -> Iterator[_core.DeviceCodec | None]:
+    """None, with a warning, if the GPU cannot run the kernels or has no room: the host then does the work."""
+    index = tensor.get_device()
+    on_device = None
+    if (scratch := _scratch(tensor)) is not None:
+        with suppress(_core.OutOfDeviceMemory):
+            on_device = _core.DeviceCodec(view(scratch), _gpu.current_streams([index])[index], codec, level)
+    if on_device is None:
+        _core.warn_of_full_gpu(index, _LEAST_SCRATCH)
+    try:
+        yield on_device if on_device and on_device.trusted else None
+    finally:
+        _gpu.warn(_core.take_gpu_warnings(index), stacklevel=5)
+
+
+def _scratch(tensor: torch.Tensor) -> torch.Tensor | None:
+    """From PyTorch's allocator, since freeing memory of our own would wait for the whole device."""
+    for size in (min(_LEAST_SCRATCH + 12 * tensor.nbytes, 1088 * _MIB), 128 * _MIB, _LEAST_SCRATCH):
+        with suppress(torch.OutOfMemoryError):
+            return torch.empty(size, dtype=torch.uint8, device=tensor.device)
+    return None
+
+
+def _plain(tensor: object) -> torch.Tensor:
+    """The tensor with its values dense in memory, copied only if they are not."""
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"compress takes a torch.Tensor, not {type(tensor).__name__}")
+    if obstacle := _obstacle(tensor):
+        raise Error(f"cannot compress a tensor that {obstacle}")
+    if not tensor.is_contiguous() and tensor.itemsize in _INTEGERS and not tensor.is_neg():
+        # PyTorch cannot copy some of its narrow dtypes, and normalises bools as it does.
+        return tensor.detach().view(_INTEGERS[tensor.itemsize]).contiguous().view(tensor.dtype)
+    return dense(tensor)
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
+    if tensor.is_quantized:
+        return "is quantised; compress its int_repr() and keep its scale"
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return "is sparse or nested; compress its dense parts"
+    if tensor.is_meta:
+        return "is on the meta device, and so has no values"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}; compress the plain tensors inside it"
+    try:
+        held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else -1
+    except RuntimeError:
+        return "has no memory of its own, as inside vmap"
+    if held >= 0:
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        held -= tensor.itemsize * int(
+            1 + tensor.storage_offset() + sum((size - 1) * step for size, step in steps)
+        )
+    return "has had its memory freed" if tensor.numel() and held < 0 else None
+
+
+def _byte_view(blob: Any) -> memoryview:
+    try:
+        data = memoryview(blob)
+    except TypeError:
+        raise Error(f"decompress takes the bytes from compress, not {type(blob).__name__}") from None
+    return data.cast("B") if data.c_contiguous and data.nbytes else memoryview(data.tobytes())
+
+
+def _allocate(shape: list[int], dtype: torch.dtype, device: str | int | torch.device) -> torch.Tensor:
+    try:
+        return torch.empty(shape, dtype=dtype, device=device)
+    except (RuntimeError, TypeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0]
+        raise Error(
+            f"cannot make a {dtype} tensor of shape {shape} on device {device!r}: {reason}"
+        ) from error

@@ -1,0 +1,179 @@
+"""Checks micro-batches, and works out on the host which tokens have a loss, so the device is never asked."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tidemill._core import Error
+from tidemill._engine.hf import families
+from tidemill._engine.hf.skeleton import Skeleton
+
+IGNORED = -100
+_KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+
+MicroBatches = Iterable[Mapping[str, Any]] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class InputLimits:
+    family: str
+    input_vocabulary: int
+    output_vocabulary: int
+    # Set for a family with a learned table of positions.
+    positions: int | None
+    packing: bool
+    # Whether a mask that only pads on the right may be left out.
+    drops_masks: bool
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """All on the host."""
+
+    # The keyword arguments of the model's forward.
+    inputs: dict[str, torch.Tensor]
+    # The caller's attention mask, which `inputs` may lack or have replaced.
+    mask: torch.Tensor | None
+    # For each input token, the token to predict from it, or IGNORED.
+    targets: torch.Tensor
+    tokens: int
+    label_tokens: int
+
+    @property
+    def needs_dense_mask(self) -> bool:
+        if (mask := self.inputs.get("attention_mask")) is not None:
+            return not mask.all()
+        positions = self.inputs.get("position_ids")
+        return positions is not None and bool((positions.diff() != 1).any())
+
+
+def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> InputLimits:
+    config = skeleton.config.get_text_config()
+    tables = [
+        module for module in skeleton.model.get_decoder().modules() if isinstance(module, torch.nn.Embedding)
+    ]
+    # With no mask, transformers leaves grouped queries to SDPA, whose fused GPU kernels for them take only
+    # 16-bit floats. Its fallback would hold all the scores.
+    fused = device.type == "cpu" or dtype != torch.float32
+    return InputLimits(
+        family=skeleton.config.model_type,
+        input_vocabulary=len(skeleton.model.get_input_embeddings().weight),
+        output_vocabulary=config.vocab_size,
+        positions=getattr(config, "max_position_embeddings", None) if len(tables) > 1 else None,
+        packing=families.supports_packing(skeleton.config),
+        drops_masks=fused and families.is_causal(skeleton.config),
+    )
+
+
+def read_micro_batches(given: MicroBatches, limits: InputLimits) -> Iterator[MicroBatch]:
+    if not isinstance(given, Iterable):
+        raise Error(f"expected micro-batches, found a {type(given).__name__}")
+    for index, entry in enumerate([given] if isinstance(given, Mapping) else given):
+        try:
+            batch = _read(entry, limits)
+        except Error as error:
+            raise Error(f"micro-batch {index}: {error}") from None
+        yield batch
+
+
+def in_runs(batches: Iterator[MicroBatch], tokens: int) -> Iterator[list[MicroBatch]]:
+    """Groups of at most this many padded tokens, or of one micro-batch."""
+    run: list[MicroBatch] = []
+    room = tokens
+    for batch in batches:
+        if run and batch.targets.numel() > room:
+            yield run
+            run, room = [], tokens
+        run.append(batch)
+        room -= batch.targets.numel()
+    yield run
+
+
+@torch.inference_mode(False)
+def _read(entry: Any, limits: InputLimits) -> MicroBatch:
+    if not isinstance(entry, Mapping):
+        raise Error(f"expected a dict with input_ids and labels, found a {type(entry).__name__}")
+    inputs = {key: _matrix(key, value) for key, value in entry.items() if value is not None}
+    for key in _KEYS[:2]:
+        if key not in inputs:
+            raise Error(f"{key} is missing")
+    ids = inputs["input_ids"]
+    for key, value in inputs.items():
+        if value.shape != ids.shape and (key != "position_ids" or value.shape != ids[:1].shape):
+            raise Error(f"{key} has shape {list(value.shape)} and input_ids {list(ids.shape)}")
+    labels = inputs.pop("labels")
+    _require_below("input_ids", ids, limits.input_vocabulary)
+    _require_below("labels", labels[labels != IGNORED], limits.output_vocabulary)
+    if (mask := inputs.get("attention_mask")) is not None:
+        _require_below("attention_mask", mask, 2)
+    positions = inputs.get("position_ids")
+    if limits.positions is not None:
+        used = torch.arange(ids.shape[1]) if positions is None else positions
+        _require_below(f"positions of this {limits.family} model", used, limits.positions)
+
+    targets = torch.full_like(labels, IGNORED)
+    targets[:, :-1] = labels[:, 1:]
+    if positions is not None:
+        inputs["position_ids"] = positions = positions.expand_as(ids)
+        ends = _example_ends(positions, mask)
+        if ends.any():
+            _prepare_packed(inputs, limits)
+            targets[:, :-1][ends] = IGNORED
+    if limits.drops_masks and "attention_mask" in inputs and _is_redundant(inputs, targets):
+        # Ones allow the fast causal kernels just as no mask does, and GPT-2 does not warn of padding.
+        inputs["attention_mask"] = torch.ones_like(ids)
+    tokens = ids.numel() if mask is None else int(mask.sum())
+    return MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
+
+
+def _matrix(key: str, value: Any) -> torch.Tensor:
+    if key not in _KEYS:
+        raise Error(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
+    try:
+        tensor = torch.as_tensor(value, device="cpu")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"{key} is not a matrix of integers: {error}") from None
+    if tensor.dim() not in (1, 2) or tensor.numel() == 0:
+        raise Error(f"{key} must be [rows, tokens] and not empty, but has shape {list(tensor.shape)}")
+    integers = tensor.to(torch.int64, copy=True)
+    if tensor.is_floating_point() and (key != "attention_mask" or not torch.equal(integers, tensor)):
+        raise Error(f"{key} must hold integers, not {tensor.dtype}")
+    return integers.reshape(-1, tensor.shape[-1]).contiguous()
+
+
+def _require_below(what: str, values: torch.Tensor, limit: int) -> None:
+    outside = values[(values < 0) | (values >= limit)]
+    if len(outside):
+        raise Error(f"{what} must be from 0 to {limit - 1}, found {int(outside[0])}")
+
+
+def _example_ends(positions: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """For each token but a row's last, whether the next belongs to another example."""
+    steps = positions.diff()
+    if mask is None:
+        return steps != 1  # transformers' own rule.
+    after_a_token = mask.cummax(dim=1).values[:, :-1].bool()
+    return (steps <= 0) & after_a_token & mask[:, 1:].bool()
+
+
+def _is_redundant(inputs: dict[str, torch.Tensor], targets: torch.Tensor) -> bool:
+    """Whether causal attention alone keeps the padding out of the loss."""
+    mask, positions = inputs["attention_mask"], inputs.get("position_ids")
+    if (mask.diff() > 0).any() or (targets[mask == 0] != IGNORED).any():
+        return False
+    # With nothing masked, flash attention takes a jump in the positions for the start of another example.
+    return positions is None or bool((positions.diff() == 1).all())
+
+
+def _prepare_packed(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:
+    if not limits.packing:
+        raise Error(
+            f"position_ids restart, so the rows are packed, and {limits.family} is not known to keep packed "
+            "examples apart: give each example a row, with padding"
+        )
+    # transformers separates examples only without a mask. Padding on the right is never attended to anyway.
+    mask = inputs.pop("attention_mask", None)
+    if mask is not None and (mask.diff() > 0).any():
+        raise Error("packed rows may be padded only on the right")

@@ -1,0 +1,327 @@
+"""The Engine: full-precision training of a decoder whose state is larger than the device."""
+
+import copy
+import os
+import threading
+import warnings
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from tidemill import _core, _gpu
+from tidemill._core import Error
+from tidemill._engine import sizes, state, timings
+from tidemill._engine.batches import MicroBatch, MicroBatches, in_runs, input_limits, read_micro_batches
+from tidemill._engine.hf import conversion, families, source
+from tidemill._engine.hf.check import Findings, check_family
+from tidemill._engine.hf.export import export
+from tidemill._engine.hf.router import wants_router_loss
+from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.hf.templates import Templates
+from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
+from tidemill._engine.passes import Passes
+
+_TRACE_SPANS = 200_000
+# The sizes that `device_memory` is held against leave out the padding between tensors.
+_ALIGNMENT_ALLOWANCE = 1 << 20
+# Evaluation sends the model through the device once for each run of micro-batches, of up to this many tokens.
+_EVALUATION_TOKENS = {"cpu": 8192, "cuda": 65536}
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    # Before clipping.
+    grad_norm: float
+    tokens: int
+    label_tokens: int
+    skipped: bool
+    skip_reason: str | None
+    timings: dict[str, float]
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    loss: float
+    tokens: int
+    label_tokens: int
+
+
+class Engine:
+    """Trains a transformers decoder with AdamW, a layer at a time. docs/engine.md lists the options.
+
+    Make one with `from_pretrained` or `from_config`.
+    """
+
+    @classmethod
+    def from_pretrained(cls, name_or_dir: str | os.PathLike[str] | source.Source, **options: Any) -> Self:
+        """Loads a model from a Hugging Face name or folder, one tensor at a time."""
+        parsed = Options.parse(options)
+        found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
+        engine = cls(found.config, parsed)
+        engine._state.generation_config = found.generation_config
+        tensors = conversion.read_pretrained(engine._templates.model, found.weight_files)
+        engine._state.load_weights(tensors, fresh=False)
+        return engine
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
+        """Starts from fresh weights, drawn from PyTorch's global CPU generator."""
+        engine = cls(config, Options.parse(options))
+        engine._state.load_weights(Skeleton(config).fresh_weights(), fresh=True)
+        return engine
+
+    @torch.inference_mode(False)
+    def __init__(self, config: PreTrainedConfig, options: Options, findings: Findings | None = None) -> None:
+        self.device = resolve_device(options.device)
+        self.dtype = resolve_dtype(options.dtype, self.device)
+        self.config = copy.deepcopy(config)
+        skeleton = Skeleton(self.config, self.dtype, options.freeze)
+        source.require_trainable(config, "this model")
+        self.supports_packing = families.supports_packing(config)
+        router_loss = wants_router_loss(skeleton, options.router_loss)
+        findings = findings or self._vet(router_loss)
+        for weight in skeleton.weights:
+            weight.trainable &= weight.name not in findings.unused
+
+        self._options = options
+        self._sizes = sizes.sizes_of(skeleton)
+        self._limits = input_limits(skeleton, self.device, self.dtype)
+        self._device_memory = options.device_memory or _default_device_memory(self.device)
+        sizes.spilled_layers(self._sizes, self.dtype.itemsize, 1, 0, self._device_memory)
+        # With a GPU, one core is left to launch its kernels.
+        threads = max(1, _core.available_cores() - (self.device.type == "cuda"))
+        self._state = state.HostState(skeleton, options, self.device, threads)
+        self._pipeline = _core.Pipeline(
+            self._state.optimizer,
+            -1 if self.device.type == "cpu" else self.device.index,
+            memory_limit=self._device_memory + _ALIGNMENT_ALLOWANCE,
+            **vars(options._simulation),
+        )
+        self._templates = Templates(
+            skeleton,
+            self._state.optimizer,
+            self._pipeline,
+            device=self.device,
+            dtype=self.dtype,
+            tuple_length=findings.tuple_length,
+            router_loss=router_loss,
+            compile=options.compile,
+        )
+        self._trace: deque[_core.Span] = deque(maxlen=_TRACE_SPANS if options.trace else 0)
+        self._restoring = False
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+
+    @property
+    def steps(self) -> int:
+        """The number of updates applied, which leaves out skipped steps. Ask it after an interrupt."""
+        return self._state.optimizer.steps
+
+    def step(self, micro_batches: MicroBatches, lr: float | None = None) -> StepResult:
+        """One AdamW update on the mean loss over all label tokens. `lr` holds for this step only."""
+        rate = self._options.lr if lr is None else number("lr", lr)
+        batches = list(read_micro_batches(micro_batches, self._limits))
+        labelled = [batch for batch in batches if batch.label_tokens]
+        if not labelled:
+            raise _no_labels("step", len(batches))
+        with self._computing("step", labelled, training=True) as (passes, stream):
+            optimizer = self._state.optimizer
+            start = optimizer.now()
+            working = self._working_bytes(labelled)
+            spilled = sizes.spilled_layers(
+                self._sizes, self.dtype.itemsize, passes.padded_tokens, working, self._device_memory
+            )
+            self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
+            room = self._input_room(working)
+            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
+            loss = passes.mean_loss.item()
+            if not outcome.applied:
+                self._require_whole("finish the step, whose gradient is not finite")
+            return StepResult(
+                loss=loss,
+                grad_norm=outcome.grad_norm,
+                tokens=sum(batch.tokens for batch in batches),
+                label_tokens=sum(batch.label_tokens for batch in batches),
+                skipped=not outcome.applied,
+                skip_reason=None if outcome.applied else "the gradient is not finite",
+                timings=timings.summarise(self._take_spans(), optimizer.now() - start),
+            )
+
+    def evaluate(self, micro_batches: MicroBatches) -> EvalResult:
+        """The mean cross-entropy over all label tokens, without dropout. Reads the batches as it goes."""
+        total, tokens, label_tokens, count = 0.0, 0, 0, 0
+        batches = read_micro_batches(micro_batches, self._limits)
+        for run in in_runs(batches, self._evaluation_tokens()):
+            count += len(run)
+            tokens += sum(batch.tokens for batch in run)
+            if labelled := [batch for batch in run if batch.label_tokens]:
+                with self._computing("evaluate", labelled, training=False) as (passes, stream):
+                    self._make_room(2 * passes.input_bytes)
+                    room = self._input_room(self._working_bytes(labelled))
+                    self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
+                    self._take_spans()
+                labels = sum(batch.label_tokens for batch in labelled)
+                total += passes.mean_loss.item() * labels
+                label_tokens += labels
+        if not label_tokens:
+            raise _no_labels("evaluate", count)
+        return EvalResult(total / label_tokens, tokens, label_tokens)
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
+    ) -> None:
+        """Writes a folder that transformers loads. The tokenizer is the caller's to add."""
+        with self._exclusive():
+            self._require_whole("export")
+            export(
+                folder,
+                self.config,
+                lambda name: state.read(self._state.model[name]),
+                dtype=dtype,
+                generation_config=self._state.generation_config,
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a Checkpointer or `tidemill.save`. It returns at once, and refers to the Engine's memory."""
+        with self._exclusive():
+            self._require_whole("save")
+            return self._state.tree()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes weights, moments and the step count. The options stay this Engine's own."""
+        with self._exclusive(), torch.no_grad():
+            self._state.load_tree(state_dict, in_place=self._restoring)
+            self._restoring = False
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes what the streams did in the latest steps, for Perfetto or chrome://tracing."""
+        if not self._options.trace:
+            raise Error("cannot write a trace: make the Engine with trace=True")
+        with self._exclusive():
+            self._state.optimizer.wait()
+            self._take_spans()
+            timings.write_trace(path, self._trace)
+
+    def _restore_target(self) -> dict[str, Any]:
+        """For the Checkpointer: the tree to decode into."""
+        with self._exclusive():
+            return self._state.tree()
+
+    def _begin_restore(self) -> None:
+        """For the Checkpointer: the Engine is unusable from here until `load_state_dict`."""
+        with self._exclusive():
+            self._state.optimizer.begin_overwrite()
+            self._restoring = True
+
+    def _vet(self, router_loss: bool) -> Findings:
+        if families.is_tested(self.config):
+            return Findings()
+
+        def probe(config: PreTrainedConfig, findings: Findings, weights: dict[str, torch.Tensor]) -> Engine:
+            options = Options(device="cpu", lr=0, betas=(0, 0), max_grad_norm=None, router_loss=router_loss)
+            engine = Engine(config, options, findings)
+            engine._state.load_weights(weights.items(), fresh=False)
+            return engine
+
+        findings = check_family(self.config, router_loss, probe)
+        warnings.warn(
+            f"{self.config.model_type} is not among the families that tidemill tests. Its only check was "
+            "just now: on a shrunken copy in float32, loss and gradients matched autograd's.",
+            stacklevel=2,
+        )
+        return findings
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise Error("an Engine cannot be used in a forked process: its state stays with the parent")
+        with self._lock:
+            if self._pipeline.running:
+                raise Error("an Engine cannot be used from inside its own step, as by a signal handler")
+            yield
+
+    def _require_whole(self, action: str) -> None:
+        if self._state.optimizer.torn:
+            cause = "a restore" if self._restoring else "an update"
+            raise Error(
+                f"cannot {action}: {cause} stopped half way, so the layers are from different steps; "
+                "restore a checkpoint first"
+            )
+
+    @contextmanager
+    def _computing(
+        self, action: str, batches: list[MicroBatch], *, training: bool
+    ) -> Iterator[tuple[Passes, int]]:
+        """Gives the passes and the stream to run them on, whatever modes the caller has set."""
+        on_gpu = self.device.type == "cuda"
+        with (
+            self._exclusive(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            torch.cuda.device(self.device) if on_gpu else nullcontext(),
+        ):
+            self._require_whole(action)
+            if on_gpu:
+                # Before the work, so that a warning turned into an error cannot hide a step's result.
+                _gpu.warn(_core.take_gpu_warnings(self.device.index), stacklevel=5)
+            if self._templates.model.training != training:
+                self._templates.model.train(training)
+            passes = Passes(self._templates, self._pipeline, self._sizes, batches, training=training)
+            try:
+                yield passes, torch.cuda.current_stream().cuda_stream if on_gpu else 0
+            except torch.OutOfMemoryError as error:
+                raise Error(
+                    f"cannot {action}: {self.device} is out of memory; use smaller micro-batches, or lower "
+                    "device_memory so that more layer inputs wait on the host"
+                ) from error
+
+    def _working_bytes(self, batches: list[MicroBatch]) -> int:
+        counts = [batch.targets.numel() for batch in batches]
+        return sizes.working_bytes(
+            self._sizes,
+            self.dtype.itemsize,
+            self.device.type,
+            sum(counts),
+            max(counts),
+            seq_len=max(batch.targets.shape[1] for batch in batches),
+            masked=any(batch.needs_dense_mask for batch in batches),
+        )
+
+    def _input_room(self, working: int) -> int:
+        return max(0, self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize) - working)
+
+    def _make_room(self, input_bytes: int) -> None:
+        """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""
+        if self.device.type == "cuda" and input_bytes > self._pipeline.input_capacity:
+            torch.cuda.empty_cache()
+
+    def _evaluation_tokens(self) -> int:
+        spare = self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize)
+        fitting = spare // (4 * self._sizes.hidden_size * self.dtype.itemsize)
+        return min(_EVALUATION_TOKENS[self.device.type], fitting)
+
+    def _take_spans(self) -> list[_core.Span]:
+        spans = self._state.optimizer.take_spans()
+        self._trace.extend(spans)
+        return spans
+
+
+def _default_device_memory(device: torch.device) -> int:
+    if device.type == "cpu":
+        return 2**62
+    with torch.cuda.device(device):
+        torch.cuda.empty_cache()
+    return int(0.9 * torch.cuda.mem_get_info(device)[0])
+
+
+def _no_labels(action: str, micro_batches: int) -> Error:
+    if not micro_batches:
+        return Error(f"cannot {action}: there are no micro-batches")
+    return Error(f"cannot {action}: no token has a label, so there is no loss; were the answers cut off?")

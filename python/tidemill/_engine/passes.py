@@ -1,0 +1,167 @@
+"""The computation of one step or evaluation, as the C++ pipeline calls it (`Layers` in engine/pipeline.h).
+
+Nothing here reads a value from the device, so the host runs ahead of it, unless transformers' code reads one.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch.nn import functional
+
+from tidemill._core import Error, Pipeline
+from tidemill._engine.batches import IGNORED, MicroBatch
+from tidemill._engine.hf.stubs import LayerCall, RandomState
+from tidemill._engine.hf.templates import Templates
+from tidemill._engine.sizes import ModelSizes, loss_chunk_tokens
+
+
+class Passes:
+    def __init__(
+        self,
+        templates: Templates,
+        pipeline: Pipeline,
+        sizes: ModelSizes,
+        batches: Sequence[MicroBatch],
+        *,
+        training: bool,
+    ) -> None:
+        self._templates = templates
+        self._pipeline = pipeline
+        self._width = sizes.hidden_size
+        self._chunk = loss_chunk_tokens(sizes.vocab_size, templates.device.type)
+        self._batches = batches
+        self._training = training
+        self._label_tokens = sum(batch.label_tokens for batch in batches)
+        self.padded_tokens = sum(batch.targets.numel() for batch in batches)
+        self.input_bytes = self.padded_tokens * self._width * templates.dtype.itemsize
+        # The mean over label tokens, once `loss` has run.
+        self.mean_loss = torch.zeros((), dtype=torch.float64, device=templates.device)
+
+        # The first three have an entry for each micro-batch, and within it one for each layer.
+        self._calls: list[list[LayerCall]] = []
+        self._router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]
+        self._embedded: list[torch.Tensor] = []
+        self._random: list[RandomState] = []
+        self._hidden_gradients: list[torch.Tensor] = []
+
+    def embed(self) -> bool:
+        for batch, first_input in zip(self._batches, self._split(self._input(0)), strict=True):
+            inputs = {key: self._upload(value) for key, value in batch.inputs.items()}
+            with torch.set_grad_enabled(self._training):
+                hidden, calls = self._templates.outside.embed(inputs)
+            self._store(first_input, hidden)
+            self._calls.append(calls)
+            if hidden.requires_grad:
+                self._embedded.append(hidden)
+        return bool(self._embedded)
+
+    @torch.no_grad()
+    def forward(self, layer: int) -> None:
+        self._random.append(RandomState(self._templates.device))
+        outputs = self._split(self._input(layer + 1))
+        for index, hidden in enumerate(self._split(self._input(layer))):
+            output, logits = self._run(layer, index, hidden.data)
+            self._store(outputs[index], output)
+            self._router_logits[index].append(logits if self._training else [])
+
+    def loss(self) -> None:
+        """Only tokens with a label reach the output matrix, a chunk at a time."""
+        hidden = self._input(len(self._templates.layers))
+        all_targets = torch.cat([batch.targets.flatten() for batch in self._batches])
+        labelled = (all_targets != IGNORED).nonzero().flatten()
+        chunks = -(-len(labelled) // self._chunk)
+        if self._training:
+            gradient = torch.zeros_like(hidden)
+            self._hidden_gradients = self._split(gradient)
+            self._templates.gradients[0].begin()
+        for rows, targets in zip(
+            self._upload(labelled).tensor_split(chunks),
+            self._upload(all_targets[labelled]).tensor_split(chunks),
+            strict=True,
+        ):
+            chunk = hidden.index_select(0, rows).requires_grad_(self._training)
+            with torch.set_grad_enabled(self._training):
+                loss = self._cross_entropy(chunk, targets) / self._label_tokens
+            self.mean_loss += loss.detach()
+            if self._training:
+                loss.backward()
+                assert chunk.grad is not None
+                gradient.index_copy_(0, rows, chunk.grad)
+        if self._training:
+            self._add_router_loss()
+
+    def backward(self, layer: int) -> None:
+        self._templates.gradients[layer + 1].begin()
+        resume = RandomState(self._templates.device)
+        try:
+            self._random[layer].restore()
+            for index, hidden in enumerate(self._split(self._input(layer))):
+                self._differentiate(layer, index, hidden.data.requires_grad_())
+        finally:
+            resume.restore()
+        self._templates.gradients[layer + 1].end()
+
+    def embed_backward(self) -> None:
+        for hidden, gradient in zip(self._embedded, self._hidden_gradients, strict=False):
+            hidden.backward(gradient)
+        self._templates.gradients[0].end()
+
+    def _run(self, layer: int, index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        # SDPA's choice of kernel depends on requires_grad, and its kernels draw different dropout masks. So
+        # with dropout this pass must look just like the recomputation. Its graph is dropped on return.
+        tracked = self._training and self._templates.has_dropout
+        with torch.set_grad_enabled(tracked):
+            call = self._calls[index][layer]
+            output, logits = self._templates.run(layer, hidden.requires_grad_(tracked), call)
+        return output.detach(), [tensor.detach() for tensor in logits]
+
+    def _cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        logits = self._templates.outside.logits(hidden).float()
+        return functional.cross_entropy(logits, targets, reduction="sum")
+
+    def _add_router_loss(self) -> None:
+        """Leaves in each saved router logit's `.grad` what its layer's backward must be fed."""
+        router = self._templates.router
+        for batch, layers in zip(self._batches, self._router_logits, strict=True):
+            logits = [tensor.requires_grad_() for layer in layers for tensor in layer]
+            if router and logits:
+                # Given no mask, transformers would call bincount, which waits for the device.
+                mask = self._upload(torch.ones_like(batch.targets) if batch.mask is None else batch.mask)
+                loss = router(logits, mask) * (batch.label_tokens / self._label_tokens)
+                self.mean_loss += loss.detach()
+                loss.backward()
+
+    def _differentiate(self, layer: int, index: int, hidden: torch.Tensor) -> None:
+        output, logits = self._templates.recompute(layer, hidden, self._calls[index][layer])
+        gradient = self._hidden_gradients[index]
+        router_gradients = [saved.grad for saved in self._router_logits[index].pop()]
+        torch.autograd.backward([output, *logits], [gradient, *router_gradients])
+        assert hidden.grad is not None
+        gradient.copy_(hidden.grad)
+
+    def _input(self, layer: int) -> torch.Tensor:
+        return (
+            torch.from_dlpack(self._pipeline.input(layer)).view(self._templates.dtype).view(-1, self._width)
+        )
+
+    def _split(self, tokens: torch.Tensor) -> list[torch.Tensor]:
+        parts = tokens.split([batch.targets.numel() for batch in self._batches])
+        return [part.view(*batch.targets.shape, -1) for part, batch in zip(parts, self._batches, strict=True)]
+
+    def _store(self, place: torch.Tensor, hidden: torch.Tensor) -> None:
+        if hidden.shape != place.shape or hidden.dtype != place.dtype:
+            raise Error(
+                f"cannot train {self._templates.model.config.model_type} a layer at a time: its hidden state "
+                f"is {hidden.dtype}{list(hidden.shape)}, where {place.dtype}{list(place.shape)} was expected"
+            )
+        place.copy_(hidden.detach())
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        device = self._templates.device
+        if device.type == "cpu":
+            return tensor
+        # If the system refuses, the copy waits for the GPU. The pipeline has warned, or pinned what matters.
+        with suppress(RuntimeError):
+            tensor = tensor.contiguous().pin_memory()
+        return tensor.to(device, non_blocking=True)

@@ -1,0 +1,144 @@
+"""A run's output folder. Nothing in it that somebody else wrote is changed or removed."""
+
+import itertools
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tidemill import Error
+from tidemill._cli.terminal import note, to_json
+from tidemill._finetune.options import Options
+from tidemill._storage.publish import sync
+
+# The key that marks run.json, and a checkpoint's "run", as ours. Its value is their layout's version.
+MARK = "tidemill_run"
+VERSION = 1
+
+
+def check_writable(folder: Path) -> None:
+    """Creates nothing, so that a command that fails early leaves no empty folder."""
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise Error(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def _holds_anything(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else os.path.lexists(path)
+
+
+class RunFolder:
+    """The checkpoints' writer lock guards all of it: only `check_ours` and `mark` may come before that."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.metrics = path / "metrics.jsonl"
+        self.model = path / "model"
+        self.cache = path / "cache"
+        self.tensorboard = path / "tensorboard"
+        self._marker = path / "run.json"
+        self._new_model = path / ".model.partial"
+        self._old_model = path / ".model.replaced"
+
+    def _read_marker(self) -> dict[str, Any]:
+        try:
+            marker = json.loads(self._marker.read_bytes())
+        except (FileNotFoundError, IsADirectoryError, ValueError):
+            return {}
+        return marker if isinstance(marker, dict) and MARK in marker else {}
+
+    def _write_marker(self, **entries: object) -> None:
+        partial = self.path / f".run.{os.getpid()}.partial"
+        partial.write_text(to_json({MARK: VERSION} | entries, indent=2) + "\n")
+        sync(partial)
+        partial.replace(self._marker)
+        sync(self.path)
+
+    def _has_our_checkpoint(self) -> bool:
+        """True of a folder to which only a run's checkpoints were copied."""
+        if not self.checkpoints.is_dir() or os.path.lexists(self._marker):
+            return False
+        from tidemill._checkpoint.checkpointer import Checkpointer
+
+        try:
+            with Checkpointer(self.checkpoints) as checkpointer:
+                saved = checkpointer.load(only=["run"])
+        except Error:
+            return False
+        return bool(saved) and isinstance(saved.get("run"), dict) and MARK in saved["run"]
+
+    def check_ours(self) -> None:
+        names = (self.checkpoints, self.metrics, self.model, self._marker)
+        taken = [path.name for path in names if _holds_anything(path)]
+        if taken and not self._read_marker() and not self._has_our_checkpoint():
+            raise Error(
+                f"{self.path} holds {' and '.join(taken)}, which tidemill train did not write; "
+                "choose another --out"
+            )
+
+    def mark(self) -> None:
+        """Comes before anything else is written, so that a folder is known as ours after any kill."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not self._read_marker():
+            self._write_marker()
+
+    def check_no_model(self) -> None:
+        if _holds_anything(self.model):
+            raise Error(
+                f"{self.path} holds a finished model but no checkpoint to go on from; choose another --out"
+            )
+
+    def begin(self, options: Options) -> None:
+        """Records the flags, and that `model/` is no longer known to be the newest checkpoint's."""
+        flags = asdict(options) | {"warmup": str(options.warmup), "save_every": str(options.save_every)}
+        self._write_marker(flags=flags)
+
+    def sweep(self, caches_in_use: Iterable[Path]) -> None:
+        """Removes what killed or refused commands left."""
+        in_use = {path.name for path in caches_in_use}
+        ours = "[0-9a-f]" * 32
+        patterns = (f"cache/{ours}.tokens", f"cache/{ours}.*.partial", ".run.*.partial")
+        for path in itertools.chain.from_iterable(map(self.path.glob, patterns)):
+            if path.name not in in_use:
+                path.unlink(missing_ok=True)
+        for path in (self._new_model, self._old_model):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def has_export(self, step: int, dtype: str) -> bool:
+        export = self._read_marker().get("export", {})
+        current = (export.get("step"), export.get("dtype")) == (step, dtype)
+        return current and all((self.model / name).exists() for name in export["files"])
+
+    def export(self, write: Callable[[Path], None], step: int, dtype: str) -> None:
+        """At every moment `model/` is the old one whole, absent, or the new one whole."""
+        self._new_model.mkdir()
+        try:
+            write(self._new_model)
+            for path in (*self._new_model.rglob("*"), self._new_model):
+                sync(path)
+            files = sorted(path.name for path in self._new_model.iterdir())
+            if os.path.lexists(self.model):
+                self._move_old_model(files)
+            self._new_model.rename(self.model)
+        finally:
+            shutil.rmtree(self._new_model, ignore_errors=True)
+        sync(self.path)
+        shutil.rmtree(self._old_model, ignore_errors=True)
+        self._write_marker(**self._read_marker() | {"export": {"step": step, "dtype": dtype, "files": files}})
+
+    def _move_old_model(self, new_files: list[str]) -> None:
+        if self.model.is_dir() and not self.model.is_symlink():
+            ours = {*new_files, *(path.name for path in self.model.glob("model*.safetensors*"))}
+            if all(path.name in ours for path in self.model.iterdir()):
+                self.model.rename(self._old_model)
+                return
+        names = (self.path / f"model.old{number}" for number in itertools.count(1))
+        kept = self.model.rename(next(path for path in names if not os.path.lexists(path)))
+        note(f"{self.model} held files that this run did not write, so it is kept as {kept}")

@@ -1,0 +1,162 @@
+"""The steps of a run, with its evaluations and checkpoints."""
+
+import hashlib
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+from tidemill import Error
+from tidemill._checkpoint.checkpointer import Checkpointer
+from tidemill._cli.terminal import note, progress, warn
+from tidemill._cli.units import format_duration
+from tidemill._engine.engine import Engine
+from tidemill._finetune.inputs import Inputs
+from tidemill._finetune.metrics import Metrics
+from tidemill._finetune.options import Options
+from tidemill._finetune.record import Record
+from tidemill._finetune.schedule import Schedule
+from tidemill._finetune.summary import Saved
+
+_MOST_SKIPS_IN_A_ROW = 20
+_ECHO_SECONDS = 0.5
+# Named here, so that what metrics.jsonl promises does not follow the Engine's internals.
+_TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "other")
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGTERM and SIGINT in the list. A second Ctrl-C kills, which is safe at any moment."""
+    received: list[int] = []
+    first = 0.0
+
+    def handle(number: int, _: object) -> None:
+        nonlocal first
+        if not received:
+            first = time.monotonic()
+            again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
+            # A handler can interrupt a print, and Python's streams refuse to be re-entered.
+            with suppress(RuntimeError):
+                note(f"stopping once this step is saved{again}")
+        # Wrappers such as `timeout` pass on a Ctrl-C that this process has just had from the terminal.
+        elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        received.append(number)
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _step_seed(seed: int, step: int) -> int:
+    """Dropout draws from a seed of its own in each step, so that resuming needs no generator's state."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {step}".encode()).digest()[:8], "little")
+
+
+@dataclass(kw_only=True)
+class Loop:
+    options: Options
+    engine: Engine
+    inputs: Inputs
+    schedule: Schedule
+    checkpointer: Checkpointer
+    metrics: Metrics
+    record: Record
+    signals: list[int]
+    saved: list[Saved] = field(default_factory=list)
+    _writing: list[tuple[int, Any]] = field(default_factory=list)
+    _skips: int = 0
+
+    def run(self, step: int) -> int:
+        """Trains on from `step` until the end or a signal. Returns the step reached, which is durable."""
+        steps = self.schedule.steps
+        if step == 0 and (loss := self._evaluate()) is not None:
+            note(f"held-out loss before training: {loss:.4f}")
+        last_save = time.monotonic()
+        saved_step = step
+        with progress("training", steps, start=step) as update:
+            while step < steps and not self.signals:
+                step += 1
+                line = self._step(step)
+                speed = f"{line['tokens_per_second']:,.0f} tokens/s"
+                update(step, f"step {step}/{steps}  loss {line['loss']:.4f}  {speed}")
+                self._collect(wait=False)
+                if self.options.save_every.due(step, time.monotonic() - last_save):
+                    self._save(step)
+                    last_save, saved_step = time.monotonic(), step
+        if saved_step != step:
+            self._save(step)
+        self._collect(wait=True)
+        return step
+
+    def _step(self, step: int) -> dict[str, Any]:
+        began = time.perf_counter()
+        micro_batches = self.inputs.step(step)
+        torch.manual_seed(_step_seed(self.options.seed, step))
+        prepared = time.perf_counter()
+        lr = self.schedule.rate(step)
+        result = self.engine.step(micro_batches, lr=lr)
+        seconds = time.perf_counter() - began
+        line = {
+            "step": step,
+            "epoch": self.inputs.order.epoch(step),
+            "loss": result.loss,
+            "grad_norm": result.grad_norm,
+            "lr": lr,
+            "tokens": result.tokens,
+            "target_tokens": result.label_tokens,
+            "skipped": result.skipped,
+            "seconds": round(seconds, 6),
+            "tokens_per_second": round(result.tokens / seconds, 2),
+            "timings": {"data": round(prepared - began, 6)}
+            | {name: round(result.timings[name], 6) for name in _TIMINGS},
+        }
+        every = self.options.eval_every
+        if (step == self.schedule.steps or (every and step % every == 0)) and (
+            loss := self._evaluate()
+        ) is not None:
+            line["eval_loss"] = loss
+            note(f"step {step}: held-out loss {loss:.4f}")
+        self.metrics.add_step(line)
+
+        self._skips = self._skips + 1 if result.skipped else 0
+        if result.skipped:
+            warn(f"step {step} was skipped: {result.skip_reason}")
+        if self._skips >= min(_MOST_SKIPS_IN_A_ROW, self.schedule.steps):
+            raise Error(f"the last {self._skips} steps were all skipped; try a lower --lr or --dtype float32")
+        return line
+
+    def _evaluate(self) -> float | None:
+        """None without held-out data, or after a signal, since a scheduler's kill follows in seconds."""
+        total = tokens = 0.0
+        for micro_batches in self.inputs.evaluation():
+            if self.signals:
+                return None
+            result = self.engine.evaluate(micro_batches)
+            total += result.loss * result.label_tokens
+            tokens += result.label_tokens
+        return total / tokens if tokens else None
+
+    def _save(self, step: int) -> None:
+        self.metrics.sync()
+        state = {"engine": self.engine, "run": self.record | {"step": step}}
+        self._writing.append((step, self.checkpointer.save(step, state)))
+
+    def _collect(self, *, wait: bool) -> None:
+        """Reports the checkpoints that have become durable, and raises if one has failed."""
+        while self._writing and (wait or self._writing[0][1].done()):
+            step, handle = self._writing.pop(0)
+            handle.wait()
+            figures = {f.name: getattr(handle.stats, f.name) for f in fields(Saved) if f.name != "step"}
+            self.saved.append(saved := Saved(step=step, **figures))
+            self.metrics.add_checkpoint(step, figures)
+            durable, stall = format_duration(saved.durable_seconds), format_duration(saved.stall_seconds)
+            note(f"step {step} saved: {saved.size()}; durable after {durable}, stall {stall}")

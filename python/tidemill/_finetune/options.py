@@ -1,0 +1,124 @@
+"""What a run was asked to do. The fields are `tidemill train`'s flags, which also hold the defaults."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tidemill._cli.units import parse_duration
+from tidemill._finetune.data.columns import Columns
+from tidemill._finetune.data.examples import Reading
+from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
+
+
+@dataclass(frozen=True)
+class Warmup:
+    amount: float
+    percent: bool
+
+    @classmethod
+    def parse(cls, text: str) -> "Warmup":
+        match = re.fullmatch(r"(\d{1,12})|(\d\d?(?:\.\d+)?|100) ?%", text.strip())
+        if not match:
+            raise ValueError(f"expected steps such as 100, or a share such as 5%, found {text!r}")
+        return cls(float(match[1] or match[2]), not match[1])
+
+    def steps(self, total: int) -> int:
+        return math.ceil(total * self.amount / 100 if self.percent else self.amount)
+
+    def __str__(self) -> str:
+        return f"{self.amount:g}%" if self.percent and self.amount else f"{self.amount:.0f}"
+
+
+@dataclass(frozen=True)
+class SaveEvery:
+    steps: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "SaveEvery":
+        try:
+            if text.strip().isdecimal() and int(text) > 0:
+                return cls(steps=int(text))
+            return cls(seconds=parse_duration(text))
+        except ValueError:
+            raise ValueError(f"expected steps such as 100, or a time such as 30m, found {text!r}") from None
+
+    def due(self, step: int, seconds_since_save: float) -> bool:
+        return step % self.steps == 0 if self.steps else seconds_since_save >= (self.seconds or 0)
+
+    def __str__(self) -> str:
+        return str(self.steps) if self.steps else f"{self.seconds:g}s"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The options that decide how much memory a model needs."""
+
+    model: str
+    seq_len: int | None
+    batch_size: int
+    micro_batch_size: int | None
+    freeze: list[str]
+    device: str
+    dtype: str
+    update: str
+    device_memory: int | None
+    host_memory: int | None
+    staging_memory: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Setup):
+    data: list[Path]
+    out: Path
+    steps: int | None
+    epochs: int | None
+    pack: bool
+    seed: int
+    lr: float
+    schedule: str
+    warmup: Warmup
+    min_lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    max_grad_norm: float
+    router_loss: bool | None
+    eval_data: list[Path]
+    eval_fraction: float
+    eval_every: int | None
+    save_every: SaveEvery
+    keep: int
+    export_dtype: str
+    format: str | None
+    encoding: str | None
+    text_column: str | None
+    prompt_column: str | None
+    completion_column: str | None
+    messages_column: str | None
+    chat_template: str
+    cache_dir: Path | None
+    compile: bool
+    tensorboard: bool
+    trace: Path | None
+
+    @property
+    def reading(self) -> Reading:
+        columns = Columns(
+            text=self.text_column,
+            prompt=self.prompt_column,
+            completion=self.completion_column,
+            messages=self.messages_column,
+        )
+        return Reading(format=self.format, encoding=self.encoding, columns=columns)
+
+    def read_chat_template(self) -> str | None:
+        if self.chat_template in ("auto", "none"):
+            return None
+        with open_source(Path(self.chat_template).expanduser()) as source:
+            template = Text(source, None).read(MAX_ROW_CHARACTERS)
+        if "messages" not in template:
+            raise DataError(self.chat_template, "it is not a Jinja chat template, which reads `messages`")
+        return template

@@ -1,0 +1,128 @@
+"""What a checkpoint says of its run, under the key "run", and what may change when the run is resumed.
+
+Model and data are known by content, so either may move. Later versions must go on reading this layout.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tidemill import Error
+from tidemill._cli.terminal import note
+from tidemill._finetune.data.corpus import Corpus
+from tidemill._finetune.folder import MARK, VERSION
+from tidemill._finetune.options import Options
+
+Record = dict[str, Any]
+
+_HYPERPARAMETERS = (
+    "batch_size",
+    "seed",
+    "lr",
+    "schedule",
+    "min_lr",
+    "beta1",
+    "beta2",
+    "eps",
+    "weight_decay",
+    "max_grad_norm",
+    "freeze",
+    "eval_fraction",
+)
+_INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+_SAMPLES = 4
+_SAMPLE_BYTES = 4096
+
+
+def describe_settings(options: Options, model_folder: Path, *, seq_len: int, router_loss: bool) -> Record:
+    # The file, not the loaded config, which gains keys from one transformers release to the next.
+    config = json.loads((model_folder / "config.json").read_bytes())
+    return {
+        MARK: VERSION,
+        "hyperparameters": {name: getattr(options, name) for name in _HYPERPARAMETERS}
+        | {"seq_len": seq_len, "warmup": str(options.warmup), "router_loss": router_loss},
+        "model": options.model,
+        "config": {
+            key: json.dumps(config[key], sort_keys=True) for key in config.keys() - _INCIDENTAL_CONFIG
+        },
+    }
+
+
+def describe_data(options: Options, corpus: Corpus) -> Record:
+    return {
+        "data": [os.fsencode(path).decode(errors="replace") for path in options.data],
+        "data_digest": corpus.digest,
+        "data_size": {"examples": len(corpus), "tokens": corpus.report.tokens},
+    }
+
+
+def describe_weights(files: Iterable[Path]) -> Record:
+    """Samples each tensor of valid safetensors files, since reading them whole would delay every resume."""
+    digests = {}
+    for path in files:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+            for name in header.keys() - {"__metadata__"}:
+                start, end = header[name]["data_offsets"]
+                digest = hashlib.sha256(f"{header[name]['dtype']} {header[name]['shape']}".encode())
+                size = min(_SAMPLE_BYTES, end - start)
+                for sample in range(_SAMPLES):
+                    offset = start + (end - start - size) * sample // (_SAMPLES - 1)
+                    digest.update(os.pread(file.fileno(), size, 8 + length + offset))
+                digests[name] = digest.hexdigest()
+    return {"weights_digest": hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()}
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(value) or "not given"
+    return "not set" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _changes(before: Record, now: Record, prefix: str) -> list[str]:
+    return [
+        prefix
+        + (key.replace("_", "-") if prefix == "--" else key)
+        + f" was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]
+
+
+def refuse_changes(before: Record | None, now: Record, out: Path) -> None:
+    """Compares as much as `now` holds so far, so that each check comes before the next piece of work."""
+    if before is None:
+        return
+    if before.get(MARK) != VERSION:
+        raise Error(f"{out} holds checkpoints of another program or a newer tidemill; choose another --out")
+
+    def differs(key: str) -> bool:
+        return key in now and now[key] != before[key]
+
+    found = _changes(before["hyperparameters"], now["hyperparameters"], "--")
+    other_model = f"--model {now['model']} is not the {before['model']} that it began with"
+    if differs("config"):
+        found.insert(0, f"{other_model} ({', '.join(_changes(before['config'], now['config'], '')[:3])})")
+    elif differs("weights_digest"):
+        found.insert(0, f"{other_model} (its weights differ)")
+    if differs("data_digest"):
+        how = ", ".join(_changes(before["data_size"], now["data_size"], "the count of ")) or "the same size"
+        found.append(
+            f"--data {_shown(now['data'])} does not give the tokens that {_shown(before['data'])} gave "
+            f"({how}), so the data, its columns, the tokenizer or the chat template changed"
+        )
+    if found:
+        raise Error(f"cannot resume {out}: {'; '.join(found)}. Undo that, or choose another --out")
+
+
+def note_changes(before: Record, now: Record) -> None:
+    if changes := _changes(before["execution"], now["execution"], "--"):
+        note(f"note: {'; '.join(changes)}. The run goes on, but not bit for bit as it would have")
+    if before["steps"] != now["steps"]:
+        decays = now["hyperparameters"]["schedule"] != "constant"
+        rate = ", and the learning rate follows the new length from here" if decays else ""
+        note(f"note: the run was to have {before['steps']} steps and now has {now['steps']}{rate}")

@@ -1,0 +1,220 @@
+"""One `tidemill train` command from start to end. Each check comes before the work that it could save."""
+
+import os
+import shutil
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from tidemill import Error, _core
+from tidemill._checkpoint.checkpointer import Checkpointer
+from tidemill._cli.terminal import note, warn
+from tidemill._cli.units import format_count, format_size
+from tidemill._engine.engine import Engine
+from tidemill._engine.hf.families import supports_packing
+from tidemill._engine.hf.source import Source, require_trainable, resolve
+from tidemill._finetune import record as records
+from tidemill._finetune.folder import RunFolder
+from tidemill._finetune.inputs import Inputs, load_tokenizer
+from tidemill._finetune.loop import Loop, deferred_signals
+from tidemill._finetune.metrics import Metrics, scan
+from tidemill._finetune.options import Options
+from tidemill._finetune.planning import Planner
+from tidemill._finetune.schedule import Schedule
+from tidemill._finetune.summary import Saved, Summary
+from tidemill._tensors import dtype_name
+
+
+def run(options: Options) -> Summary:
+    return _Run(options).start()
+
+
+class _Run:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._folder = RunFolder(options.out)
+        self._name = os.path.expanduser(options.model)
+        # A download waits for the other checks. Weights in a folder cost nothing to check now.
+        source = resolve(self._name, weights=os.path.isdir(self._name))
+        require_trainable(source.config, f"model {options.model}")
+        self._planner = Planner(options, source.config)
+        # The router loss would count a packed row's padding, which no mask marks.
+        routed = options.router_loss
+        if routed is None:
+            routed = bool(getattr(source.config, "output_router_logits", False))
+        self._pack = options.pack and supports_packing(source.config) and not routed
+        self._record = records.describe_settings(
+            options, source.folder, seq_len=self._planner.seq_len, router_loss=routed
+        )
+        self._tokenizer = load_tokenizer(options, self._name)
+
+    def start(self) -> Summary:
+        options, folder, planner, record = self._options, self._folder, self._planner, self._record
+        # The size of a step is known only once the data is tokenised, but the state alone may be too large.
+        self._check_fits(tokens=1)
+        folder.mark()
+        staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
+        with Checkpointer(folder.checkpoints, keep=options.keep, staging_bytes=staging) as checkpointer:
+            checkpointer.lock()
+            saved = checkpointer.load(only=["run"])
+            before = saved["run"] if saved else None
+            if before is None:
+                folder.check_no_model()
+            records.refuse_changes(before, record, options.out)
+
+            inputs = self._load_inputs()
+            record |= records.describe_data(options, inputs.corpus)
+            records.refuse_changes(before, record, options.out)
+            schedule = self._schedule(inputs, before)
+            tokens = inputs.step_examples * max(corpus.longest() for corpus in inputs.corpora)
+            self._check_fits(tokens)
+
+            source = resolve(self._name)
+            record |= records.describe_weights(source.weight_files)
+            records.refuse_changes(before, record, options.out)
+            folder.sweep(corpus.path for corpus in inputs.corpora)
+            steps = schedule.steps
+            if before and before["step"] == steps and folder.has_export(steps, options.export_dtype):
+                return self._summary(inputs, steps, resumed=steps)
+
+            self._announce(planner.plan(tokens), staging, fresh=before is None)
+            if before:
+                records.note_changes(before, record)
+            return self._train(self._load_engine(source), inputs, schedule, checkpointer, before)
+
+    def _check_fits(self, tokens: int) -> None:
+        if problem := self._planner.problem(tokens):
+            raise Error(f"cannot train {self._options.model}: {problem}. `tidemill plan` has the details")
+
+    def _load_inputs(self) -> Inputs:
+        options, planner = self._options, self._planner
+        inputs = Inputs(
+            options,
+            self._tokenizer,
+            seq_len=planner.seq_len,
+            rows=planner.rows,
+            pack=self._pack,
+            cache=options.cache_dir or self._folder.cache,
+        )
+        inputs.check_vocabulary(planner.sizes.vocab_size)
+        self._record["execution"] = {
+            "device": planner.device.type,
+            "dtype": dtype_name(planner.dtype),
+            "micro_batch_size": planner.rows,
+            "pack": self._pack,
+            "update": options.update,
+            "compile": options.compile,
+        }
+        return inputs
+
+    def _schedule(self, inputs: Inputs, before: records.Record | None) -> Schedule:
+        options = self._options
+        steps = options.steps or (options.epochs or 1) * inputs.order.steps_per_epoch
+        if before and before["step"] > steps:
+            raise Error(
+                f"{options.out} is already at step {before['step']}, past the {steps} asked for; "
+                "raise --steps or --epochs, or choose another --out"
+            )
+        # A share of the run stays a share of its first length: a longer run must not warm up again.
+        warmup = before["warmup_steps"] if before else options.warmup.steps(steps)
+        self._record |= {"steps": steps, "warmup_steps": warmup}
+        return Schedule(
+            kind=options.schedule, peak=options.lr, floor=options.min_lr, warmup=warmup, steps=steps
+        )
+
+    def _announce(self, plan: _core.TrainingPlan, staging: int, *, fresh: bool) -> None:
+        trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
+        note(
+            f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "
+            f"{dtype_name(self._planner.dtype)}; {format_size(plan.host_bytes)} of host memory, and up to "
+            f"{format_size(staging)} more while saving"
+        )
+        free = shutil.disk_usage(self._folder.checkpoints).free
+        # An old checkpoint goes only once a new one is durable.
+        count = self._options.keep + 1 if fresh else 1
+        if free < (need := count * plan.state_bytes + 4 * plan.parameters):
+            warn(
+                f"checkpoints and the model may take {format_size(need)} before compression, but "
+                f"{self._options.out} has {format_size(free)} free; make room or lower --keep"
+            )
+
+    def _load_engine(self, source: Source) -> Engine:
+        options = self._options
+        return Engine.from_pretrained(
+            source,
+            device=options.device,
+            dtype=options.dtype,
+            lr=options.lr,
+            betas=(options.beta1, options.beta2),
+            eps=options.eps,
+            weight_decay=options.weight_decay,
+            max_grad_norm=options.max_grad_norm or None,
+            update=options.update,
+            freeze=options.freeze,
+            router_loss=options.router_loss,
+            device_memory=options.device_memory,
+            compile=options.compile,
+            trace=options.trace is not None,
+        )
+
+    def _train(
+        self,
+        engine: Engine,
+        inputs: Inputs,
+        schedule: Schedule,
+        checkpointer: Checkpointer,
+        before: records.Record | None,
+    ) -> Summary:
+        options, folder = self._options, self._folder
+        # This may be older than `before`, whose tensors were not read and can still turn out damaged.
+        resumed = checkpointer.restore({"engine": engine}, partial=True) if before else None
+        if resumed is not None:
+            note(f"resuming from step {resumed} of {schedule.steps}")
+        folder.begin(options)
+
+        def write_model(path: Path) -> None:
+            engine.save_pretrained(path, dtype=options.export_dtype)
+            self._tokenizer.save_pretrained(path)
+
+        plots = folder.tensorboard if options.tensorboard else None
+        with deferred_signals() as signals, closing(Metrics(folder.metrics, resumed or 0, plots)) as metrics:
+            loop = Loop(
+                options=options,
+                engine=engine,
+                inputs=inputs,
+                schedule=schedule,
+                checkpointer=checkpointer,
+                metrics=metrics,
+                record=self._record,
+                signals=signals,
+            )
+            step = loop.run(resumed or 0)
+            stopped_by = signals[0] if signals else None
+            if not stopped_by:
+                folder.export(write_model, step, options.export_dtype)
+            if options.trace:
+                options.trace.parent.mkdir(parents=True, exist_ok=True)
+                engine.write_trace(options.trace)
+        return self._summary(inputs, step, resumed=resumed, saved=loop.saved, signal=stopped_by)
+
+    def _summary(
+        self,
+        inputs: Inputs,
+        step: int,
+        *,
+        resumed: int | None,
+        saved: list[Saved] | None = None,
+        signal: int | None = None,
+    ) -> Summary:
+        last: dict[str, Any] = scan(self._folder.metrics, step)[1]
+        return Summary(
+            step=step,
+            steps=self._record["steps"],
+            resumed_from=resumed,
+            loss=last.get("loss"),
+            eval_loss=last.get("eval_loss"),
+            data=inputs.counts(),
+            checkpoints=saved or [],
+            model=None if signal else self._folder.model,
+            signal=signal,
+        )

@@ -1,0 +1,59 @@
+"""What `tidemill train` says at the end."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from tidemill._cli.units import format_duration, format_size, plural
+
+
+@dataclass(frozen=True, kw_only=True)
+class Saved:
+    step: int
+    raw_bytes: int
+    stored_bytes: int
+    ratio: float
+    stall_seconds: float
+    durable_seconds: float
+
+    def size(self) -> str:
+        raw, stored = format_size(self.raw_bytes), format_size(self.stored_bytes)
+        return f"{raw} stored in {stored}, ratio {self.ratio:.2f}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """`checkpoints` are those that this command wrote. `signal` is the one that stopped it early."""
+
+    step: int
+    steps: int
+    resumed_from: int | None
+    loss: float | None
+    eval_loss: float | None
+    data: dict[str, int]
+    checkpoints: list[Saved]
+    model: Path | None
+    signal: int | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        figures = {name: value for name, value in asdict(self).items() if name != "signal"}
+        return {"finished": self.model is not None} | figures
+
+    def print(self) -> None:
+        losses = (("loss", self.loss), ("held-out loss", self.eval_loss))
+        shown = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
+        if self.model is None:
+            print(f"Stopped at step {self.step} of {self.steps}{shown}. The same command resumes.")
+        elif self.resumed_from == self.steps:
+            print(f"Already finished at step {self.step}{shown}. More --steps or --epochs go on from there.")
+        else:
+            print(f"Finished {plural(self.step, 'step')}{shown}.")
+        if self.checkpoints:
+            *earlier, last = self.checkpoints
+            stall = format_duration(sum(saved.stall_seconds for saved in earlier))
+            print(f"Checkpoint: {last.size()}.")
+            # No step follows the last one, so its stall would flatter: all of its write is waited for.
+            during = f"{stall} for {plural(len(earlier), 'checkpoint')} on the way, and " if earlier else ""
+            print(f"Training stood still {during}{format_duration(last.durable_seconds)} for the final save.")
+        if self.model:
+            print(f"Model: {self.model}")

@@ -1,0 +1,55 @@
+"""What PyTorch's optimizers own, and so what may be read lazily: nothing else is sure to be fenced."""
+
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch.optim import Optimizer
+
+from tidemill._state.shards import local
+
+# Every optimizer that has stepped, so that a state of bare state_dict()s is lazy too.
+stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside the wrappers of accelerate and Lightning."""
+    while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer) and inner is not optimizer:
+        optimizer = inner
+    return optimizer
+
+
+def parameters(optimizer: Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def with_state(optimizer: Optimizer, chosen: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Each of these parameters, and its tensors in the optimizer's state."""
+    state = optimizer.state
+    for parameter in chosen:
+        yield parameter
+        for value in state.get(parameter, {}).values():
+            if isinstance(value, torch.Tensor):
+                yield value
+
+
+def storages(tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The addresses of the storages behind these tensors."""
+    plain = (tensor for tensor in map(local, tensors) if type(tensor) in (torch.Tensor, torch.nn.Parameter))
+    return {tensor.untyped_storage().data_ptr() for tensor in plain if tensor.layout is torch.strided}
+
+
+def _frees_storage(parameter: torch.Tensor) -> bool:
+    """FSDP1 and DeepSpeed free a parameter's memory in mid-step, whoever holds the tensor."""
+    marks = parameter.__dict__
+    return "_fsdp_flattened" in marks or "_is_flat_param" in marks or "ds_id" in marks
+
+
+def owned_storages(in_state: Iterable[Optimizer]) -> set[int]:
+    owned: set[int] = set()
+    for optimizer in {*in_state, *stepped}:
+        chosen = parameters(optimizer)
+        # An optimizer that skips Optimizer.__init__ never runs the hook that fences.
+        if getattr(type(optimizer).step, "hooked", False) and not any(map(_frees_storage, chosen)):
+            owned |= storages(with_state(optimizer, chosen))
+    return owned

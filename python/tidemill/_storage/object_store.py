@@ -1,0 +1,197 @@
+"""Storage behind a URL, as bindings/python_storage.cpp calls it. See docs/object-storage.md.
+
+A back end talks to one kind of store. This layer adds what they share: retries, errors that name the path
+and hold no secret, and the writer's token.
+"""
+
+import random
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from tidemill._core import Error
+
+T = TypeVar("T")
+
+# A name, whether it is a folder, and its size.
+Entry: TypeAlias = tuple[str, bool, int]
+Read: TypeAlias = Callable[[int, int], bytes]
+
+_RETRY_SECONDS = 60.0
+_LONGEST_PAUSE = 5.0
+_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/:@]*):([^/]*)@")
+_SECRET_NAME = re.compile("secret|token|pass|key|credential|connection_string|authorization", re.IGNORECASE)
+
+
+class Upload(Protocol):
+    """Nothing appears under the object's name before `finish`."""
+
+    def append(self, data: bytes) -> None: ...
+    def finish(self) -> None: ...
+    def abandon(self) -> None: ...
+
+
+class Backend(Protocol):
+    """Paths are URLs. Only a missing object raises FileNotFoundError."""
+
+    def is_transient(self, error: Exception) -> bool: ...
+    def create(self, path: str, retry: "Retry") -> Upload: ...
+    def open(self, path: str) -> tuple[int, Read]: ...
+    def list(self, folder: str) -> list[Entry]: ...
+    def make_folder(self, folder: str) -> None: ...
+    def remove_file(self, path: str) -> None: ...
+    def remove_folder(self, folder: str) -> bool: ...
+
+
+class Retry:
+    """Repeats a request that may safely be made twice, for as long as its failures look temporary."""
+
+    def __init__(self, seconds: float, is_transient: Callable[[Exception], bool]) -> None:
+        self._seconds = seconds
+        self._is_transient = is_transient
+        # Drawing from the global generator would change the training's random numbers.
+        self._random = random.SystemRandom()
+
+    def __call__(self, request: Callable[[], T]) -> T:
+        deadline, pause = None, 0.1
+        while True:
+            try:
+                return request()
+            except Exception as error:
+                # From the first failure, so that a request that timed out still gets another try.
+                deadline = deadline or time.monotonic() + self._seconds
+                left = deadline - time.monotonic()
+                if left <= 0 or not self._is_transient(error):
+                    raise
+            time.sleep(min(left, pause * self._random.uniform(0.5, 1)))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class ObjectStore:
+    def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
+        if not isinstance(storage_options, Mapping):
+            raise Error(f"storage_options must be a dict; found a {type(storage_options).__name__}")
+        options = dict(storage_options)
+        # Paths begin with this, and end up in messages.
+        self.url = _USER_AND_PASSWORD.sub(r"\1@", url)
+        self._secrets = sorted(set(_secrets([url, options])), key=len, reverse=True)
+        seconds = options.pop("retry_seconds", _RETRY_SECONDS)
+        if not isinstance(seconds, int | float) or not seconds >= 0:
+            raise Error(f"retry_seconds must be a number, at least 0; found {seconds!r}")
+        self._backend = self.once("use", self.url, lambda: _backend(url, self.url, options))
+        self._retry = Retry(seconds, self._backend.is_transient)
+
+    def create(self, path: str) -> "_WriteFile":
+        return _WriteFile(
+            self, path, self.request("write", path, lambda: self._backend.create(path, self._retry))
+        )
+
+    def open(self, path: str) -> "_ReadFile":
+        return _ReadFile(self, path, *self.request("read", path, lambda: self._backend.open(path)))
+
+    def list(self, folder: str) -> list[Entry]:
+        return self.request("list", folder, lambda: self._backend.list(folder))
+
+    def make_folder(self, folder: str) -> None:
+        self.request("make the folder", folder, lambda: self._backend.make_folder(folder))
+
+    def remove_file(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.request("remove", path, lambda: self._backend.remove_file(path))
+
+    def remove_folder(self, folder: str) -> bool:
+        return self.request("remove the folder", folder, lambda: self._backend.remove_folder(folder))
+
+    def lock(self, path: str) -> "_Token":
+        return _Token(self, path)
+
+    def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
+        return self.once(verb, path, lambda: self._retry(action))
+
+    def once(self, verb: str, path: str, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except FileNotFoundError:
+            if verb in ("read", "remove"):
+                raise FileNotFoundError(f"cannot {verb} {path}: there is no such object") from None
+            raise Error(
+                f"cannot {verb} {path}: it, or a file that the client needs, does not exist"
+            ) from None
+        except Exception as error:
+            cause = str(error) or type(error).__name__
+            for secret in self._secrets:
+                cause = cause.replace(secret, "***")
+            raise Error(f"cannot {verb} {path}: {cause}") from None
+
+
+class _WriteFile:
+    def __init__(self, store: ObjectStore, path: str, upload: Upload) -> None:
+        self._store, self._path, self._upload = store, path, upload
+
+    def append(self, data: bytes) -> None:
+        self._store.once("write", self._path, lambda: self._upload.append(data))
+
+    def finish(self) -> None:
+        self._store.once("write", self._path, self._upload.finish)
+
+    def abandon(self) -> None:
+        self._store.once("abandon", self._path, self._upload.abandon)
+
+
+class _ReadFile:
+    def __init__(self, store: ObjectStore, path: str, size: int, read: Read) -> None:
+        self._store, self._path, self.size, self._read = store, path, size, read
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._store.request("read", self._path, lambda: self._read(offset, size))
+
+
+class _Token:
+    """Stands in for a lock, which a crashed writer could never give back: the newest writer wins."""
+
+    def __init__(self, store: ObjectStore, path: str) -> None:
+        self._store, self._path = store, path
+        self._token = uuid.uuid4().hex.encode()
+        self._write()
+
+    def _write(self) -> None:
+        file = self._store.create(self._path)
+        file.append(self._token)
+        file.finish()
+
+    def check(self) -> None:
+        try:
+            file = self._store.open(self._path)
+        except FileNotFoundError:  # A bucket's lifecycle rule may expire it in a long run.
+            return self._write()
+        if file.size != len(self._token) or file.read(0, file.size) != self._token:
+            raise Error(
+                f"cannot write to {self._path.rpartition('/')[0]}: another writer has taken it over; "
+                "stop one of the two, or give each its own folder"
+            )
+
+
+def _backend(url: str, public_url: str, options: dict[str, Any]) -> Backend:
+    if url.startswith(("s3:", "s3a:")):
+        from tidemill._storage.s3_backend import S3Backend
+
+        return S3Backend(url, options)
+    from tidemill._storage.fsspec_backend import FsspecBackend
+
+    return FsspecBackend(url, public_url, options)
+
+
+def _secrets(value: object, name: str = "") -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _secrets(item, f"{name} {key}")
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _secrets(item, name)
+    elif isinstance(value, str):
+        yield from (password for _, password in _USER_AND_PASSWORD.findall(value) if password)
+        if value and _SECRET_NAME.search(name):
+            yield value

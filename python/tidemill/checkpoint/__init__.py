@@ -1,1 +1,0 @@
-"""Saving and restoring Python and PyTorch state through the snapshot engine."""

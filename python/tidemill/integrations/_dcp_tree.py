@@ -1,0 +1,94 @@
+"""DCP's metadata as one of our state trees, and back. DCP itself would pickle it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import torch
+from torch.distributed.checkpoint.metadata import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import SavePlan, WriteItemType
+
+from tidemill import _core, _tensors
+from tidemill._core import Error
+from tidemill._state import tree
+from tidemill._state.reader import read_tree
+from tidemill._state.tree import Node
+
+# Where a value lies in the nested state: a string is a dict's key, and a number a position in a list.
+Path: TypeAlias = tuple[str | int, ...]
+
+# What a rank's one WriteResult stands for.
+WHOLE_RANK = MetadataIndex("")
+_ORIGIN = "torch.distributed.checkpoint"
+
+
+def from_plans(plans: list[SavePlan]) -> str:
+    """The whole state's tree. Its tensors and opaque bytes are stored under DCP's flat names."""
+    paths: dict[str, Path] = {}
+    leaves: dict[str, Node] = {}
+    for plan in plans:
+        if not isinstance(plan.planner_data, dict | None):
+            raise Error(f"the planner's data, a {type(plan.planner_data).__name__}, would need pickle")
+        paths.update(plan.planner_data or {})
+        for item in plan.items:
+            name = item.index.fqn
+            leaves[name] = ["blob", name] if item.type == WriteItemType.BYTE_IO else ["tensor", name, False]
+    root: dict[Any, Any] = {}
+    for name, leaf in leaves.items():
+        path = paths.get(name, (name,))
+        if not isinstance(path, tuple) or not 0 < len(path) < tree.MAX_DEPTH:
+            raise Error(f"cannot save {name[:200]}: its path is not a tuple of under {tree.MAX_DEPTH} keys")
+        place: Any = root
+        for key in path[:-1]:
+            place = place.setdefault(key, {}) if isinstance(place, dict) else None
+        if not isinstance(place, dict) or place.setdefault(path[-1], leaf) is not leaf:
+            raise Error(f"cannot save {name}: another rank has a value of another kind in its place")
+    return json.dumps(["object", _node(root), _ORIGIN], separators=(",", ":"))
+
+
+def _node(value: Any) -> Node:
+    if not isinstance(value, dict):
+        return value
+    if value and all(type(key) is int and key >= 0 for key in value):
+        return ["list", *(_node(value.get(index)) for index in range(max(value) + 1))]
+    return ["dict", *(each for key, child in value.items() for each in (key, _node(child)))]
+
+
+def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
+    tag = tree.tag(node)
+    if tag in ("dict", "list"):
+        for key, child in tree.pairs(node) if tag == "dict" else enumerate(node[1:]):
+            yield from _leaves(child, (*path, key))
+    elif tag is not None:
+        yield path, node
+
+
+def to_metadata(reader: _core.Reader) -> Metadata:
+    """Each tensor shows as one chunk: the core finds the shards that a read needs."""
+    root = read_tree(reader)
+    stored = {name: (dtype, torch.Size(shape)) for name, dtype, shape in reader.tensors(0)}
+    items: dict[str, Any] = {}
+    paths: dict[str, Path] = {}
+    try:
+        if tree.tag(root) != "object" or root[2] != _ORIGIN:
+            raise Error(f"{reader.path} was not saved through DCP; use tidemill.load or Checkpointer.restore")
+        for path, (tag, name, *_) in _leaves(root[1], ()):
+            dtype, shape = stored[name]
+            paths[name] = path
+            if tag == "blob":
+                items[name] = BytesStorageMetadata()
+            else:
+                whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
+                items[name] = TensorStorageMetadata(
+                    TensorProperties(_tensors.torch_dtype(dtype)), shape, [whole]
+                )
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise Error(f"cannot read {reader.path}: its state is malformed ({error})") from error
+    return Metadata(items, planner_data=paths)

@@ -1,1 +1,0 @@
-"""What `inspect`, `verify` and `export` do. Importing these modules does not import torch."""

@@ -1,0 +1,14 @@
+// Copies between the host state and plain float32 arrays, for loading and exporting.
+#pragma once
+
+#include "snapshot/host_tensor.h"
+
+namespace tidemill::engine {
+
+// Reads the value after the updates queued so far, as a checkpoint would.
+void read_host_tensor(const snapshot::HostTensor& from, const TensorView& to);
+
+// The caller has made sure that nothing else reads or writes the tensor (Optimizer::begin_overwrite).
+void write_host_tensor(const snapshot::HostTensor& to, const TensorView& from);
+
+}  // namespace tidemill::engine

@@ -1,0 +1,90 @@
+// AdamW over the host state, on a thread of its own. Only the training thread calls it. A step is
+//
+//   begin(lr);  for each block with trainable parameters: write to gradient(block), land(block);  finish();
+//
+// Deferred updates start at `finish`, once the global norm is known, and run on into the next step, in block
+// order. Streaming updates start at `land`, and the layers' gradients take turns in two buffers.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "device/device.h"
+#include "device/work_queue.h"
+#include "engine/block.h"
+#include "engine/timeline.h"
+
+namespace tidemill::engine {
+
+struct OptimizerOptions {
+  AdamWOptions adamw;
+  std::optional<double> max_grad_norm;
+  bool streaming = false;
+  size_t threads = 1;
+};
+
+struct StepOutcome {
+  double grad_norm = 0;
+  // False if the gradient was not finite.
+  bool applied = false;
+};
+
+// Block 0 is what lies outside the layers, and block i + 1 is layer i. The first has a buffer to itself, and
+// the layers alternate between two more.
+inline constexpr size_t kSlots = 3;
+constexpr size_t slot_of(size_t block) {
+  return block == 0 ? 0 : 1 + block % 2;
+}
+
+class Optimizer {
+ public:
+  Optimizer(std::vector<std::shared_ptr<Block>> blocks, const OptimizerOptions& options);
+
+  void begin(double lr);
+  // Waits until the buffer is free.
+  Bytes gradient(size_t block);
+  // The gradient is whole once `arrival` has passed, or now without one.
+  void land(size_t block, std::shared_ptr<device::Event> arrival);
+  // `before_commit` runs after the last wait, and abandons a deferred step by throwing. A streaming step is
+  // already applied by then, so it never calls it.
+  StepOutcome finish(const std::function<void()>& before_commit = {});
+
+  // Until the block, or every block, has had the updates queued so far.
+  void wait_for(size_t block);
+  void wait_for_all() { queue_.wait_for_all(); }
+
+  // Whether the state is no one step's: some blocks were updated or overwritten and others were not.
+  bool torn() const { return torn_; }
+  uint64_t steps() const { return steps_; }
+  // On return, no update or checkpoint uses the host state, and it counts as torn until end_overwrite.
+  void begin_overwrite();
+  void end_overwrite(uint64_t steps);
+
+  const std::vector<std::shared_ptr<Block>>& blocks() const { return blocks_; }
+  const std::vector<Buffer>& gradient_buffers() const { return gradients_; }
+  Timeline& timeline() { return timeline_; }
+
+ private:
+  size_t buffer_of(size_t block) const { return options_.streaming ? slot_of(block) : block; }
+  void measure(size_t block);
+  void queue_update(size_t block, const AdamWStep& step);
+  void wait(device::WorkQueue::Ticket ticket, size_t block);
+
+  const std::vector<std::shared_ptr<Block>> blocks_;
+  const OptimizerOptions options_;
+  std::vector<Buffer> gradients_;
+  std::vector<device::WorkQueue::Ticket> gradient_read_;
+  std::vector<device::WorkQueue::Ticket> block_updated_;
+  double lr_ = 0;
+  uint64_t steps_ = 0;
+  // Written by the queue's thread, in the order of `land`, so thread timing cannot change its rounding.
+  double sum_of_squares_ = 0;
+  std::atomic<bool> torn_ = false;
+  Timeline timeline_;
+  device::WorkQueue queue_;  // Last, so that it drains while the rest is alive.
+};
+
+}  // namespace tidemill::engine

@@ -1,0 +1,139 @@
+// Moves the model through the device a layer at a time: while one layer computes, the next one's weights
+// upload and the previous one's gradient downloads. Only the training thread calls it. The loop itself never
+// waits for the device, only for the optimizer; a run ends with the streams idle, even if it throws.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "device/device.h"
+#include "engine/optimizer.h"
+
+namespace tidemill::engine {
+
+// The computation. Each call puts its work on the caller's stream, and may use block 0's buffers and those
+// named here. It covers all of the step's micro-batches.
+class Layers {
+ public:
+  virtual ~Layers() = default;
+  // Writes input(0). Returns whether a trainable parameter lies before the first layer.
+  virtual bool embed() = 0;
+  // From weights(layer + 1) and input(layer), writes input(layer + 1).
+  virtual void forward(size_t layer) = 0;
+  // Reads the last layer's output, which is the input of the layer after it.
+  virtual void loss() = 0;
+  // From weights(layer + 1) and input(layer), writes all of gradient(layer + 1).
+  virtual void backward(size_t layer) = 0;
+  // Completes gradient(0).
+  virtual void embed_backward() = 0;
+  // The last chance to abandon a deferred step, by throwing. Nothing is waited for after it.
+  virtual void before_commit() {}
+};
+
+// Device memory that lives, with its device, as long as any copy of this does.
+struct DeviceBytes {
+  std::shared_ptr<std::byte> data;
+  size_t size = 0;
+
+  Bytes bytes() const { return {data.get(), size}; }
+  DeviceBytes slice(size_t offset, size_t count) const { return {{data, data.get() + offset}, count}; }
+};
+
+struct PipelineOptions {
+  // Off, every transfer is waited for at once: the baseline that shows what overlap gains.
+  bool overlap = true;
+  // Fills a buffer with NaNs when its contents are dead, so that a fault in the schedule shows.
+  bool poison = false;
+};
+
+struct Run {
+  uintptr_t compute_stream = 0;
+  // Of one layer's input, over all micro-batches.
+  size_t input_bytes = 0;
+  // The inputs of this many of the first layers wait on the host. The last two layers' never do.
+  size_t spilled = 0;
+  // The device memory that this run can spare for inputs. A larger buffer from an earlier run is given back.
+  size_t input_room = SIZE_MAX;
+};
+
+class Pipeline {
+ public:
+  Pipeline(std::shared_ptr<device::Device> device, std::shared_ptr<Optimizer> optimizer,
+           const PipelineOptions& options = {});
+
+  StepOutcome step(Layers& layers, const Run& run, double lr);
+  // Calls embed, forward and loss only, with room for just two inputs.
+  void evaluate(Layers& layers, const Run& run);
+
+  // A block is always at the same address, which it shares with every second layer.
+  DeviceBytes weights(size_t block) const;
+  DeviceBytes gradient(size_t block) const;
+  // Only for the current run.
+  DeviceBytes input(size_t layer) const;
+
+  // For a caller that a Layers method reaches, such as a signal handler: the state is no one step's now.
+  bool running() const { return running_; }
+  device::Device& device() const { return *device_; }
+  // All the device memory that the pipeline holds.
+  size_t device_bytes() const;
+  // The part of it that is for layer inputs. A run that needs more allocates it anew.
+  size_t input_capacity() const { return input_memory_.size; }
+
+ private:
+  // A device buffer, and the work that its next user must wait for.
+  struct Slot {
+    DeviceBytes memory;
+    std::shared_ptr<device::Event> written;
+    std::vector<std::shared_ptr<device::Event>> reads;
+  };
+  struct Lane {
+    std::string_view name;
+    std::unique_ptr<device::Stream> stream;
+  };
+  struct Access {
+    std::vector<Slot*> reads;
+    std::vector<Slot*> writes;
+  };
+
+  size_t layer_count() const { return optimizer_->blocks().size() - 1; }
+  const Block& host(size_t block) const { return *optimizer_->blocks().at(block); }
+  size_t input_slot(size_t layer) const;
+  DeviceBytes allocate(size_t bytes);
+  void prepare(const Run& run, size_t input_slots);
+  void guarded(const std::function<void()>& schedule);
+
+  // Returns the first layer that backward must reach.
+  size_t run_forward(Layers& layers);
+  void run_backward(Layers& layers, size_t first);
+
+  std::shared_ptr<device::Event> submit(Lane& lane, std::string_view name, size_t block, const Access& access,
+                                        const std::function<void()>& work);
+  void upload(std::string_view name, size_t block, Slot& slot, ConstBytes from);
+  std::shared_ptr<device::Event> download(std::string_view name, size_t block, Slot& slot, Bytes to);
+  void poison(Lane& lane, Slot& slot);
+  void upload_weights(size_t block);
+  void download_gradient(size_t block);
+  Bytes spill_space(size_t layer) const;
+
+  // In the order that lets each be destroyed before what it uses.
+  std::shared_ptr<device::Device> device_;
+  std::shared_ptr<Optimizer> optimizer_;
+  PipelineOptions options_;
+  std::vector<device::Memory> pinned_;
+  Buffer spill_;
+  device::Memory spill_pinned_;
+  DeviceBytes input_memory_;
+  std::array<Slot, kSlots> weights_;
+  std::array<Slot, kSlots> gradients_;
+  std::vector<Slot> inputs_;
+  Run run_;
+  bool training_ = false;
+  bool running_ = false;
+  Lane up_;
+  Lane compute_;
+  Lane down_;
+};
+
+}  // namespace tidemill::engine

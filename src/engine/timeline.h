@@ -1,0 +1,51 @@
+// What each stream and thread did, and when, on one clock. A step's timings and the trace come from it.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <vector>
+
+#include "base/stopwatch.h"
+#include "device/device.h"
+
+namespace tidemill::engine {
+
+// The texts are literals. Times are seconds since the timeline was made.
+struct Span {
+  std::string_view track;
+  std::string_view name;
+  size_t block = 0;
+  double start = 0;
+  double end = 0;
+};
+
+class Timeline {
+ public:
+  // Any thread may call these three.
+  double now() const { return clock_.seconds(); }
+  // Work on the host that began at `start` and has just ended.
+  void add(std::string_view track, std::string_view name, size_t block, double start);
+  std::vector<Span> take();
+
+  // Work between two timed events. Its times are read only in `settle`, so this never waits for the device.
+  // Only the training thread calls these two.
+  void add(std::string_view track, std::string_view name, size_t block, std::shared_ptr<device::Event> start,
+           std::shared_ptr<device::Event> end);
+  // To be called when the streams are idle.
+  void settle(device::Stream& stream);
+
+ private:
+  struct Pending {
+    Span span;
+    std::shared_ptr<device::Event> start;
+    std::shared_ptr<device::Event> end;
+  };
+
+  Stopwatch clock_;
+  std::mutex mutex_;
+  std::vector<Span> spans_;
+  std::vector<Pending> pending_;
+};
+
+}  // namespace tidemill::engine
