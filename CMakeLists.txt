@@ -21,6 +21,9 @@ endif()
 
 include(cmake/dependencies.cmake)
 
+# Checks the annotations of src/base/mutex.h. It comes after the dependencies, whose locks are their own affair.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Werror=thread-safety>")
+
 add_library(tidemill STATIC)
 add_library(tidemill::tidemill ALIAS tidemill)
 target_compile_features(tidemill PUBLIC cxx_std_20)

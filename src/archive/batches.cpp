@@ -1,10 +1,8 @@
 #include "archive/batches.h"
 
-#include <condition_variable>
-#include <mutex>
-
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "base/parallel.h"
 #include "snapshot/threads.h"
 
@@ -63,25 +61,27 @@ std::vector<Batch> plan_batches(std::span<const store::TensorEntry> entries) {
 }
 
 void run_in_order(std::span<const Batch> batches, size_t threads, const Step& work, const Step& finish) {
-  std::mutex mutex;
-  std::condition_variable changed;
-  size_t turn = 0;
-  bool failed = false;
+  struct {
+    Mutex mutex;
+    Condition changed;
+    size_t turn GUARDED_BY(mutex) = 0;
+    bool failed GUARDED_BY(mutex) = false;
+  } line;
   parallel_for(batches.size(), threads, [&](size_t item, size_t worker) {
     try {
       work(batches[item], worker);
-      std::unique_lock lock(mutex);
-      changed.wait(lock, [&] { return turn == item || failed; });
-      if (failed) return;
+      const MutexLock lock(line.mutex);
+      while (line.turn != item && !line.failed) line.changed.wait(line.mutex);
+      if (line.failed) return;
       finish(batches[item], worker);
-      ++turn;
+      ++line.turn;
     } catch (...) {
-      const std::lock_guard lock(mutex);
-      failed = true;
-      changed.notify_all();
+      const MutexLock lock(line.mutex);
+      line.failed = true;
+      line.changed.notify_all();
       throw;
     }
-    changed.notify_all();
+    line.changed.notify_all();
   });
 }
 

@@ -2,13 +2,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <condition_variable>
-#include <mutex>
 #include <optional>
 
 #include "base/dtype.h"
 #include "base/fail.h"
 #include "base/machine.h"
+#include "base/mutex.h"
 #include "base/parallel.h"
 #include "codec/blob.h"
 #include "codec/kernels.h"
@@ -64,7 +63,7 @@ class Placer {
   Placer(size_t start, size_t chunks) : sizes_(chunks), offsets_{start} { offsets_.reserve(chunks + 1); }
 
   void announce(size_t index, size_t size) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     sizes_[index] = size;
     for (size_t next = offsets_.size() - 1; next < sizes_.size() && sizes_[next]; ++next) {
       offsets_.push_back(offsets_.back() + *sizes_[next]);
@@ -73,21 +72,21 @@ class Placer {
   }
 
   bool knows(size_t index) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return index < offsets_.size();
   }
 
   size_t wait_for(size_t index) {
-    std::unique_lock lock(mutex_);
-    progress_.wait(lock, [&] { return index < offsets_.size(); });
+    const MutexLock lock(mutex_);
+    while (index >= offsets_.size()) progress_.wait(mutex_);
     return offsets_[index];
   }
 
  private:
-  std::mutex mutex_;
-  std::condition_variable progress_;
-  std::vector<std::optional<size_t>> sizes_;
-  std::vector<size_t> offsets_;
+  Mutex mutex_;
+  Condition progress_;
+  std::vector<std::optional<size_t>> sizes_ GUARDED_BY(mutex_);
+  std::vector<size_t> offsets_ GUARDED_BY(mutex_);
 };
 
 size_t encode_in_place(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options) {

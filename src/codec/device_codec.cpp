@@ -53,7 +53,7 @@ DeviceCodec::DeviceCodec(device::Device& device, device::Stream& stream, Backend
 
 void DeviceCodec::check_once() {
   Trust& trust = *backend_.trust;
-  const std::scoped_lock lock(trust.checking);
+  const MutexLock lock(trust.checking);
   if (trust.kernels == Trust::kUnchecked) {
     if (const auto fault = self_check(Codec::kAns, backend_, scratch_, stream_)) {
       distrust(formatted("failed the codec's self-check ({})", *fault));

@@ -9,12 +9,12 @@ std::string Device::name() const {
 }
 
 void Device::warn_once(Trouble trouble, std::string message) {
-  const std::scoped_lock lock(warnings_mutex_);
+  const MutexLock lock(warnings_mutex_);
   if (troubles_.insert(trouble).second) warnings_.push_back(std::move(message));
 }
 
 std::vector<std::string> Device::take_warnings() {
-  const std::scoped_lock lock(warnings_mutex_);
+  const MutexLock lock(warnings_mutex_);
   return std::exchange(warnings_, {});
 }
 

@@ -8,12 +8,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/mutex.h"
 #include "tidemill/error.h"
 #include "tidemill/tensor.h"
 
@@ -91,9 +91,9 @@ class Device {
   std::vector<std::string> take_warnings();
 
  private:
-  std::mutex warnings_mutex_;
-  std::set<Trouble> troubles_;
-  std::vector<std::string> warnings_;
+  Mutex warnings_mutex_;
+  std::set<Trouble> troubles_ GUARDED_BY(warnings_mutex_);
+  std::vector<std::string> warnings_ GUARDED_BY(warnings_mutex_);
 };
 
 struct CpuOptions {

@@ -2,32 +2,31 @@
 
 #include <unistd.h>
 
-#include <condition_variable>
 #include <deque>
 #include <exception>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "base/fail.h"
+#include "base/mutex.h"
 
 namespace tidemill::device {
 
 struct WorkQueue::State {
-  std::mutex mutex;
-  std::condition_variable pushed;
-  std::condition_variable finished;
-  std::deque<std::function<void()>> tasks;
-  Ticket last = 0;
-  Ticket done = 0;
-  bool closing = false;
-  std::exception_ptr error;
+  Mutex mutex;
+  Condition pushed;
+  Condition finished;
+  std::deque<std::function<void()>> tasks GUARDED_BY(mutex);
+  Ticket last GUARDED_BY(mutex) = 0;
+  Ticket done GUARDED_BY(mutex) = 0;
+  bool closing GUARDED_BY(mutex) = false;
+  std::exception_ptr error GUARDED_BY(mutex);
   std::thread thread;
 
   void run() {
-    std::unique_lock lock(mutex);
+    MutexLock lock(mutex);
     while (true) {
-      pushed.wait(lock, [&] { return closing || !tasks.empty(); });
+      while (!closing && tasks.empty()) pushed.wait(mutex);
       if (tasks.empty()) return;
       auto task = std::move(tasks.front());
       tasks.pop_front();
@@ -58,7 +57,7 @@ WorkQueue::~WorkQueue() {
     return;
   }
   {
-    const std::lock_guard lock(state_->mutex);
+    const MutexLock lock(state_->mutex);
     state_->closing = true;
   }
   state_->pushed.notify_one();
@@ -73,7 +72,7 @@ WorkQueue::State& WorkQueue::state() {
 
 WorkQueue::Ticket WorkQueue::push(std::function<void()> task) {
   State& queue = state();
-  const std::lock_guard lock(queue.mutex);
+  const MutexLock lock(queue.mutex);
   queue.tasks.push_back(std::move(task));
   queue.pushed.notify_one();
   return ++queue.last;
@@ -81,9 +80,9 @@ WorkQueue::Ticket WorkQueue::push(std::function<void()> task) {
 
 void WorkQueue::wait(Ticket ticket) {
   State& queue = state();
-  std::unique_lock lock(queue.mutex);
+  const MutexLock lock(queue.mutex);
   ticket = std::min(ticket, queue.last);
-  queue.finished.wait(lock, [&] { return queue.done >= ticket; });
+  while (queue.done < ticket) queue.finished.wait(queue.mutex);
   if (queue.error) std::rethrow_exception(std::exchange(queue.error, nullptr));
 }
 

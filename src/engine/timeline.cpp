@@ -6,12 +6,12 @@ namespace tidemill::engine {
 
 void Timeline::add(std::string_view track, std::string_view name, size_t block, double start) {
   const Span span{track, name, block, start, now()};
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   spans_.push_back(span);
 }
 
 std::vector<Span> Timeline::take() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::exchange(spans_, {});
 }
 
@@ -25,7 +25,7 @@ void Timeline::settle(device::Stream& stream) {
   const auto anchor = stream.record_timed();
   anchor->synchronize();
   const double time = now();
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (Pending& work : std::exchange(pending_, {})) {
     work.span.start = time - anchor->seconds_since(*work.start);
     work.span.end = time - anchor->seconds_since(*work.end);

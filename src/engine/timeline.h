@@ -2,10 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string_view>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/stopwatch.h"
 #include "device/device.h"
 
@@ -43,8 +43,8 @@ class Timeline {
   };
 
   Stopwatch clock_;
-  std::mutex mutex_;
-  std::vector<Span> spans_;
+  Mutex mutex_;
+  std::vector<Span> spans_ GUARDED_BY(mutex_);
   std::vector<Pending> pending_;
 };
 

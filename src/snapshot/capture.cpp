@@ -67,7 +67,7 @@ codec::ChunkShape Capture::shape(ChunkId id) const {
 
 void Capture::release(size_t set, const std::exception_ptr& error) {
   if (error) fail(error);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   sets_[set].released = true;
   changed_.notify_all();
 }
@@ -94,29 +94,30 @@ void Capture::read(Set& set, ChunkId id, std::byte* out) {
 
 void Capture::end_reading(Set& set, const std::exception_ptr& error) {
   if (error) fail(error);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (--set.reading == 0 && (set.claimed() || failed_)) changed_.notify_all();
 }
 
+void Capture::count_delivery() {
+  if (--undelivered_ == 0) changed_.notify_all();
+}
+
 std::optional<Captured> Capture::next(std::byte* buffer) {
-  std::unique_lock lock(mutex_);
-  const auto deliver = [&] {
-    if (--undelivered_ == 0) changed_.notify_all();
-  };
-  for (; undelivered_ > 0 && !failed_; changed_.wait(lock)) {
+  MutexLock lock(mutex_);
+  for (; undelivered_ > 0 && !failed_; changed_.wait(mutex_)) {
     if (encoders_stand_aside()) continue;
     // Staged chunks go first, since that frees the pool.
     if (!staged_.empty()) {
       Captured chunk = std::move(staged_.front());
       staged_.pop_front();
-      deliver();
+      count_delivery();
       return chunk;
     }
     for (size_t index = 0; index < sets_.size(); ++index) {
       Set& set = sets_[index];
       if (is_device_set(index) || !set.released || set.claimed()) continue;
       const ChunkId id = claim(set);
-      deliver();
+      count_delivery();
       lock.unlock();
       read(set, id, buffer);
       return Captured{id, {buffer, shape(id).bytes()}};
@@ -126,7 +127,7 @@ std::optional<Captured> Capture::next(std::byte* buffer) {
 }
 
 void Capture::stage(Captured chunk) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (failed_) return;
   staged_.push_back(std::move(chunk));
   if (!encoders_stand_aside()) changed_.notify_all();
@@ -134,7 +135,7 @@ void Capture::stage(Captured chunk) {
 
 Block Capture::block_for_fence(const std::function<bool()>& cancelled) {
   if (Block block = pool_->try_acquire(StagingPool::kFence)) return block;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   ++waiting_for_pool_;
   changed_.notify_all();
   lock.unlock();
@@ -149,7 +150,7 @@ Block Capture::block_for_fence(const std::function<bool()>& cancelled) {
 bool Capture::stage_one(Set& set) {
   const auto over = [&] { return failed_ || set.claimed(); };
   Block spare;
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (!over()) {
     const size_t size = shape(set.chunks[set.next]).bytes();
     Block block = open_block_used_ + size <= pool_->block_bytes() ? open_block_.lock() : nullptr;
@@ -176,7 +177,7 @@ bool Capture::stage_one(Set& set) {
 void Capture::read_on_device(SetId set_id, const std::function<void()>& read) {
   Set& set = sets_[set_id];
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (failed_ || set.claimed()) return;
     set.next = set.chunks.size();
     ++set.reading;
@@ -192,8 +193,8 @@ void Capture::read_on_device(SetId set_id, const std::function<void()>& read) {
 
 void Capture::fence(size_t set_id) noexcept {
   Set& set = sets_[set_id];
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return set.released || failed_; });
+  MutexLock lock(mutex_);
+  while (!set.released && !failed_) changed_.wait(mutex_);
   if (!is_device_set(set_id) && !set.claimed()) {
     const size_t threads = set.chunks.size() - set.next < kSmallestParallelFence ? 1 : threads_;
     ++copying_fences_;
@@ -210,11 +211,11 @@ void Capture::fence(size_t set_id) noexcept {
     --copying_fences_;
     changed_.notify_all();
   }
-  changed_.wait(lock, [&] { return set.reading == 0 && (set.claimed() || failed_); });
+  while (set.reading > 0 || !(set.claimed() || failed_)) changed_.wait(mutex_);
 }
 
 void Capture::verify() noexcept {
-  const std::lock_guard lock(verify_mutex_);
+  const MutexLock lock(verify_mutex_);
   if (std::exchange(verified_, true) || failed_) return;
   try {
     // The caller's check comes first: it can tell that memory has moved, where sampling would crash.
@@ -238,7 +239,7 @@ void Capture::end() noexcept {
 }
 
 void Capture::fail(const std::exception_ptr& error) noexcept {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!error_) error_ = error;
   failed_ = true;
   staged_.clear();
@@ -247,7 +248,7 @@ void Capture::fail(const std::exception_ptr& error) noexcept {
 }
 
 void Capture::throw_if_failed() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
 }
 

@@ -6,14 +6,13 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <vector>
 
+#include "base/mutex.h"
 #include "codec/batch/task.h"
 #include "snapshot/request.h"
 #include "snapshot/staging_pool.h"
@@ -81,22 +80,24 @@ class Capture {
  private:
   struct Set {
     std::vector<ChunkId> chunks;
-    std::atomic<size_t> next = 0;  // Changed with the mutex held.
-    size_t reading = 0;
-    bool released = true;
+    // Changed with the mutex held, and atomic because the pool asks `claimed` under its own lock.
+    std::atomic<size_t> next = 0;
+    size_t reading GUARDED_BY(&Capture::mutex_) = 0;
+    bool released GUARDED_BY(&Capture::mutex_) = true;
 
     bool claimed() const { return next == chunks.size(); }
   };
 
-  ChunkId claim(Set& set);
-  void read(Set& set, ChunkId id, std::byte* out);
+  ChunkId claim(Set& set) REQUIRES(mutex_);
+  void read(Set& set, ChunkId id, std::byte* out) EXCLUDES(mutex_);
   void end_reading(Set& set, const std::exception_ptr& error);
+  void count_delivery() REQUIRES(mutex_);
   bool stage_one(Set& set);
-  Block block_for_fence(const std::function<bool()>& cancelled);
+  Block block_for_fence(const std::function<bool()>& cancelled) EXCLUDES(mutex_);
   bool watched(const Source& source) const;
   // Encoders stand aside while a fence copies, since the caller is waiting for that and needs the cores and
   // the memory bus. They go on when one of its threads waits for the pool, which only they can drain.
-  bool encoders_stand_aside() const { return copying_fences_ > 0 && waiting_for_pool_ == 0; }
+  bool encoders_stand_aside() const REQUIRES(mutex_) { return copying_fences_ > 0 && waiting_for_pool_ == 0; }
 
   Request request_;
   const std::shared_ptr<StagingPool> pool_;
@@ -104,25 +105,25 @@ class Capture {
   std::vector<codec::Tiling> tilings_;
   std::vector<uint64_t> samples_;
   std::vector<std::shared_ptr<Region>> regions_;
+  std::deque<Set> sets_;
   size_t chunk_count_ = 0;
   uint64_t raw_bytes_ = 0;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Set> sets_;
-  std::deque<Captured> staged_;
-  size_t undelivered_ = 0;
-  size_t copying_fences_ = 0;
-  size_t waiting_for_pool_ = 0;
+  Mutex mutex_;
+  Condition changed_;
+  std::deque<Captured> staged_ GUARDED_BY(mutex_);
+  size_t undelivered_ GUARDED_BY(mutex_) = 0;
+  size_t copying_fences_ GUARDED_BY(mutex_) = 0;
+  size_t waiting_for_pool_ GUARDED_BY(mutex_) = 0;
   std::atomic<size_t> unread_on_host_ = 0;
   // Fences fill one block after another. The reference is weak so that a drained block is not held back.
-  std::weak_ptr<std::byte> open_block_;
-  size_t open_block_used_ = 0;
-  std::exception_ptr error_;
+  std::weak_ptr<std::byte> open_block_ GUARDED_BY(mutex_);
+  size_t open_block_used_ GUARDED_BY(mutex_) = 0;
+  std::exception_ptr error_ GUARDED_BY(mutex_);
   std::atomic<bool> failed_ = false;
 
-  std::mutex verify_mutex_;
-  bool verified_ = false;
+  Mutex verify_mutex_;
+  bool verified_ GUARDED_BY(verify_mutex_) = false;
 };
 
 }  // namespace tidemill::snapshot

@@ -13,7 +13,7 @@ void DeviceLane::start(const std::shared_ptr<Capture>& capture) {
   for (const Source& source : request.sources) {
     if (!source.tensor.on_device()) continue;
     const DeviceIndex index = source.tensor.view.device;
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!readers_.contains(index)) {
       readers_.emplace(index, std::make_unique<DeviceReader>(index, open_device_(index), codec_, check_));
     }
@@ -45,7 +45,7 @@ void DeviceLane::run(Capture& capture, const Marks& marks) {
 }
 
 std::vector<std::string> DeviceLane::take_warnings() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<std::string> warnings;
   for (const auto& [index, reader] : readers_) {
     for (std::string& warning : reader->device().take_warnings()) warnings.push_back(std::move(warning));

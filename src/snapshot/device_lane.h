@@ -4,10 +4,10 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "device/work_queue.h"
 #include "snapshot/device_reader.h"
 
@@ -32,8 +32,8 @@ class DeviceLane {
   const bool check_;
   const OpenDevice open_device_;
 
-  std::mutex mutex_;
-  std::map<DeviceIndex, std::unique_ptr<DeviceReader>> readers_;
+  Mutex mutex_;
+  std::map<DeviceIndex, std::unique_ptr<DeviceReader>> readers_ GUARDED_BY(mutex_);
   device::WorkQueue queue_;
 };
 

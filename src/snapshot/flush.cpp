@@ -17,7 +17,7 @@ Flush::Flush(store::WriteFile& file, StagingPool& pool)
 Flush::~Flush() {
   if (!writer_.joinable()) return;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     queue_.clear();
     closed_ = true;
   }
@@ -26,7 +26,7 @@ Flush::~Flush() {
 }
 
 uint64_t Flush::append(ConstBytes bytes, bool may_stage) {
-  const std::lock_guard lock(append_mutex_);
+  const MutexLock lock(append_mutex_);
   const uint64_t offset = size_;
   size_ += bytes.size();
   while (!bytes.empty()) {
@@ -42,20 +42,27 @@ uint64_t Flush::append(ConstBytes bytes, bool may_stage) {
 
 void Flush::hand_over() {
   Filled filled = std::exchange(current_, {});
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
   if (filled.block) queue_.push_back(std::move(filled));
   changed_.notify_all();
 }
 
+uint64_t Flush::size() const {
+  const MutexLock lock(append_mutex_);
+  return size_;
+}
+
 void Flush::finish() {
+  const MutexLock appending(append_mutex_);
   hand_over();
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     closed_ = true;
   }
   changed_.notify_all();
   writer_.join();
+  const MutexLock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
   file_.finish();
 }
@@ -65,8 +72,8 @@ void Flush::write_blocks() {
     for (;;) {
       std::vector<Filled> batch;
       {
-        std::unique_lock lock(mutex_);
-        changed_.wait(lock, [&] { return closed_ || !queue_.empty(); });
+        const MutexLock lock(mutex_);
+        while (!closed_ && queue_.empty()) changed_.wait(mutex_);
         if (queue_.empty()) return;
         const auto end = queue_.begin() + std::min(queue_.size(), kMostBlocksPerWrite);
         batch.assign(std::make_move_iterator(queue_.begin()), std::make_move_iterator(end));
@@ -78,7 +85,7 @@ void Flush::write_blocks() {
       file_.append(parts);
     }
   } catch (...) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     error_ = std::current_exception();
     queue_.clear();
   }

@@ -2,12 +2,11 @@
 // thread, so that encoding and I/O overlap.
 #pragma once
 
-#include <condition_variable>
 #include <exception>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "base/mutex.h"
 #include "snapshot/staging_pool.h"
 #include "store/storage.h"
 
@@ -24,7 +23,7 @@ class Flush {
   uint64_t append(ConstBytes bytes, bool may_stage = false);
 
   // These two come after every other thread's appends. The file is durable when `finish` returns.
-  uint64_t size() const { return size_; }
+  uint64_t size() const;
   void finish();
 
  private:
@@ -33,21 +32,21 @@ class Flush {
     size_t size = 0;
   };
 
-  void hand_over();
+  void hand_over() REQUIRES(append_mutex_);
   void write_blocks();
 
   store::WriteFile& file_;
   StagingPool& pool_;
 
-  std::mutex append_mutex_;
-  Filled current_;
-  uint64_t size_ = 0;
+  mutable Mutex append_mutex_;
+  Filled current_ GUARDED_BY(append_mutex_);
+  uint64_t size_ GUARDED_BY(append_mutex_) = 0;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<Filled> queue_;
-  bool closed_ = false;
-  std::exception_ptr error_;
+  Mutex mutex_;
+  Condition changed_;
+  std::vector<Filled> queue_ GUARDED_BY(mutex_);
+  bool closed_ GUARDED_BY(mutex_) = false;
+  std::exception_ptr error_ GUARDED_BY(mutex_);
 
   std::thread writer_;
 };

@@ -5,16 +5,16 @@
 namespace tidemill::snapshot {
 
 void Region::announce_write() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   ++announced_;
 }
 
 double Region::begin_write() {
   std::vector<std::shared_ptr<Reader>> earlier;
   {
-    const std::lock_guard lock(mutex_);
-    std::erase_if(attached_, [&](const Attached& entry) {
-      if (entry.sees > finished_) return false;
+    const MutexLock lock(mutex_);
+    std::erase_if(attached_, [&, finished = finished_](const Attached& entry) {
+      if (entry.sees > finished) return false;
       if (auto reader = entry.reader.lock()) earlier.push_back(std::move(reader));
       return true;
     });
@@ -26,18 +26,18 @@ double Region::begin_write() {
 }
 
 void Region::end_write(const std::exception_ptr& error) {
-  const std::lock_guard lock(mutex_);
-  ++finished_;
+  const MutexLock lock(mutex_);
+  const uint64_t finished = ++finished_;
   std::erase_if(attached_, [&](const Attached& entry) {
     // A failed write also spoils what the readers of later writes would see.
-    const bool due = error ? entry.sees >= finished_ : entry.sees == finished_;
+    const bool due = error ? entry.sees >= finished : entry.sees == finished;
     if (const auto reader = entry.reader.lock(); reader && due) reader->ready(error);
     return due && error;
   });
 }
 
 void Region::attach(const std::shared_ptr<Reader>& reader) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::erase_if(attached_, [](const Attached& entry) { return entry.reader.expired(); });
   attached_.push_back({reader, announced_});
   if (announced_ == finished_) reader->ready(nullptr);

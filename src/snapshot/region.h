@@ -9,8 +9,9 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace tidemill::snapshot {
 
@@ -42,10 +43,10 @@ class Region {
     uint64_t sees;  // The number of writes that come before this reader.
   };
 
-  std::mutex mutex_;
-  uint64_t announced_ = 0;
-  uint64_t finished_ = 0;
-  std::vector<Attached> attached_;
+  Mutex mutex_;
+  uint64_t announced_ GUARDED_BY(mutex_) = 0;
+  uint64_t finished_ GUARDED_BY(mutex_) = 0;
+  std::vector<Attached> attached_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tidemill::snapshot

@@ -1,10 +1,10 @@
 #include "snapshot/restore.h"
 
 #include <algorithm>
-#include <mutex>
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "snapshot/device_writer.h"
 #include "snapshot/read_chunks.h"
 
@@ -154,8 +154,10 @@ std::vector<std::string> verify(const store::RankFile& file, const std::function
     for (uint64_t index = 0; index < entry.chunks.size(); ++index)
       all.push_back({&file, &entry, index, 0, {}});
   }
-  std::mutex mutex;
-  std::map<const store::TensorEntry*, std::string> damage;
+  struct {
+    Mutex mutex;
+    std::map<const store::TensorEntry*, std::string> by_tensor GUARDED_BY(mutex);
+  } damage;
   std::vector<Worker> workers(reading_threads(0));
   read_chunks(std::move(all), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
     uint64_t bytes = 0;
@@ -164,15 +166,16 @@ std::vector<std::string> verify(const store::RankFile& file, const std::function
       try {
         workers[worker].decode_aside(chunk);
       } catch (const CorruptionError& error) {
-        const std::lock_guard lock(mutex);
-        damage.emplace(chunk.entry, error.what());
+        const MutexLock lock(damage.mutex);
+        damage.by_tensor.emplace(chunk.entry, error.what());
       }
     }
     if (progress) progress(bytes);
   });
+  const MutexLock lock(damage.mutex);
   std::vector<std::string> messages;
-  messages.reserve(damage.size());
-  for (auto& [entry, message] : damage) messages.push_back(std::move(message));
+  messages.reserve(damage.by_tensor.size());
+  for (auto& [entry, message] : damage.by_tensor) messages.push_back(std::move(message));
   return messages;
 }
 

@@ -45,28 +45,32 @@ void Save::fence() {
 }
 
 void Save::add_stall(double seconds) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stats_.stall_seconds += seconds;
 }
 
 bool Save::wait_for(double seconds) const {
-  std::unique_lock lock(mutex_);
-  return ended_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return done_; });
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  const MutexLock lock(mutex_);
+  while (!done_ && ended_.wait_until(mutex_, deadline)) {
+  }
+  return done_;
 }
 
 void Save::wait() const {
-  std::unique_lock lock(mutex_);
-  ended_.wait(lock, [&] { return done_; });
+  const MutexLock lock(mutex_);
+  while (!done_) ended_.wait(mutex_);
 }
 
 std::string Save::result() const {
   wait();
+  const MutexLock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
   return path_;
 }
 
 SaveStats Save::stats() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return stats_;
 }
 
@@ -92,8 +96,8 @@ struct Snapshotter::State {
   DeviceLane lane;
 
   // Held while a save is submitted, so that the lane and the writer see the saves in one order.
-  std::mutex submit_mutex;
-  std::deque<std::shared_ptr<Save>> recent;
+  Mutex submit_mutex;
+  std::deque<std::shared_ptr<Save>> recent GUARDED_BY(submit_mutex);
   device::WorkQueue writer;
 };
 
@@ -111,7 +115,7 @@ Snapshotter::~Snapshotter() {
 
 void Snapshotter::wait() {
   if (getpid() != state_->process) return;
-  const std::lock_guard lock(state_->submit_mutex);
+  const MutexLock lock(state_->submit_mutex);
   for (const std::shared_ptr<Save>& save : state_->recent) save->wait();
 }
 
@@ -142,9 +146,12 @@ std::shared_ptr<Save> Snapshotter::submit(const std::shared_ptr<Capture>& captur
   State& state = *state_;
   if (getpid() != state.process) fail("cannot save from a forked process; make a new Checkpointer in it");
   save->capture_ = capture;
-  save->stats_.raw_bytes = capture->raw_bytes();
   {
-    const std::lock_guard lock(state.submit_mutex);
+    const MutexLock lock(save->mutex_);
+    save->stats_.raw_bytes = capture->raw_bytes();
+  }
+  {
+    const MutexLock lock(state.submit_mutex);
     for (; state.recent.size() >= kMostPending; state.recent.pop_front()) state.recent.front()->wait();
     state.pool->make_room_for(capture->raw_bytes());
     state.lane.start(capture);
@@ -193,7 +200,7 @@ void Snapshotter::run(Job job) {
   // Whoever sees the save end may tear down what the sink refers to, or take the folder's lock.
   const std::shared_ptr<Save> save = std::move(job.save);
   job = {};
-  const std::lock_guard lock(save->mutex_);
+  const MutexLock lock(save->mutex_);
   save->error_ = std::move(error);
   save->path_ = std::move(path);
   save->stats_.stored_bytes = stored_bytes;

@@ -2,14 +2,13 @@
 // its threads, a Snapshotter may only be destroyed.
 #pragma once
 
-#include <condition_variable>
 #include <exception>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/stopwatch.h"
 #include "snapshot/request.h"
 #include "store/sink.h"
@@ -41,12 +40,12 @@ class Save {
   Stopwatch watch_;
   std::weak_ptr<Capture> capture_;
 
-  mutable std::mutex mutex_;
-  mutable std::condition_variable ended_;
-  bool done_ = false;
-  std::exception_ptr error_;
-  std::string path_;
-  SaveStats stats_;
+  mutable Mutex mutex_;
+  mutable Condition ended_;
+  bool done_ GUARDED_BY(mutex_) = false;
+  std::exception_ptr error_ GUARDED_BY(mutex_);
+  std::string path_ GUARDED_BY(mutex_);
+  SaveStats stats_ GUARDED_BY(mutex_);
 };
 
 // For a save that its caller waits for. No fence copies anything, so this only keeps the disk busy.

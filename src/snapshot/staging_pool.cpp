@@ -23,13 +23,18 @@ size_t choose_block_bytes(uint64_t most_bytes) {
 
 }  // namespace
 
-struct StagingPool::Return {
+// The deleter of a block.
+struct StagingPool::Lease {
   StagingPool* pool;
   Use use;
   size_t index;
+  std::byte* data;
+
+  // If this fails to allocate, it returns the block to the pool, which takes the lock.
+  Block share() const EXCLUDES(pool->mutex_) { return {data, *this}; }
 
   void operator()(std::byte* /*data*/) const {
-    const std::lock_guard lock(pool->mutex_);
+    const MutexLock lock(pool->mutex_);
     pool->free_.push(index);
     --pool->used_[use];
     pool->changed_.notify_all();
@@ -40,12 +45,12 @@ StagingPool::StagingPool(uint64_t most_bytes)
     : block_bytes_(choose_block_bytes(most_bytes)), most_blocks_(most_bytes / block_bytes_) {}
 
 uint64_t StagingPool::allocated_bytes() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return touched_ * block_bytes_;
 }
 
 void StagingPool::make_room_for(uint64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   limit_ = std::max(limit_, std::min(ceil_div(bytes, block_bytes_), most_blocks_));
   changed_.notify_all();
 }
@@ -59,16 +64,22 @@ bool StagingPool::available(Use use, bool reserve_only) const {
 }
 
 Block StagingPool::acquire(Use use, bool reserve_only, const std::function<bool()>& cancelled) {
-  std::unique_lock lock(mutex_);
-  for (;; changed_.wait(lock)) {
+  MutexLock lock(mutex_);
+  for (;; changed_.wait(mutex_)) {
     if (cancelled && cancelled()) return nullptr;
-    if (available(use, reserve_only)) return take(use, lock);
+    if (available(use, reserve_only)) break;
   }
+  const Lease lease = take(use);
+  lock.unlock();
+  return lease.share();
 }
 
 Block StagingPool::try_acquire(Use use) {
-  std::unique_lock lock(mutex_);
-  return available(use, false) ? take(use, lock) : nullptr;
+  MutexLock lock(mutex_);
+  if (!available(use, false)) return nullptr;
+  const Lease lease = take(use);
+  lock.unlock();
+  return lease.share();
 }
 
 void StagingPool::add_slab(size_t blocks_wanted) {
@@ -82,19 +93,17 @@ void StagingPool::add_slab(size_t blocks_wanted) {
   }
 }
 
-Block StagingPool::take(Use use, std::unique_lock<std::mutex>& lock) {
+StagingPool::Lease StagingPool::take(Use use) {
   if (free_.empty()) add_slab(limit_ + kAllReserves);
   const size_t index = free_.top();
   free_.pop();
   touched_ = std::max(touched_, index + 1);
   ++used_[use];
-  std::byte* data = places_[index].data;
-  lock.unlock();
-  return {data, Return{this, use, index}};
+  return {this, use, index, places_[index].data};
 }
 
 void StagingPool::wake() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   changed_.notify_all();
 }
 
@@ -111,7 +120,7 @@ void StagingPool::start_pinning(Slab& slab, const std::shared_ptr<device::Device
 }
 
 void StagingPool::pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device>& device) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const size_t wanted = std::min<size_t>(ceil_div(bytes, block_bytes_), limit_) + kAllReserves;
   for (size_t index = 0; index < wanted; index = places_[index].slab->end) {
     if (index == places_.size()) add_slab(wanted);
@@ -120,20 +129,22 @@ void StagingPool::pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device
 }
 
 void StagingPool::await_pinning(const Block& block, const std::shared_ptr<device::Device>& device) {
-  std::unique_lock lock(mutex_);
-  Slab& slab = *places_[std::get_deleter<Return>(block)->index].slab;
+  MutexLock lock(mutex_);
+  Slab& slab = *places_[std::get_deleter<Lease>(block)->index].slab;
   start_pinning(slab, device);
   const device::WorkQueue::Ticket pinned = slab.pinned;
+  device::WorkQueue& pinner = *pinner_;
   lock.unlock();
-  pinner_->wait(pinned);
+  pinner.wait(pinned);
 }
 
 void StagingPool::await_all_pinning() noexcept {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (!pinner_) return;
+  device::WorkQueue& pinner = *pinner_;
   lock.unlock();
   try {
-    pinner_->wait_for_all();
+    pinner.wait_for_all();
   } catch (const std::exception&) {
     // A slab that is not pinned still works.
   }

@@ -4,16 +4,15 @@
 #pragma once
 
 #include <array>
-#include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <queue>
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/mutex.h"
 #include "device/device.h"
 #include "device/work_queue.h"
 
@@ -61,37 +60,36 @@ class StagingPool {
     // The index of the block after its last.
     size_t end;
     // Set once pinning is asked for.
-    std::shared_ptr<device::Device> device = nullptr;
-    device::WorkQueue::Ticket pinned = 0;
+    std::shared_ptr<device::Device> device GUARDED_BY(&StagingPool::mutex_) = nullptr;
+    device::WorkQueue::Ticket pinned GUARDED_BY(&StagingPool::mutex_) = 0;
     device::Memory pinning = nullptr;
   };
   struct Place {
     Slab* slab;
     std::byte* data;
   };
-  struct Return;
+  struct Lease;
 
-  // With the mutex held.
-  bool available(Use use, bool reserve_only) const;
-  void add_slab(size_t blocks_wanted);
-  void start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device);
-  Block take(Use use, std::unique_lock<std::mutex>& lock);
+  bool available(Use use, bool reserve_only) const REQUIRES(mutex_);
+  void add_slab(size_t blocks_wanted) REQUIRES(mutex_);
+  void start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device) REQUIRES(mutex_);
+  Lease take(Use use) REQUIRES(mutex_);
 
   const size_t block_bytes_;
   const size_t most_blocks_;
 
-  mutable std::mutex mutex_;
-  std::condition_variable changed_;
-  size_t limit_ = 1;
-  std::array<size_t, 3> used_{};
-  std::deque<Slab> slabs_;
-  std::vector<Place> places_;
+  mutable Mutex mutex_;
+  Condition changed_;
+  size_t limit_ GUARDED_BY(mutex_) = 1;
+  std::array<size_t, 3> used_ GUARDED_BY(mutex_){};
+  std::deque<Slab> slabs_ GUARDED_BY(mutex_);
+  std::vector<Place> places_ GUARDED_BY(mutex_);
   // The lowest index goes first, so the blocks in use are those already touched, and the first to be pinned.
-  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> free_;
-  size_t touched_ = 0;
+  std::priority_queue<size_t, std::vector<size_t>, std::greater<>> free_ GUARDED_BY(mutex_);
+  size_t touched_ GUARDED_BY(mutex_) = 0;
 
   // Last, so that its work ends before the slabs go.
-  std::optional<device::WorkQueue> pinner_;
+  std::optional<device::WorkQueue> pinner_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tidemill::snapshot

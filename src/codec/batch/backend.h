@@ -4,8 +4,8 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <mutex>
 
+#include "base/mutex.h"
 #include "codec/batch/job.h"
 #include "codec/batch/nvcomp.h"
 #include "device/device.h"
@@ -16,9 +16,9 @@ namespace tidemill::codec {
 struct Trust {
   enum Standing : uint8_t { kUnchecked, kSound, kLost };
 
-  std::mutex checking;
+  Mutex checking;
   std::atomic<Standing> kernels = kUnchecked;
-  Standing nvcomp = kUnchecked;
+  Standing nvcomp GUARDED_BY(checking) = kUnchecked;
   // So that a test can tell that the kernels did the work.
   std::atomic<uint64_t> encoded_tiles = 0;
   std::atomic<uint64_t> decoded_tiles = 0;

@@ -91,12 +91,12 @@ Backend load(const Context& context) {
 }  // namespace
 
 Backend cuda_backend(DeviceIndex index) {
+  static Mutex mutex;
   // Leaked, like the modules that it refers to.
-  static auto& loaded = *new std::map<DeviceIndex, Backend>;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  if (!loaded.contains(index)) loaded.emplace(index, load(Context::of(index)));
-  Backend backend = loaded.at(index);
+  static auto* const loaded PT_GUARDED_BY(mutex) = new std::map<DeviceIndex, Backend>;
+  const MutexLock lock(mutex);
+  if (!loaded->contains(index)) loaded->emplace(index, load(Context::of(index)));
+  Backend backend = loaded->at(index);
   backend.nvcomp = find_nvcomp();
   return backend;
 }

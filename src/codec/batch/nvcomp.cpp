@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "codec/batch/transfer.h"
 
 namespace tidemill::codec {
@@ -79,9 +79,9 @@ bool run_together(const NvcompApi& api, Direction direction, std::span<const Zst
 }  // namespace
 
 const NvcompApi* find_nvcomp() {
-  static std::mutex mutex;
-  static std::optional<NvcompApi> api;
-  const std::scoped_lock lock(mutex);
+  static Mutex mutex;
+  static std::optional<NvcompApi> api GUARDED_BY(mutex);
+  const MutexLock lock(mutex);
   if (!api) api = load_api();
   return api ? &*api : nullptr;
 }

@@ -1,14 +1,13 @@
 // The CPU back end: streams are threads, and memory is a pool with a cap.
 #include <algorithm>
 #include <chrono>
-#include <condition_variable>
 #include <cstring>
-#include <mutex>
 #include <optional>
 #include <random>
 #include <thread>
 
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "device/device.h"
 #include "device/work_queue.h"
 
@@ -21,7 +20,7 @@ using Seconds = std::chrono::duration<double>;
 class CpuEvent final : public Event {
  public:
   void pass() {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     time_ = Clock::now();
     passed_.notify_all();
   }
@@ -34,14 +33,14 @@ class CpuEvent final : public Event {
 
  private:
   Clock::time_point time() {
-    std::unique_lock lock(mutex_);
-    passed_.wait(lock, [&] { return time_.has_value(); });
+    const MutexLock lock(mutex_);
+    while (!time_) passed_.wait(mutex_);
     return *time_;
   }
 
-  std::mutex mutex_;
-  std::condition_variable passed_;
-  std::optional<Clock::time_point> time_;
+  Mutex mutex_;
+  Condition passed_;
+  std::optional<Clock::time_point> time_ GUARDED_BY(mutex_);
 };
 
 // One direction of the simulated link, which all streams share.
@@ -62,13 +61,13 @@ class Link {
   Clock::time_point book(size_t bytes) {
     if (bytes_per_second_ <= 0) return {};
     const auto duration = std::chrono::duration_cast<Clock::duration>(Seconds(bytes / bytes_per_second_));
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return free_at_ = std::max(free_at_, Clock::now()) + duration;
   }
 
   const double bytes_per_second_;
-  std::mutex mutex_;
-  Clock::time_point free_at_;
+  Mutex mutex_;
+  Clock::time_point free_at_ GUARDED_BY(mutex_);
 };
 
 class CpuDevice final : public Device {
@@ -82,14 +81,14 @@ class CpuDevice final : public Device {
   DeviceIndex index() const override { return kHost; }
 
   Memory allocate(size_t bytes) override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (bytes > options_.memory_limit - used_) {
       fail<OutOfMemory>("cannot allocate {} bytes on the CPU device: {} of its {} are in use", bytes, used_,
                         options_.memory_limit);
     }
     auto buffer = std::make_shared<Buffer>(bytes);
     Memory memory(buffer->data(), [this, buffer](std::byte*) {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       used_ -= buffer->size();
       *buffer = Buffer();
     });
@@ -98,7 +97,7 @@ class CpuDevice final : public Device {
   }
 
   uint64_t free_bytes() override {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return options_.memory_limit - used_;
   }
 
@@ -111,7 +110,7 @@ class CpuDevice final : public Device {
 
   void jitter() {
     if (options_.max_jitter_seconds <= 0) return;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const Seconds delay(std::uniform_real_distribution<>(0, options_.max_jitter_seconds)(random_));
     lock.unlock();
     std::this_thread::sleep_for(delay);
@@ -122,9 +121,9 @@ class CpuDevice final : public Device {
 
  private:
   const CpuOptions options_;
-  std::mutex mutex_;
-  std::mt19937_64 random_;
-  uint64_t used_ = 0;
+  Mutex mutex_;
+  std::mt19937_64 random_ GUARDED_BY(mutex_);
+  uint64_t used_ GUARDED_BY(mutex_) = 0;
 };
 
 class CpuStream final : public Stream {

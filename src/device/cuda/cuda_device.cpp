@@ -1,9 +1,9 @@
 // The CUDA back end: each method is one or two calls to the driver.
 #include <algorithm>
 #include <map>
-#include <mutex>
 
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "device/cuda/driver.h"
 #include "device/device.h"
 
@@ -194,11 +194,11 @@ class CudaDevice final : public Device {
 }  // namespace cuda
 
 std::shared_ptr<Device> open_cuda(DeviceIndex index) {
+  static Mutex mutex;
   // Leaked, since a thread that is still saving at exit may ask.
-  static auto& opened = *new std::map<DeviceIndex, std::shared_ptr<Device>>;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  std::shared_ptr<Device>& device = opened[index];
+  static auto* const opened PT_GUARDED_BY(mutex) = new std::map<DeviceIndex, std::shared_ptr<Device>>;
+  const MutexLock lock(mutex);
+  std::shared_ptr<Device>& device = (*opened)[index];
   if (!device) device = std::make_shared<cuda::CudaDevice>(index);
   return device;
 }

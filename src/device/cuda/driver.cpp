@@ -3,9 +3,9 @@
 #include <dlfcn.h>
 
 #include <map>
-#include <mutex>
 
 #include "base/fail.h"
+#include "base/mutex.h"
 #include "device/device.h"
 
 namespace tidemill::device::cuda {
@@ -50,11 +50,11 @@ void check(Status status, std::string_view action) {
 }
 
 Context Context::of(DeviceIndex index) {
+  static Mutex mutex;
   // Leaked, since a thread that is still saving at exit may ask.
-  static auto& known = *new std::map<DeviceIndex, Context>;
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
-  if (const auto found = known.find(index); found != known.end()) return found->second;
+  static auto* const known PT_GUARDED_BY(mutex) = new std::map<DeviceIndex, Context>;
+  const MutexLock lock(mutex);
+  if (const auto found = known->find(index); found != known->end()) return found->second;
 
   int count = 0;
   check(driver().count_devices(&count), "count the GPUs");
@@ -63,7 +63,7 @@ Context Context::of(DeviceIndex index) {
   const std::string action = formatted("use cuda:{}", index);
   check(driver().get_device(&context.device, index), action);
   check(driver().retain_primary_context(&context.handle, context.device), action);
-  return known[index] = context;
+  return (*known)[index] = context;
 }
 
 int Context::attribute(int which) const {
