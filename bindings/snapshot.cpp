@@ -9,6 +9,7 @@
 
 #include <cstdio>
 
+#include "base/fail.h"
 #include "bindings.h"
 #include "handles.h"
 #include "python_storage.h"
@@ -94,7 +95,20 @@ void bind_saving(nb::module_& module) {
       .def("fence", &Save::fence, ReleaseGil())
       .def("wait_for", &Save::wait_for, "seconds"_a, ReleaseGil())
       .def("result", &Save::result, ReleaseGil())
-      .def("stats", &Save::stats);
+      .def("stats", &Save::stats)
+      .def(
+          "then_remove",
+          [](Save& self, const StorageHandle& storage, std::string path, bool even_if_failed) {
+            self.then([storage = storage.get, path = std::move(path), even_if_failed](bool durable) {
+              try {
+                if (durable || even_if_failed) storage->remove_file(path);
+              } catch (const Error& error) {
+                fail("an old checkpoint stays: {}", error.what());
+              }
+            });
+          },
+          "storage"_a, "path"_a, "even_if_failed"_a, ReleaseGil())
+      .def("take_warnings", &Save::take_warnings);
 
   module.attr("BLOCKING_STAGING_BYTES") = kBlockingStagingBytes;
   nb::class_<PythonSnapshotter>(module, "Snapshotter")

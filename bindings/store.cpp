@@ -11,6 +11,7 @@
 #include "handles.h"
 #include "python_storage.h"
 #include "store/fallback.h"
+#include "store/names.h"
 #include "store/reader.h"
 
 namespace tidemill::bindings {
@@ -20,20 +21,43 @@ using namespace store;
 
 namespace {
 
+struct RetentionHandle {
+  Retention get;
+};
+
+struct AttachmentHandle {
+  std::shared_ptr<const Attachment> get;
+};
+
 void bind_folder(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_ro("step", &Checkpoint::step)
       .def_ro("path", &Checkpoint::path);
 
+  nb::class_<RetentionHandle>(module, "Retention")
+      .def(
+          "__init__",
+          [](RetentionHandle* self, size_t keep, int64_t every, std::vector<int64_t> best) {
+            new (self) RetentionHandle{either(keep_newest(keep, std::move(best)), keep_every(every))};
+          },
+          "keep"_a, "keep_every"_a = 0, "best"_a = std::vector<int64_t>());
+
+  nb::class_<AttachmentHandle>(module, "Attachment")
+      .def("__init__", [](AttachmentHandle* self, std::string name, const nb::bytes& contents) {
+        new (self) AttachmentHandle{
+            std::make_shared<Attachment>(Attachment{std::move(name), {contents.c_str(), contents.size()}})};
+      });
+
+  module.attr("TRAINER_STATE_NAME") = kTrainerStateName;
+
   nb::class_<FolderHandle>(module, "Folder")
       .def(
           "__init__",
-          [](FolderHandle* self, const StorageHandle& storage, std::string path, size_t keep,
-             int64_t keep_every) {
-            new (self) FolderHandle{
-                std::make_shared<Folder>(storage.get, std::move(path), Retention{keep, keep_every})};
+          [](FolderHandle* self, const StorageHandle& storage, std::string path, bool for_trainer) {
+            const auto strategy = for_trainer ? commit_for_trainer : usual_commit;
+            new (self) FolderHandle{std::make_shared<Folder>(strategy(storage.get, std::move(path)))};
           },
-          "storage"_a, "path"_a, "keep"_a = 0, "keep_every"_a = 0)
+          "storage"_a, "path"_a, "for_trainer"_a = false)
       .def(
           "checkpoints", [](FolderHandle& self) { return self.get->list(); }, ReleaseGil())
       .def(
@@ -56,7 +80,11 @@ void bind_folder(nb::module_& module) {
           "abandon", [](FolderHandle& self, const std::string& draft) { self.get->abandon(draft); },
           ReleaseGil())
       .def(
-          "prune", [](FolderHandle& self) { self.get->prune(); }, ReleaseGil())
+          "prune",
+          [](FolderHandle& self, const RetentionHandle& retention) { self.get->prune(retention.get); },
+          ReleaseGil())
+      .def(
+          "record_damage", [](FolderHandle& self) { self.get->record_damage(); }, ReleaseGil())
       .def("note_unreadable",
            [](FolderHandle& self, const std::string& path) { self.get->note_unreadable(path); })
       .def("take_warnings", [](FolderHandle& self) { return self.get->take_warnings(); });
@@ -155,6 +183,13 @@ void bind_store(nb::module_& module) {
           },
           "folder"_a, ReleaseGil())
       .def(
+          "is_checkpoint",
+          [](const StorageHandle& self, const std::string& folder) {
+            const std::vector<Listed> files = self.get->list(folder);
+            return has(files, kManifestName) || has(files, rank_file_name(0));
+          },
+          "folder"_a, "Whether this is one checkpoint's folder, whole or not.", ReleaseGil())
+      .def(
           "remove_file",
           [](const StorageHandle& self, const std::string& path) { self.get->remove_file(path); }, "path"_a,
           ReleaseGil())
@@ -176,10 +211,15 @@ void bind_store(nb::module_& module) {
                   })
       .def_static(
           "checkpoint",
-          [](const FolderHandle& folder, int64_t step, const GroupHandle* group) {
-            return SinkHandle{checkpoint_sink(folder.get, step, group != nullptr ? group->get : nullptr)};
+          [](const FolderHandle& folder, int64_t step, const RetentionHandle& retention,
+             const GroupHandle* group, const std::vector<AttachmentHandle>& given) {
+            Attachments attachments;
+            for (const AttachmentHandle& each : given) attachments.push_back(each.get);
+            return SinkHandle{checkpoint_sink(folder.get, step, retention.get,
+                                              group != nullptr ? group->get : nullptr,
+                                              std::move(attachments))};
           },
-          "folder"_a, "step"_a, "group"_a.none());
+          "folder"_a, "step"_a, "retention"_a, "group"_a.none(), "attachments"_a);
   bind_rank_part(module);
 }
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tidemill
-from tidemill._checkpoint.saver import SaveHandle
+from tidemill._checkpoint.handle import SaveHandle
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")
 

@@ -4,7 +4,8 @@ from functools import cache
 
 import torch
 
-from tidemill._core import Error, TensorView
+from tidemill import _gpu
+from tidemill._core import MAX_GATHER_DIMS, Error, TensorView
 
 
 @cache
@@ -32,3 +33,27 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
 def view(tensor: torch.Tensor) -> TensorView:
     """Describes a dense CPU or CUDA tensor. The caller keeps it alive while the core uses the view."""
     return TensorView(tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, tensor.get_device())
+
+
+def addressable(tensor: torch.Tensor) -> bool:
+    """Whether the core can read and write this tensor where it lies."""
+    return readable(tensor) and (tensor.is_cpu or tensor.is_contiguous())
+
+
+def readable(tensor: torch.Tensor) -> bool:
+    """Whether the core can read this tensor where it lies."""
+    if tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.is_cpu or (
+        _gpu.holds(tensor) and (tensor.is_contiguous() or tensor.dim() <= MAX_GATHER_DIMS)
+    )
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a tensor that is not `readable`, by PyTorch's own copy."""
+    return tensor.detach().cpu().resolve_conj().resolve_neg()
+
+
+def describe(tensor: torch.Tensor) -> tuple[int, str, tuple[int, ...], tuple[int, ...], int]:
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    return tensor.data_ptr(), dtype_name(tensor.dtype), tensor.shape, strides, tensor.get_device()

@@ -13,8 +13,8 @@ namespace tidemill {
 struct Checkpointer::State {
   State(const std::filesystem::path& path, CheckpointerOptions given)
       : options(std::move(given)),
-        folder(std::make_shared<store::Folder>(store::local_storage(), absolute(path),
-                                               store::Retention{options.keep, options.keep_every})),
+        folder(std::make_shared<store::Folder>(store::local_storage(), absolute(path))),
+        retention(store::either(store::keep_newest(options.keep), store::keep_every(options.keep_every))),
         snapshotter({.codec = options.codec, .staging_bytes = options.staging_bytes}) {}
 
   void warn(const std::vector<std::string>& messages) const {
@@ -42,6 +42,7 @@ struct Checkpointer::State {
 
   CheckpointerOptions options;
   std::shared_ptr<store::Folder> folder;
+  store::Retention retention;
   snapshot::Snapshotter snapshotter;
   std::deque<std::shared_ptr<snapshot::Save>> pending;
   SaveStats last;
@@ -63,8 +64,8 @@ Checkpointer::~Checkpointer() {
 void Checkpointer::save(int64_t step, const Tensors& state) {
   state_->collect(false);
   state_->folder->lock();
-  state_->pending.push_back(
-      state_->snapshotter.save(snapshot::lazy_request(state), store::checkpoint_sink(state_->folder, step)));
+  state_->pending.push_back(state_->snapshotter.save(
+      snapshot::lazy_request(state), store::checkpoint_sink(state_->folder, step, state_->retention)));
 }
 
 void Checkpointer::fence() {

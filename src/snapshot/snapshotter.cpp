@@ -74,6 +74,43 @@ SaveStats Save::stats() const {
   return stats_;
 }
 
+void Save::then(Task task) {
+  MutexLock lock(mutex_);
+  if (!done_) return tasks_.push_back(std::move(task));
+  const bool durable = !error_;
+  lock.unlock();
+  run(task, durable);
+}
+
+void Save::run(const Task& task, bool durable) {
+  try {
+    task(durable);
+  } catch (const std::exception& error) {
+    const MutexLock lock(mutex_);
+    warnings_.emplace_back(error.what());
+  }
+}
+
+void Save::end(std::exception_ptr error) {
+  MutexLock lock(mutex_);
+  while (!tasks_.empty()) {
+    std::vector<Task> tasks = std::exchange(tasks_, {});
+    // A task may need Python's lock, to run and to be destroyed, and whoever holds that may want ours.
+    lock.unlock();
+    for (const Task& task : tasks) run(task, !error);
+    tasks.clear();
+    lock.lock();
+  }
+  error_ = std::move(error);
+  done_ = true;
+  ended_.notify_all();
+}
+
+std::vector<std::string> Save::take_warnings() {
+  const MutexLock lock(mutex_);
+  return std::exchange(warnings_, {});
+}
+
 struct Snapshotter::Job {
   std::shared_ptr<Capture> capture;
   std::shared_ptr<store::Sink> sink;
@@ -200,13 +237,13 @@ void Snapshotter::run(Job job) {
   // Whoever sees the save end may tear down what the sink refers to, or take the folder's lock.
   const std::shared_ptr<Save> save = std::move(job.save);
   job = {};
-  const MutexLock lock(save->mutex_);
-  save->error_ = std::move(error);
-  save->path_ = std::move(path);
-  save->stats_.stored_bytes = stored_bytes;
-  save->stats_.durable_seconds = durable_seconds;
-  save->done_ = true;
-  save->ended_.notify_all();
+  {
+    const MutexLock lock(save->mutex_);
+    save->path_ = std::move(path);
+    save->stats_.stored_bytes = stored_bytes;
+    save->stats_.durable_seconds = durable_seconds;
+  }
+  save->end(std::move(error));
 }
 
 uint64_t Snapshotter::staging_allocated() const {

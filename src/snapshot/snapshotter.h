@@ -31,11 +31,19 @@ class Save {
   std::string result() const;
   SaveStats stats() const;
 
+  // Runs `task` once it is known whether the save is durable: before the save counts as ended and the next is
+  // written, or here and now if it has ended. What the task throws becomes a warning.
+  using Task = std::function<void(bool durable)>;
+  void then(Task task);
+  std::vector<std::string> take_warnings();
+
  private:
   friend class Snapshotter;
   friend class RegionReader;
 
   void add_stall(double seconds);
+  void run(const Task& task, bool durable);
+  void end(std::exception_ptr error);
 
   Stopwatch watch_;
   std::weak_ptr<Capture> capture_;
@@ -46,6 +54,8 @@ class Save {
   std::exception_ptr error_ GUARDED_BY(mutex_);
   std::string path_ GUARDED_BY(mutex_);
   SaveStats stats_ GUARDED_BY(mutex_);
+  std::vector<Task> tasks_ GUARDED_BY(mutex_);
+  std::vector<std::string> warnings_ GUARDED_BY(mutex_);
 };
 
 // For a save that its caller waits for. No fence copies anything, so this only keeps the disk busy.

@@ -1,6 +1,7 @@
 // Every save takes every rank through the same three exchanges, whatever fails, so that they stay in step:
 // rank 0 names the draft folder, each rank reports its file, and rank 0 gives the verdict.
 #include "base/fail.h"
+#include "store/names.h"
 #include "store/sink.h"
 
 namespace tidemill::store {
@@ -36,13 +37,19 @@ class Alone : public Group {
 
 class CheckpointSink : public Sink {
  public:
-  CheckpointSink(std::shared_ptr<Folder> folder, int64_t step, std::shared_ptr<Group> group)
-      : folder_(std::move(folder)), step_(step), group_(std::move(group)), leads_(group_->rank() == 0) {}
+  CheckpointSink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
+                 std::shared_ptr<Group> group, Attachments attachments)
+      : folder_(std::move(folder)),
+        step_(step),
+        retention_(std::move(retention)),
+        group_(std::move(group)),
+        attachments_(std::move(attachments)),
+        leads_(group_->rank() == 0) {}
 
   std::unique_ptr<WriteFile> open() override {
     // Only the name travels, since hosts may mount the folder in different places.
     draft_ = folder_->path() + decide([&] { return folder_->begin(step_); });
-    return folder_->storage()->create(draft_ + "/" + rank_file_name(group_->rank()));
+    return folder_->storage()->create(join(draft_, rank_file_name(group_->rank())));
   }
 
   std::string commit(RankReport report) override {
@@ -59,7 +66,7 @@ class CheckpointSink : public Sink {
   }
 
   void tidy() noexcept override {
-    if (leads_) folder_->prune();
+    if (leads_) folder_->prune(retention_);
   }
 
  private:
@@ -86,7 +93,7 @@ class CheckpointSink : public Sink {
     return folder_->path() + decide([&] {
              try {
                for (std::string& report : reports) report = result_of(report);
-               return commit_reports(*folder_, draft_, reports);
+               return commit_reports(*folder_, draft_, reports, attachments_);
              } catch (...) {
                folder_->abandon(draft_);
                throw;
@@ -96,7 +103,9 @@ class CheckpointSink : public Sink {
 
   std::shared_ptr<Folder> folder_;
   int64_t step_;
+  Retention retention_;
   std::shared_ptr<Group> group_;
+  Attachments attachments_;
   bool leads_;
   std::string draft_;
 };
@@ -117,7 +126,7 @@ class RankSink : public Sink {
   void abandon(const std::exception_ptr& /*cause*/) noexcept override {}
 
  private:
-  std::string path() const { return part_->draft + "/" + rank_file_name(part_->rank); }
+  std::string path() const { return join(part_->draft, rank_file_name(part_->rank)); }
 
   std::shared_ptr<RankPart> part_;
 };
@@ -128,23 +137,25 @@ std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part) {
   return std::make_unique<RankSink>(std::move(part));
 }
 
-std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports) {
+std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports,
+                           const Attachments& attachments) {
   const Manifest manifest = merge_reports(reports);
   // Catches a folder that is not really shared, and files that were removed while they were written.
   std::set<std::string> names;
   for (const Listed& file : folder.storage()->list(draft)) names.insert(file.name);
   for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
     // A network file system's listing can lag; opening the file asks the server.
-    if (!names.contains(rank_file_name(rank))) folder.storage()->open(draft + "/" + rank_file_name(rank));
+    if (!names.contains(rank_file_name(rank))) folder.storage()->open(join(draft, rank_file_name(rank)));
   }
-  return folder.commit(draft, manifest);
+  return folder.commit(draft, manifest, attachments);
 }
 
-std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
-                                      std::shared_ptr<Group> group) {
+std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
+                                      std::shared_ptr<Group> group, Attachments attachments) {
   if (step < 0) fail("cannot save step {}: steps start at 0", step);
   if (!group) group = std::make_shared<Alone>();
-  return std::make_unique<CheckpointSink>(std::move(folder), step, std::move(group));
+  return std::make_unique<CheckpointSink>(std::move(folder), step, std::move(retention), std::move(group),
+                                          std::move(attachments));
 }
 
 }  // namespace tidemill::store

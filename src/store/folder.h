@@ -1,52 +1,49 @@
-// A folder of checkpoints: their names and order, the commit, and retention. Thread-safe, with one
-// checkpoint being written at a time. Reading needs no lock.
+// A folder of checkpoints: its one writer, their order and health, and pruning. How one is named and
+// committed is up to the CommitStrategy. Thread-safe, with one checkpoint being written at a time. Reading
+// needs no lock.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
+#include "base/mutex.h"
+#include "store/commit.h"
 #include "store/manifest.h"
-#include "store/storage.h"
+#include "store/retention.h"
 
 namespace tidemill::store {
 
-struct Retention {
-  size_t keep = 0;         // The newest this many; 0 keeps all.
-  int64_t keep_every = 0;  // And every step that is a multiple of this; 0 for none.
+// A small file that is committed with a checkpoint, for other programs to read.
+struct Attachment {
+  std::string name;  // Within the checkpoint's folder. It may hold slashes.
+  std::string contents;
 };
-
-// A checkpoint's folder is named "<sequence>-step-<step>". The sequence gives the order of commits, which
-// after a rollback is not the order of steps, and lets a step be saved again beside its old copy.
-struct Checkpoint {
-  uint64_t sequence = 0;
-  int64_t step = 0;
-  std::string path;
-  // It belongs to whoever made the link: it is read, and never removed.
-  bool is_link = false;
-};
+using Attachments = std::vector<std::shared_ptr<const Attachment>>;
 
 class Folder {
  public:
-  Folder(std::shared_ptr<Storage> storage, std::string path, Retention retention);
+  explicit Folder(std::unique_ptr<CommitStrategy> strategy) : strategy_(std::move(strategy)) {}
+  Folder(std::shared_ptr<Storage> storage, std::string path)
+      : Folder(usual_commit(std::move(storage), std::move(path))) {}
 
-  const std::shared_ptr<Storage>& storage() const { return storage_; }
-  const std::string& path() const { return path_; }
+  const std::shared_ptr<Storage>& storage() const { return strategy_->storage(); }
+  const std::string& path() const { return strategy_->path(); }
 
   // Every committed checkpoint, damaged or not, oldest first.
   std::vector<Checkpoint> list() const;
   // Each step once, in commit order, without those known to be damaged.
   std::vector<int64_t> steps() const;
 
-  // What a restore found out. A damaged checkpoint no longer counts as kept, in later runs too; one that
-  // could not be read for another reason is never removed by this writer.
+  // What a restore found out. A damaged checkpoint no longer counts as kept; one that could not be read for
+  // another reason is never removed by this writer.
   void note_damaged(const std::string& path, const std::string& cause);
   void note_unreadable(const std::string& path);
+  // Lets later runs know of the damage too. For the writer; `prune` does it first.
+  void record_damage() noexcept;
 
   // Makes the folder and becomes its one writer. Later calls do nothing.
   void lock();
@@ -55,39 +52,29 @@ class Folder {
   // Clears leftovers, and returns the folder in which the ranks write their files.
   std::string begin(int64_t step);
   // The ranks' files are durable. Returns the checkpoint's final path, once that is durable too.
-  std::string commit(const std::string& draft, const Manifest& manifest);
+  std::string commit(const std::string& draft, const Manifest& manifest, const Attachments& attachments = {});
   void abandon(const std::string& draft) noexcept;
-  // Applies retention. The newest checkpoint is already safe, so trouble here is only a warning.
-  void prune() noexcept;
+  // Removes what the policy does not keep, and the older copies of a step. The newest checkpoint is already
+  // safe, so trouble here is only a warning.
+  void prune(const Retention& retention) noexcept;
 
   void warn(std::string message);
   std::vector<std::string> take_warnings();
 
  private:
-  enum class Health { kNotOurs, kUnfinished, kDamaged, kUnreadable, kGood };
-  struct Scan {
-    std::vector<Checkpoint> named;
-    std::vector<Checkpoint> drafts;
-  };
-
-  Scan scan() const;
   Health look(const std::string& path, const std::vector<Listed>& files) const;
   Health examine(const std::string& path) const;
-  void remove(const std::string& path);
-  bool remove_our_files(const std::string& path);
+  void attach(const std::string& draft, const Attachment& attachment);
   void check_lock();
-  void record_damage();
 
-  const std::shared_ptr<Storage> storage_;
-  const std::string path_;
-  const Retention retention_;
+  const std::unique_ptr<CommitStrategy> strategy_;
 
-  mutable std::mutex mutex_;
-  bool locked_ = false;
-  std::shared_ptr<Lock> lock_;
-  std::map<std::string, std::string> damaged_;
-  std::set<std::string> unreadable_;
-  std::vector<std::string> warnings_;
+  mutable Mutex mutex_;
+  bool locked_ GUARDED_BY(mutex_) = false;
+  std::shared_ptr<Lock> lock_ GUARDED_BY(mutex_);
+  std::map<std::string, std::string> damaged_ GUARDED_BY(mutex_);
+  std::set<std::string> unreadable_ GUARDED_BY(mutex_);
+  std::vector<std::string> warnings_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tidemill::store

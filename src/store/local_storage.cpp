@@ -20,6 +20,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Of those whose nanoseconds fit in 64 bits.
+constexpr int64_t kLastSecond = INT64_MAX / 1'000'000'000 - 1;
+
 [[noreturn]] void fail_io(std::string_view action, const std::string& path, int code = errno) {
   const std::string cause = std::generic_category().message(code);
   if (code == ENOENT) fail<NotFound>("cannot {} {}: {}", action, path, cause);
@@ -180,8 +183,11 @@ class LocalStorage : public Storage {
       std::error_code ignored;
       const bool is_link = it->is_symlink(ignored);
       if (stat(it->path().c_str(), &status) == 0) {
+        const int64_t modified_ns =
+            std::clamp<int64_t>(status.st_mtim.tv_sec, 0, kLastSecond) * 1'000'000'000 +
+            status.st_mtim.tv_nsec;
         entries.push_back(
-            {it->path().filename(), S_ISDIR(status.st_mode), uint64_t(status.st_size), is_link});
+            {it->path().filename(), S_ISDIR(status.st_mode), uint64_t(status.st_size), is_link, modified_ns});
       } else if (errno != ENOENT) {
         fail_io("examine", it->path());
       } else if (is_link) {

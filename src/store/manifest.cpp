@@ -76,10 +76,6 @@ Box read_box(WireReader& in) {
 
 }  // namespace
 
-std::string rank_file_name(size_t rank) {
-  return formatted("rank-{}.tide", rank);
-}
-
 std::string encode_manifest(const Manifest& manifest) {
   WireWriter out;
   write_features(out);

@@ -14,9 +14,6 @@
 
 namespace tidemill::store {
 
-inline constexpr std::string_view kManifestName = "manifest.tide";
-std::string rank_file_name(size_t rank);
-
 struct Piece {
   uint32_t rank = 0;
   uint64_t entry = 0;  // In that rank's index.

@@ -1,6 +1,7 @@
 #include "store/reader.h"
 
 #include "base/fail.h"
+#include "store/names.h"
 
 namespace tidemill::store {
 namespace {
@@ -47,7 +48,7 @@ std::unique_ptr<RankFile> parse_file(const std::string& path, std::unique_ptr<Re
 }  // namespace
 
 Manifest read_manifest(Storage& storage, const std::string& folder) {
-  const std::string path = formatted("{}/{}", folder, kManifestName);
+  const std::string path = join(folder, kManifestName);
   const auto file = open_member(storage, path);
   return naming(path, [&] { return decode_manifest(read_container(*file, FileKind::kManifest).index); });
 }
@@ -73,7 +74,7 @@ std::optional<int64_t> Reader::step() const {
 const RankFile& Reader::rank_file(size_t rank) {
   if (rank >= ranks()) fail("{} has no rank {}: it was saved by {}", path_, rank, ranks());
   if (!files_[rank]) {
-    const std::string path = path_ + "/" + rank_file_name(rank);
+    const std::string path = join(path_, rank_file_name(rank));
     files_[rank] = parse_file(path, open_member(*storage_, path), &manifest_->files[rank]);
   }
   return *files_[rank];

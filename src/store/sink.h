@@ -45,9 +45,10 @@ class Group {
 // One file, which replaces any old one atomically.
 std::unique_ptr<Sink> file_sink(std::shared_ptr<Storage> storage, std::string path);
 
-// One checkpoint in a folder. With a group, it commits only if every rank's file is durable.
-std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step,
-                                      std::shared_ptr<Group> group = nullptr);
+// One checkpoint in a folder, which is then pruned. With a group, it commits only if every rank's file is
+// durable, and rank 0's retention and attachments count.
+std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
+                                      std::shared_ptr<Group> group = nullptr, Attachments attachments = {});
 
 // For callers that carry the ranks' messages themselves: one rank's file in a draft from Folder::begin.
 struct RankPart {
@@ -61,6 +62,7 @@ struct RankPart {
 std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part);
 
 // Commits a draft, given every rank's report in order, and returns its final path.
-std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports);
+std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports,
+                           const Attachments& attachments = {});
 
 }  // namespace tidemill::store

@@ -53,6 +53,7 @@ struct Listed {
   uint64_t size = 0;
   // The other fields describe what it leads to. A link that leads nowhere counts as a folder.
   bool is_link = false;
+  int64_t modified_ns = 0;  // Since 1970. 0 on an object store.
 };
 
 class Storage {

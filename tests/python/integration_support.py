@@ -82,6 +82,7 @@ class _GroupOfOne:
 @contextmanager
 def slow_checkpoints():
     disk, real = Disk(), _core.Sink.checkpoint
-    sink = mock.Mock(checkpoint=lambda folder, step, _: real(folder, step, _core.Group(_GroupOfOne(disk))))
+    group = _core.Group(_GroupOfOne(disk))
+    sink = mock.Mock(checkpoint=lambda folder, step, keep, _, files: real(folder, step, keep, group, files))
     with mock.patch.object(_core, "Sink", sink):
         yield disk

@@ -97,7 +97,7 @@ def parse(reader: _core.Reader) -> list[Member]:
     text = reader.metadata(0)
     if not tree.is_archive(text):
         raise Error(f"{where} is saved state, not an archive; `tidemill export` writes out its weights")
-    match tree.parse(text, where):
+    match tree.read_json(text, where):
         case [_, int(version), *_] if version != VERSION:
             raise Error(
                 f"{where} is an archive of version {version}, and this release reads version {VERSION}; "

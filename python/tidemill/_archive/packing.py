@@ -8,9 +8,10 @@ from pathlib import Path
 
 from tidemill import _core
 from tidemill._archive import layout, members
+from tidemill._cli import output
 from tidemill._cli.terminal import counting
 from tidemill._core import Error
-from tidemill._state.reader import is_folder, sizes
+from tidemill._state.reader import sizes
 from tidemill._storage import publish
 from tidemill._storage.location import locate
 
@@ -24,14 +25,14 @@ class Packed:
 
 
 def pack(source: str, out: str, *, codec: str = "auto", threads: int = 0, force: bool = False) -> Packed:
-    root, target = publish.local_path(source), publish.local_path(out)
+    root, target = output.local_path(source), output.local_path(out)
     found = members.scan(root)
     files = [item for item in found if item.member.kind == "file"]
     if target in {item.source for item in files}:
         raise Error(f"cannot write {target}: that would replace the input")
     raw = sum(item.size for item in files)
     with (
-        publish.staged(target, source=root, folder=False, force=force) as new,
+        output.staged(target, source=root, folder=False, force=force) as new,
         counting("packing", raw) as advance,
         _any_names(),
     ):
@@ -49,14 +50,14 @@ def pack(source: str, out: str, *, codec: str = "auto", threads: int = 0, force:
 
 
 def unpack(archive: str, out: str, *, threads: int = 0, force: bool = False) -> Packed:
-    location, target = locate(archive), publish.local_path(out)
-    if is_folder(location):
+    location, target = locate(archive), output.local_path(out)
+    if location.is_folder():
         raise Error(f"{location.path} is a folder, not an archive")
     reader = _core.Reader.open_file(location.storage, location.path)
     listed = members.parse(reader)
     raw, stored = sizes(reader)
     with (
-        publish.staged(target, source=location.path, folder=listed[0].kind == "folder", force=force) as new,
+        output.staged(target, source=location.path, folder=listed[0].kind == "folder", force=force) as new,
         counting("unpacking", raw) as advance,
         _any_names(),
     ):

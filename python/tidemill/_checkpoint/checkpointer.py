@@ -1,22 +1,22 @@
 """Lazy checkpoints for any PyTorch loop."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from types import TracebackType
 from typing import Any, Self, TypeVar
 
 import torch
 
 from tidemill import _core
 from tidemill._arguments import whole_number
-from tidemill._checkpoint import saver
+from tidemill._checkpoint import pending
 from tidemill._checkpoint.files import load_from
+from tidemill._checkpoint.handle import SaveHandle
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.ranks import Ranks
-from tidemill._checkpoint.saver import SaveHandle
+from tidemill._checkpoint.saver import Saver
 from tidemill._core import CorruptionError, Error
 from tidemill._state import tree
-from tidemill._state.reader import is_checkpoint
 from tidemill._state.restorer import Restorer
 from tidemill._storage.location import PathLike, locate
 
@@ -24,10 +24,30 @@ T = TypeVar("T")
 
 
 class Checkpointer:
-    """A folder of checkpoints, written in the background. See docs/checkpointing.md.
+    """A folder of checkpoints, written in the background while training goes on.
 
-    With `group`, construction, `save` and `restore` are collective: every rank makes the same calls.
+    Args:
+        folder: A local folder or a URL, whose client gets `storage_options`.
+        keep: How many of the newest checkpoints stay; None keeps all. So do the multiples of `keep_every`.
+        codec, level: As for `compress`. `threads` encode: by default the cores available, up to 8.
+        lazy: False copies the whole state before `save` returns. It is still written in the background.
+        staging_bytes: The most host memory for such copies. By default, half of what is available.
+        check_on_device: Whether a GPU decodes and checks each chunk that it encodes.
+        group: The process group that saves together. Every rank must then construct, `save` and `restore`
+            in the same order, and each waits `timeout` seconds for the others.
+
+    Raises:
+        Error: If an option is not valid.
+
+    Example:
+        with tidemill.Checkpointer("runs/a", keep=3) as ckpt:
+            for step in range((ckpt.restore(state) or 0) + 1, 1001):
+                train_one_step()
+                if step % 100 == 0:
+                    ckpt.save(step, state)
     """
+
+    _FOR_TRAINER = False
 
     def __init__(
         self,
@@ -46,72 +66,83 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._location = locate(folder, storage_options)
-        self._folder = _core.Folder(
-            self._location.storage,
-            self._location.path,
+        self._folder = _core.Folder(self._location.storage, self._location.path, self._FOR_TRAINER)
+        self._retention = _core.Retention(
             0 if keep is None else whole_number("keep", keep, least=1),
             0 if keep_every is None else whole_number("keep_every", keep_every, least=1),
         )
         encoding = Encoding(codec, level, staging_bytes, threads, check_on_device)
-        self._ranks = None if group is None else Ranks(group, timeout)
-        self._group = _core.Group(self._ranks) if self._ranks else None
-        self._saver = saver.Saver(encoding, lazy=lazy, ranks=self._ranks)
-        self._locked = False
-        self._closed = False
+        self._ranks = Ranks(group, timeout)
+        self._group = None if self._ranks.alone else _core.Group(self._ranks)
+        self._saver = Saver(encoding, lazy, self._ranks)
+        self._locked = self._closed = False
 
     def save(self, step: int, state: object) -> SaveHandle:
-        """Begins a checkpoint and returns. Raises the failure of an earlier one."""
+        """Begins a checkpoint of `state`, which holds what `tidemill.save` takes, as `step` (0 or more).
+
+        Raises:
+            Error: If the state cannot be stored, the folder has another writer, or an earlier save failed.
+
+        Example:
+            path = ckpt.save(100, state).wait()  # Without wait(), training goes on at once.
+        """
+        return self._save(step, state, self._retention, [])
+
+    def _save(
+        self, step: int, state: object, keep: _core.Retention, files: list[_core.Attachment]
+    ) -> SaveHandle:
         step = whole_number("step", step, least=0)
         if self._closed:
             raise Error(f"cannot save step {step}: this Checkpointer is closed")
-        if self._ranks is None:  # In a group, rank 0 locks in the background and tells the others.
+        if self._ranks.alone:  # In a group, rank 0 locks in the background and tells the others.
             self.lock()
-        warn_all(self._folder.take_warnings())
-        return self._saver.save(
-            state,
-            lambda: _core.Sink.checkpoint(self._folder, step, self._group),
-            self._location.path,
-            f"step {step}",
-        )
+        warn_all(self._folder.take_warnings(), stacklevel=4)
+        sink = functools.partial(_core.Sink.checkpoint, self._folder, step, keep, self._group, files)
+        return self._saver.save(state, sink, self._location.path, f"step {step}")
 
     def restore(self, state: object, step: int | None = None, *, partial: bool = False) -> int | None:
-        """Fills `state` in place from the newest good checkpoint, or from `step`, and returns its step.
+        """Fills `state` in place from the newest checkpoint that is not damaged, or from `step`.
 
-        Returns None if there are no checkpoints. `state` may leave out top-level keys: there is then a
-        warning, unless `partial` says that this is intended.
+        `state` may leave out top-level keys. That gives a warning, unless `partial` says that it is meant.
+
+        Returns:
+            The checkpoint's step, or None if there are no checkpoints.
+
+        Raises:
+            CorruptionError: If all are damaged. Error: If the state does not match; it is then unchanged.
+
+        Example:
+            step = ckpt.restore({"model": model}, partial=True)
         """
         self._saver.join()
-        saver.fence_all()
-        together: Callable[[Callable[[], Any]], Any] = (
-            self._ranks.together if self._ranks else lambda act: act()
-        )
+        pending.fence_all()
+        together = self._ranks.together
         touched = False
 
-        def attempt(path: str) -> tuple[_core.Reader, Restorer]:
+        def attempt(path: str) -> Restorer:
             nonlocal touched
-            reader, restorer = together(lambda: self._match(path, state))
+            restorer = together(lambda: Restorer(self._open(path), self._ranks.rank, state))
             touched = True
             together(restorer.read)
-            return reader, restorer
+            return restorer
 
         try:
-            found = self._newest(step, attempt, self._ranks)
+            restorer = self._newest(step, attempt, self._ranks)
         except Error as error:
             if touched:
-                raise type(error)(
-                    f"{error}\nThe state's tensors are partly overwritten; do not use them."
-                ) from None
+                overwritten = "The state's tensors are partly overwritten; do not use them."
+                raise type(error)(f"{error}\n{overwritten}") from None
             raise
-        if found is None:
+        if restorer is None:
             return None
-        reader, restorer = found
+        reader = restorer.reader
         together(restorer.apply)
         if restorer.left_out and not partial:
             left_out = ", ".join(restorer.left_out[:20])
             warnings.warn(
                 f"{left_out} in {reader.path} was not restored; pass partial=True if so meant", stacklevel=2
             )
-        if self._ranks and self._ranks.size != reader.ranks:
+        if not self._ranks.alone and self._ranks.size != reader.ranks:
             warnings.warn(
                 f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: "
                 f"rank r takes the per-rank values of rank r % {reader.ranks}, "
@@ -128,9 +159,15 @@ class Checkpointer:
         only: Iterable[tree.Part] | None = None,
         rank: int = 0,
     ) -> Any:
-        """What `tidemill.load` gives for the newest good checkpoint, or for `step`. None if there is none."""
+        """Reads the newest checkpoint that is not damaged, or that of `step`. None if there is none.
+
+        `device`, `only`, `rank`, the result and the errors are those of `tidemill.load`.
+
+        Example:
+            weights = ckpt.load(only=["model"])["model"]
+        """
         parts = only if only is None or isinstance(only, str) else list(only)
-        return self._newest(step, lambda path: load_from(self._open(path), device, parts, rank), None)
+        return self._newest(step, lambda path: load_from(self._open(path), device, parts, rank), Ranks())
 
     def steps(self) -> list[int]:
         """The steps that are durable now, oldest commit first."""
@@ -147,8 +184,8 @@ class Checkpointer:
 
     def lock(self) -> None:
         """Becomes the folder's one writer now, instead of at the first save. Raises if that cannot be."""
-        if not self._locked and (self._ranks is None or self._ranks.rank == 0):
-            saver.join_all(self._location.path)
+        if not self._locked and self._ranks.rank == 0:
+            pending.join_all(self._location.path)
             self._folder.lock()
             self._locked = True
 
@@ -165,37 +202,29 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
     def _open(self, path: str) -> _core.Reader:
         return _core.Reader.open_folder(self._location.storage, path)
 
-    def _match(self, path: str, state: object) -> tuple[_core.Reader, Restorer]:
-        reader = self._open(path)
-        rank = self._ranks.rank if self._ranks else 0
-        return reader, Restorer(reader, rank % reader.ranks, state, keep_rng=rank >= reader.ranks)
-
-    def _newest(self, step: int | None, attempt: Callable[[str], T], ranks: Ranks | None) -> T | None:
-        """Tries checkpoints until one is not damaged. With `ranks`, rank 0 chooses for all."""
-        saver.join_all(self._location.path)
+    def _newest(self, step: int | None, attempt: Callable[[str], T], ranks: Ranks) -> T | None:
+        """Tries checkpoints until one is not damaged. Rank 0 chooses for all."""
+        pending.join_all(self._location.path)
         fallback = _core.Fallback(self._folder, None if step is None else whole_number("step", step, least=0))
-        leads = ranks is None or ranks.rank == 0
 
         def choose() -> str | None:
-            checkpoint = fallback.next() if leads else None
-            if leads and checkpoint is None and is_checkpoint(self._location):
+            checkpoint = fallback.next()
+            if checkpoint is None and self._location.is_checkpoint():
                 raise Error(f"{self._location.path} is one checkpoint; give the folder above it, and step=")
             return checkpoint.path.removeprefix(self._location.path) if checkpoint else None
 
-        while name := (ranks.share(ranks.together(choose)) if ranks else choose()):
+        while name := ranks.decide(choose):
             path = self._location.path + name
             try:
                 return attempt(path)
             except CorruptionError as error:
-                if leads:
+                if ranks.rank == 0:
                     fallback.damaged(str(error))
                     warn_all(self._folder.take_warnings())
             except Error as error:

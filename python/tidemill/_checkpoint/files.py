@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from tidemill import _core, _gpu
+from tidemill import _core
 from tidemill._arguments import whole_number
-from tidemill._checkpoint import options, saver
-from tidemill._checkpoint.request import Prepared
+from tidemill._checkpoint import pending
+from tidemill._checkpoint.options import Encoding
+from tidemill._checkpoint.request import save_now
 from tidemill._core import Error
 from tidemill._state import tree
+from tidemill._state.flatten import Flattened
 from tidemill._state.loader import Loader
 from tidemill._state.reader import open_reader, read_tree
 from tidemill._storage.location import PathLike, locate
@@ -26,20 +28,25 @@ def save(
     threads: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes one compressed file, which replaces any old one atomically and is durable on return."""
+    """Writes one compressed file, which replaces any old one atomically and is durable on return.
+
+    Args:
+        obj: Tensors, arrays, plain values and objects with a state_dict, in dicts, lists and tuples.
+        path: A local path or a URL, whose client gets `storage_options`.
+        codec, level, threads: As for `compress`.
+
+    Raises:
+        Error: If a value cannot be stored or the write fails. The old file then stays.
+
+    Example:
+        tidemill.save({"model": model, "epoch": 3}, "model.tide")
+    """
     location = locate(path, storage_options)
     if location.local and os.path.exists(location.path) and not os.path.isfile(location.path):
         raise Error(f"cannot save to {location.path}: it exists, and is not a regular file")
-    snapshotter = options.Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads).snapshotter()
-    prepared = Prepared(obj, None, lazy=False, blocking=True)
-    saver.join_all(location.path)
-    started: list[_core.Save] = []
-    try:
-        prepared.start(snapshotter, _core.Sink.file(location.storage, location.path), started, eager=False)
-    finally:
-        for each in started:  # It reads the tensors in place, so even an interrupt waits.
-            each.result()
-    _gpu.warn(snapshotter.take_warnings())
+    encoding, flat = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads), Flattened(obj)
+    pending.join_all(location.path)
+    save_now(flat.text, flat.leaves, encoding, _core.Sink.file(location.storage, location.path))
 
 
 def load(
@@ -50,13 +57,26 @@ def load(
     rank: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Reads a file or one checkpoint's folder. An object comes back as its state_dict.
+    """Reads a file, one checkpoint's folder, or the last checkpoint committed in a folder of them.
 
-    `only` lists the keys to read, a tuple being a path of keys. Sharded tensors come back whole, with the
-    per-rank values of `rank`.
+    Args:
+        path: A local path or a URL, whose client gets `storage_options`.
+        device: Where the tensors go.
+        only: The keys to read, if not all. A tuple is a path of keys.
+        rank: Whose per-rank values to read. Sharded tensors always come back whole.
+
+    Returns:
+        What was saved, with each object as its state_dict.
+
+    Raises:
+        CorruptionError: If the data is damaged. Error: If it cannot be read, or lacks a key in `only`.
+
+    Example:
+        weights = tidemill.load("runs/a", only=["model"])["model"]
     """
-    saver.join_all(locate(path, storage_options).path)
-    return load_from(open_reader(path, storage_options), device, only, rank)
+    location = locate(path, storage_options)
+    pending.join_all(location.path)
+    return load_from(open_reader(location), device, only, rank)
 
 
 def load_from(
@@ -66,7 +86,7 @@ def load_from(
     node = read_tree(reader, rank)
     if only is not None:
         node = tree.select(node, [only] if isinstance(only, str) else only, reader.path)
-    loader = Loader(reader, rank, options.usable_device(device))
+    loader = Loader(reader, rank, device)
     loader.want(node)
     loader.read()
     return loader.build(node)

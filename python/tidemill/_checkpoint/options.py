@@ -1,27 +1,17 @@
-"""The options of a save or a load."""
+"""The options of a save."""
 
 import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
-
 from tidemill import _core
 from tidemill._arguments import thread_count, whole_number, zstd_level
-from tidemill._core import Error
 
 
-def usable_device(device: torch.device | str) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise Error(f"cannot load to the device {device!r}: {str(error).splitlines()[0]}") from error
-
-
-def warn_all(messages: Iterable[str]) -> None:
+def warn_all(messages: Iterable[str], stacklevel: int = 3) -> None:
     for message in messages:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=stacklevel)
 
 
 @dataclass(frozen=True)
@@ -31,6 +21,9 @@ class Encoding:
     staging_bytes: int | None = None
     threads: int | None = None
     check_on_device: bool = True
+
+    def __post_init__(self) -> None:
+        self.snapshotter()  # Refuses bad options now.
 
     def snapshotter(self) -> _core.Snapshotter:
         if self.staging_bytes is None:

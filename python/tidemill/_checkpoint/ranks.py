@@ -19,14 +19,16 @@ T = TypeVar("T")
 
 
 class Ranks:
-    def __init__(self, group: Any, timeout: float) -> None:
-        """Collective over `group`."""
+    def __init__(self, group: Any = None, timeout: float = 0) -> None:
+        """Collective over `group`. Without one, this is a process that works alone."""
+        self.alone, self.rank, self.size = group is None, 0, 1
+        if self.alone:
+            return
         if not dist.is_initialized() or not isinstance(group, dist.ProcessGroup):
             raise Error(
                 f"group= takes a process group, such as torch.distributed.group.WORLD; found {group!r}"
             )
-        self.rank: int = group.rank()
-        self.size: int = group.size()
+        self.rank, self.size = group.rank(), group.size()
         self.members = tuple(dist.get_process_group_ranks(group))
         self._timeout = timeout
         # A restarted job may meet its predecessor's keys in the same store.
@@ -62,13 +64,18 @@ class Ranks:
         self._run(lambda: self._channel.broadcast(payload, 0))
         return payload[: int(size)].numpy().tobytes()
 
-    def share(self, value: T) -> T:
-        """Rank 0's value, which JSON can hold."""
-        shared: T = json.loads(self.broadcast(json.dumps(value).encode()))
-        return shared
+    def decide(self, action: Callable[[], T]) -> T:
+        """Rank 0 acts. Every rank gets the error, or the result, which JSON can hold."""
+        result = self.together(action if self.rank == 0 else lambda: None)
+        return result if self.alone else self._share(result)  # type: ignore[return-value]
+
+    def _share(self, value: object) -> Any:
+        return json.loads(self.broadcast(json.dumps(value).encode()))
 
     def together(self, action: Callable[[], T]) -> T:
         """Runs `action`. A failure on any rank is raised on all, as damage only if nothing else failed."""
+        if self.alone:
+            return action()
         failure: Exception | None = None
         try:
             result = action()
@@ -76,7 +83,7 @@ class Ranks:
             failure = error
         mine = failure and [isinstance(failure, CorruptionError), self.rank, str(failure)]
         failures = [json.loads(each) for each in self.gather(json.dumps(mine).encode())]
-        if worst := self.share(min(filter(None, failures), default=None)):
+        if worst := self._share(min(filter(None, failures), default=None)):
             damage, rank, message = worst
             raise (CorruptionError if damage else Error)(f"rank {rank}: {message}") from failure
         return result

@@ -4,10 +4,9 @@ What saved a tensor decides (a module, an optimizer, `Gradients`). In plain dict
 """
 
 import re
-from collections.abc import Iterator
 
 from tidemill._state import tree
-from tidemill._state.tree import Node
+from tidemill._state.tree import Dict, Node, Object, Stored
 
 COMPONENTS = ("weights", "moments", "gradients", "other")
 
@@ -22,8 +21,11 @@ _KEYS = {
 def classify(node: Node) -> dict[str, str]:
     """The component of each stored name. Of tied tensors, the first decides."""
     found: dict[str, str] = {}
-    for name, component in _walk(node, "other", certain=False):
-        found.setdefault(name, component)
+    for (component, _), each in tree.walk(node, ("other", False), _below):
+        if isinstance(each, Stored) and each.tag != "blob":
+            found.setdefault(
+                each.name, "weights" if (each.tag, component) == ("parameter", "other") else component
+            )
     return found
 
 
@@ -36,23 +38,14 @@ def _of_key(key: str, outer: str) -> str:
     return outer
 
 
-def _walk(node: Node, component: str, *, certain: bool) -> Iterator[tuple[str, str]]:
-    tag = tree.tag(node)
-    if tag in tree.DENSE_TENSORS or tag == "array":
-        yield node[1], "weights" if tag == "parameter" and component == "other" else component
-    elif tag == "optimizer":
-        yield from _walk(node[1], "moments", certain=True)
-    elif tag == "versioned":
-        yield from _walk(node[1], "weights", certain=True)
-    elif tag == "object":
-        known = _OBJECTS.get(node[2])
-        yield from _walk(node[1], known or component, certain=certain or bool(known))
-    elif tag in tree.MAPPINGS:
-        if "param_groups" in node[1::2]:
-            component, certain = "moments", True
-        for key, child in tree.pairs(node):
-            by_key = not certain and isinstance(key, str)
-            yield from _walk(child, _of_key(key, component) if by_key else component, certain=certain)
-    elif tag in tree.SEQUENCES or tag == "sparse":
-        for child in node[1:3] if tag == "sparse" else node[1:]:
-            yield from _walk(child, component, certain=certain)
+def _below(context: tuple[str, bool], parent: Node, key: Node) -> tuple[str, bool]:
+    """The context is a component, and whether it is certain."""
+    component, certain = context
+    match parent:
+        case Object("optimizer") | Dict(_, {"param_groups": _}):
+            return "moments", True
+        case Object(kind=kind) if kind in _OBJECTS:
+            return _OBJECTS[kind], True
+        case Dict() if parent.versions is not None:
+            return "weights", True
+    return context if certain or not isinstance(key, str) else (_of_key(key, component), False)

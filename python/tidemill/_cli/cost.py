@@ -9,6 +9,7 @@ from tidemill._cli import flags, units
 from tidemill._cli.terminal import print_json, print_table
 from tidemill._cli.units import format_duration, format_size, format_speed
 from tidemill._state import reader
+from tidemill._storage.location import locate
 
 _METHODS = ("blocking", "compressed", "lazy")
 _ASSUMED_RATIO = 1.2
@@ -38,7 +39,7 @@ _ROWS = (
 
 
 def _measure(path: str) -> tuple[int, int]:
-    raw, stored = reader.sizes(reader.open_reader(path))
+    raw, stored = reader.sizes(reader.open_reader(locate(path)))
     if not raw:
         raise Error(f"{path} holds no tensors, so it has no ratio")
     return raw, stored

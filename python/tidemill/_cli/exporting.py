@@ -1,7 +1,6 @@
 """A checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder, a tensor at a time."""
 
 import mmap
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,12 +8,12 @@ from typing import Any
 
 from tidemill import _core
 from tidemill._archive import safetensors_format
-from tidemill._cli import saved, weights
+from tidemill._cli import output, saved, weights
 from tidemill._cli.terminal import counting, note
 from tidemill._cli.weights import Weight
 from tidemill._core import Error
 from tidemill._state.reader import read_tree
-from tidemill._state.tree import Node
+from tidemill._state.tree import children
 from tidemill._storage import publish
 
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
@@ -75,29 +74,27 @@ def export(
     tokenizer: str | None = None,
     force: bool = False,
 ) -> Exported:
-    target = publish.local_path(out)
+    target = output.local_path(out)
     reader = _open(path, step)
-    with saved.well_formed(reader.path):
-        state = read_tree(reader, rank or 0)
-        keys = weights.choose(state, key, reader.path)
-        chosen = weights.part(state, keys)
-        engine = weights.is_engine(chosen)
-        ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
-        found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
+    keys, chosen = weights.choose(read_tree(reader, rank or 0), key, reader.path)
+    engine = weights.is_engine(chosen)
+    ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
+    found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
     folder = engine and target.suffix != ".safetensors"
     if tokenizer and not folder:
         raise Error("--tokenizer goes only with an Engine's checkpoint that is exported to a folder")
 
     total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
     with (
-        publish.staged(target, source=reader.path, folder=folder, force=force) as new,
+        output.staged(target, source=reader.path, folder=folder, force=force) as new,
         counting("exporting", total) as advance,
     ):
         source = _Source(reader, found, advance)
         if folder:
-            _write_folder(new, source, weights.children(chosen), dtype, tokenizer)
+            _write_folder(new, source, children(chosen), dtype, tokenizer)
         else:
             _write_file(new, source, dtype)
+        publish.sync_tree(new)
     kind = "transformers" if folder else "safetensors"
     return Exported(str(target), reader.path, reader.step, "/".join(keys), len(found), kind)
 
@@ -126,8 +123,6 @@ def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
         for name in names:
             same = dtypes[name] == source.weights[name].dtype
             file.write(source.read(name) if same else _cast(source.tensor(name), dtypes[name]))
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _cast(tensor: Any, dtype: str) -> Any:
@@ -137,7 +132,7 @@ def _cast(tensor: Any, dtype: str) -> Any:
 
 
 def _write_folder(
-    folder: Path, source: _Source, engine: dict[str, Node], dtype: str | None, tokenizer: str | None
+    folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, tokenizer: str | None
 ) -> None:
     from tidemill._engine.hf import export as engine_export
     from tidemill._engine.state import VERSION
@@ -147,8 +142,6 @@ def _write_folder(
         raise Error(f"cannot export an Engine's state of version {engine['version']}; upgrade tidemill")
     if tokenizer:
         read_tokenizer(tokenizer, tokenizer).save_pretrained(folder)
-        for file in folder.iterdir():
-            publish.sync(file)
     engine_export.export(
         folder,
         engine["config"],

@@ -1,12 +1,9 @@
 """What a path holds: one file, one checkpoint, or a folder of either."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tidemill import _core
-from tidemill._core import CorruptionError, Error
-from tidemill._state.reader import is_checkpoint, is_folder
+from tidemill._core import Error
 from tidemill._storage.location import locate
 
 
@@ -25,9 +22,9 @@ def find(path: str) -> list[Saved]:
     """In the order of their commits. The folder of a `tidemill train` run stands for its checkpoints."""
     location = locate(path)
     storage, place = location.storage, location.path
-    if not is_folder(location):
+    if not location.is_folder():
         return [Saved(storage, place, is_file=True)]
-    if is_checkpoint(location):
+    if location.is_checkpoint():
         return [Saved(storage, place, is_file=False)]
     names = storage.names(place)
     for folder in [place] + [f"{place}/checkpoints"] * ("checkpoints" in names):
@@ -36,12 +33,3 @@ def find(path: str) -> list[Saved]:
     if files := sorted(name for name in names if name.endswith(".tide")):
         return [Saved(storage, f"{place}/{name}", is_file=True) for name in files]
     raise Error(f"{place} holds no checkpoint and no .tide file")
-
-
-@contextmanager
-def well_formed(path: str) -> Iterator[None]:
-    """Around a walk over a stored tree, which a checksum proves intact but not sensible."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
-        raise CorruptionError(f"cannot read {path}: its state is malformed ({error})") from None

@@ -1,8 +1,7 @@
 """Finds the weights in a saved state."""
 
 import warnings
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tidemill import _core
 from tidemill._archive.safetensors_format import byte_size
@@ -10,11 +9,10 @@ from tidemill._cli.components import classify
 from tidemill._core import Error
 from tidemill._state import tree
 from tidemill._state.reader import read_tree
-from tidemill._state.tree import Node
+from tidemill._state.tree import Dict, Node, Object, Stored, Value
 
 Keys = tuple[str, ...]
 
-_TENSORS = (*tree.DENSE_TENSORS, "array")
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict")
 _ENGINE_KEYS = {"version", "config", "generation_config", "model", "optimizer"}
 
@@ -26,63 +24,56 @@ class Weight(NamedTuple):
     shape: list[int]
 
 
-def children(node: Node) -> dict[str, Node]:
-    node = tree.unwrap(node)
-    if tree.tag(node) in tree.MAPPINGS:
-        return {str(key): child for key, child in tree.pairs(node)}
-    return (
-        dict(zip(map(str, range(len(node))), node[1:], strict=False))
-        if tree.tag(node) in tree.SEQUENCES
-        else {}
-    )
-
-
 def is_engine(node: Node) -> bool:
-    return children(node).keys() >= _ENGINE_KEYS
+    return tree.children(node).keys() >= _ENGINE_KEYS
 
 
-def _walk(node: Node, keys: Keys = ()) -> Iterator[tuple[Keys, Node]]:
-    yield keys, node
-    for key, child in children(node).items():
-        yield from _walk(child, (*keys, key))
+def _is_tensor(node: Node) -> TypeGuard[Stored]:
+    return isinstance(node, Stored) and node.tag != "blob"
 
 
-def _models(node: Node, components: dict[str, str], keys: Keys = ()) -> Iterator[tuple[Keys, bool]]:
-    """Each part that could be a model, and whether it surely is one."""
-    tag, below = tree.tag(node), children(node)
-    is_module = "versioned" in (tag, tag == "object" and tree.tag(node[1]))
-    if is_engine(node) or (below and (is_module or (keys and keys[-1] in _MODEL_KEYS))):
-        if any(tree.tag(child) in _TENSORS for _, child in _walk(node)):
-            yield keys, True
-    elif not (tag == "object" and node[2] == "RngState"):
-        direct = {components[child[1]] for child in below.values() if tree.tag(child) in _TENSORS}
-        if direct & {"weights", "other"} or (tag in _TENSORS and not keys):
-            yield keys, False
-        for key, child in below.items():
-            yield from _models(child, components, (*keys, key))
+def _parts(root: Node) -> dict[Keys, Node]:
+    """Every node by its keys, parents first."""
+    found: dict[Keys, Node] = {}
+    for keys, node in tree.paths(root):
+        found.setdefault(tuple(map(str, keys)), node)
+    return found
 
 
-def choose(node: Node, key: str | None, where: str) -> Keys:
-    """The keys that lead to the part named by `key`, or else to the only model."""
-    found = list(_models(node, classify(node)))
-    models = [keys for keys, known in found if known] or [keys for keys, _ in found]
-    if key is not None:
-        named = (keys for keys, _ in _walk(node) if "/".join(keys) == key.strip("/"))
-        if (chosen := next(named, None)) is not None:
-            return chosen
-    elif len(models) == 1:
-        return models[0]
-    parts = ["/".join(keys) or "/" for keys in models] or list(children(node))
+def _models(parts: dict[Keys, Node]) -> list[Keys]:
+    """The parts that surely are models, or else those that could be."""
+    components = classify(parts[()])
+    sure, possible, passed = [], [], None
+    for keys, node in parts.items():
+        if passed is not None and keys[: len(passed)] == passed:
+            continue
+        below, inner = tree.children(node), tree.unwrap(node)
+        is_module = isinstance(inner, Dict) and inner.versions is not None
+        if is_engine(node) or (below and (is_module or (keys and keys[-1] in _MODEL_KEYS))):
+            passed = keys
+            if any(_is_tensor(child) for _, child in tree.paths(node)):
+                sure.append(keys)
+        elif isinstance(node, Object) and node.kind == "RngState":
+            passed = keys
+        else:
+            direct = {components[child.name] for child in below.values() if _is_tensor(child)}
+            if direct & {"weights", "other"} or (_is_tensor(node) and not keys):
+                possible.append(keys)
+    return sure or possible
+
+
+def choose(root: Node, key: str | None, where: str) -> tuple[Keys, Node]:
+    """The part named by `key`, or else the only model, with the keys that lead to it."""
+    parts = _parts(root)
+    models = _models(parts)
+    chosen = models if key is None else [keys for keys in parts if "/".join(keys) == key.strip("/")][:1]
+    if len(chosen) == 1:
+        return chosen[0], parts[chosen[0]]
+    names = ["/".join(keys) or "/" for keys in models] or list(map(str, tree.children(root)))
     problem = (
         f"has no part {key!r}" if key is not None else "holds several models" if models else "holds no model"
     )
-    raise Error(f"{where} {problem}; choose with --key, from: {', '.join(parts[:20]) or 'nothing'}")
-
-
-def part(node: Node, keys: Keys) -> Node:
-    for key in keys:
-        node = children(node).get(key)
-    return node
+    raise Error(f"{where} {problem}; choose with --key, from: {', '.join(names[:20]) or 'nothing'}")
 
 
 def gather(reader: _core.Reader, keys: Keys, ranks: range) -> dict[str, Weight]:
@@ -95,7 +86,9 @@ def gather(reader: _core.Reader, keys: Keys, ranks: range) -> dict[str, Weight]:
         whole = {
             name for name, dtype, shape, raw, _ in reader.entries(rank) if 0 < raw == byte_size(dtype, shape)
         }
-        for name, stored_name in _tensors(part(read_tree(reader, rank), keys), keys).items():
+        for name, stored_name in _tensors(read_tree(reader, rank), keys).items():
+            if stored_name not in stored:
+                raise Error(f"{reader.path} holds no tensor {stored_name}; give the checkpoint's folder")
             first = weights.setdefault(name, stored[stored_name])
             if first.stored_name != stored_name or (name in whole_copies and stored_name in whole):
                 repeated[name] = None
@@ -113,13 +106,14 @@ def gather(reader: _core.Reader, keys: Keys, ranks: range) -> dict[str, Weight]:
     return weights
 
 
-def _tensors(node: Node, root: Keys) -> dict[str, str]:
+def _tensors(state: Node, root: Keys) -> dict[str, str]:
     found: dict[str, str] = {}
-    for keys, child in _walk(node):
-        name = ".".join(keys or root) or "tensor"
-        if tree.tag(child) in _TENSORS:
-            if found.setdefault(name, child[1]) != child[1]:
-                raise Error(f"cannot export {name}: two tensors would have that name; choose one with --key")
-        elif tree.tag(child) == "sparse":
+    for path, node in tree.paths(state):
+        if (keys := tuple(map(str, path)))[: len(root)] != root:
+            continue
+        name = ".".join(keys[len(root) :] or root) or "tensor"
+        if _is_tensor(node) and found.setdefault(name, node.name) != node.name:
+            raise Error(f"cannot export {name}: two tensors would have that name; choose one with --key")
+        if isinstance(node, Value) and node.tag == "sparse":
             raise Error(f"cannot export {name}: safetensors holds no sparse tensors")
     return found

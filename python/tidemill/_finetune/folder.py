@@ -13,7 +13,7 @@ from typing import Any
 from tidemill import Error
 from tidemill._cli.terminal import note, to_json
 from tidemill._finetune.options import Options
-from tidemill._storage.publish import sync
+from tidemill._storage.publish import publishing
 
 # The key that marks run.json, and a checkpoint's "run", as ours. Its value is their layout's version.
 MARK = "tidemill_run"
@@ -44,8 +44,6 @@ class RunFolder:
         self.cache = path / "cache"
         self.tensorboard = path / "tensorboard"
         self._marker = path / "run.json"
-        self._new_model = path / ".model.partial"
-        self._old_model = path / ".model.replaced"
 
     def _read_marker(self) -> dict[str, Any]:
         try:
@@ -55,11 +53,8 @@ class RunFolder:
         return marker if isinstance(marker, dict) and MARK in marker else {}
 
     def _write_marker(self, **entries: object) -> None:
-        partial = self.path / f".run.{os.getpid()}.partial"
-        partial.write_text(to_json({MARK: VERSION} | entries, indent=2) + "\n")
-        sync(partial)
-        partial.replace(self._marker)
-        sync(self.path)
+        with publishing(self._marker, ".run.") as new:
+            new.write_text(to_json({MARK: VERSION} | entries, indent=2) + "\n")
 
     def _has_our_checkpoint(self) -> bool:
         """True of a folder to which only a run's checkpoints were copied."""
@@ -104,12 +99,13 @@ class RunFolder:
         """Removes what killed or refused commands left."""
         in_use = {path.name for path in caches_in_use}
         ours = "[0-9a-f]" * 32
-        patterns = (f"cache/{ours}.tokens", f"cache/{ours}.*.partial", ".run.*.partial")
-        for path in itertools.chain.from_iterable(map(self.path.glob, patterns)):
-            if path.name not in in_use:
-                path.unlink(missing_ok=True)
-        for path in (self._new_model, self._old_model):
-            shutil.rmtree(path, ignore_errors=True)
+        caches = (f"cache/{ours}.tokens", f"cache/{ours}.*.partial")
+        for pattern in (*caches, ".run.*.partial", ".model.*partial", ".model.replaced"):
+            for path in self.path.glob(pattern):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                elif path.name not in in_use:
+                    path.unlink(missing_ok=True)
 
     def has_export(self, step: int, dtype: str) -> bool:
         export = self._read_marker().get("export", {})
@@ -117,27 +113,18 @@ class RunFolder:
         return current and all((self.model / name).exists() for name in export["files"])
 
     def export(self, write: Callable[[Path], None], step: int, dtype: str) -> None:
-        """At every moment `model/` is the old one whole, absent, or the new one whole."""
-        self._new_model.mkdir()
-        try:
-            write(self._new_model)
-            for path in (*self._new_model.rglob("*"), self._new_model):
-                sync(path)
-            files = sorted(path.name for path in self._new_model.iterdir())
+        with publishing(self.model, ".model.") as new:
+            new.mkdir()
+            write(new)
+            files = sorted(path.name for path in new.iterdir())
             if os.path.lexists(self.model):
-                self._move_old_model(files)
-            self._new_model.rename(self.model)
-        finally:
-            shutil.rmtree(self._new_model, ignore_errors=True)
-        sync(self.path)
-        shutil.rmtree(self._old_model, ignore_errors=True)
+                self._spare_foreign_model(files)
         self._write_marker(**self._read_marker() | {"export": {"step": step, "dtype": dtype, "files": files}})
 
-    def _move_old_model(self, new_files: list[str]) -> None:
+    def _spare_foreign_model(self, new_files: list[str]) -> None:
         if self.model.is_dir() and not self.model.is_symlink():
             ours = {*new_files, *(path.name for path in self.model.glob("model*.safetensors*"))}
             if all(path.name in ours for path in self.model.iterdir()):
-                self.model.rename(self._old_model)
                 return
         names = (self.path / f"model.old{number}" for number in itertools.count(1))
         kept = self.model.rename(next(path for path in names if not os.path.lexists(path)))

@@ -1,5 +1,6 @@
 """numpy arrays as tensors of the core."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,19 @@ _NATIVE = {
 }
 
 
-def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, list[int]]:
+def stored_as(dtype: np.dtype[Any], shape: Sequence[int]) -> tuple[str, list[int]]:
     """The dtype and shape in the file: the array's own where the core knows them, or else its bytes."""
     name = _NATIVE.get(dtype)
     return (name, list(shape)) if name else ("uint8", [*shape, dtype.itemsize])
+
+
+def describe(array: np.ndarray[Any, Any]) -> tuple[int, str, list[int], tuple[()], int]:
+    """Of a contiguous array, as `_tensors.describe` is of a tensor."""
+    return array.ctypes.data, *stored_as(array.dtype, array.shape), (), -1
+
+
+def dtype_of(descr: Any) -> np.dtype[Any]:
+    dtype = np.lib.format.descr_to_dtype(descr)
+    if dtype.hasobject:  # Its bytes would be taken for pointers.
+        raise ValueError("an array holds Python objects")
+    return dtype

@@ -15,7 +15,11 @@ T = TypeVar("T")
 
 
 class RngState:
-    """The global random generators of Python, numpy, PyTorch and its GPUs."""
+    """The global random generators of Python, numpy, PyTorch and its GPUs.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer, "rng": tidemill.RngState()}
+    """
 
     def state_dict(self) -> dict[str, Any]:
         version, words, gauss = random.getstate()
@@ -64,7 +68,13 @@ class Like:
 
 
 class Gradients:
-    """The `.grad` of each of a model's parameters, for saving in the middle of an accumulation."""
+    """The `.grad` of each parameter of `model`, for a checkpoint in the middle of gradient accumulation.
+
+    Saving or restoring it raises `Error` while FSDP2 holds gradients that are not reduced.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer, "grads": tidemill.Gradients(model)}
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -108,6 +118,10 @@ class Gradients:
 
 @dataclass
 class Replicated(Generic[T]):
-    """Marks a value as the same on every rank: it is stored once, and a save fails if the ranks differ."""
+    """Marks `value` as the same on every rank. It is stored once, and a save fails if the ranks differ.
+
+    Example:
+        state = {"model": model, "ema": tidemill.Replicated(ema)}
+    """
 
     value: T

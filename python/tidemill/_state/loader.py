@@ -1,9 +1,8 @@
 """Builds values from a stored tree: `want` or `into` says where each tensor goes, `read` streams them all in,
 and only then does `build` make the Python objects."""
 
-import base64
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,101 +10,89 @@ import numpy as np
 import torch
 
 from tidemill import _core, _gpu, _tensors
-from tidemill._checkpoint.request import addressable, describe
 from tidemill._core import Error
-from tidemill._state import arrays, shards, tree
-from tidemill._state.tree import Node
+from tidemill._state import arrays, shards, tree, values
+from tidemill._state.tree import Dict, Node, Object, Stored, Value
 
 
 class Loader:
-    def __init__(self, reader: _core.Reader, rank: int, device: torch.device | str = "cpu") -> None:
-        self._reader = reader
-        self._device = torch.device(device)
+    def __init__(
+        self, reader: _core.Reader, rank: int, device: Any = "cpu", *, extended: bool = False
+    ) -> None:
+        """Without `extended`, each of `values.EXTENDED` comes back as a dict with its tag."""
+        try:
+            self._device = torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise Error(f"cannot load to the device {device!r}: {str(error).splitlines()[0]}") from error
+        self._reader, self._rank, self._extended = reader, rank, extended
         self._stored = {name: (dtype, shape) for name, dtype, shape in reader.tensors(rank)}
         self._request = _core.RestoreRequest()
-        self._request.rank = rank
-        self._devices: set[int] = set()
         self._fresh: dict[str, Any] = {}
         self._parameters: dict[str, torch.nn.Parameter] = {}
-        self._targets: list[torch.Tensor] = []
-        self._indirect: list[tuple[str, torch.Tensor, tuple[int, ...] | None]] = []
+        self._direct: list[torch.Tensor] = []
+        self._indirect: list[tuple[str, torch.Tensor, Sequence[int] | None]] = []
 
     def stored(self, name: str) -> tuple[str, list[int]]:
         """The dtype and whole shape."""
         if name not in self._stored:
-            raise Error(
-                f"cannot read {self._reader.path}: it holds no tensor {name}; give the checkpoint's folder"
-            )
+            path = self._reader.path
+            raise Error(f"cannot read {path}: it holds no tensor {name}; give the checkpoint's folder")
         return self._stored[name]
 
-    def into(self, name: str, target: Any) -> None:
-        """Reads the stored tensor, or a DTensor's part of it, into one that exists."""
+    def into(self, name: str, target: Any, offset: Sequence[int] | None = None) -> None:
+        """Reads the stored tensor into one that exists: its part at `offset`, or a DTensor's own part."""
         if isinstance(target, _core.HostTensor):
-            self._request.add_host(name, target)
-        elif isinstance(target, np.ndarray):
-            self._request.add(
-                name, target.ctypes.data, *arrays.stored_as(target.dtype, target.shape), (), -1, None
-            )
+            return self._request.add_host(name, target)
+        if isinstance(target, np.ndarray):
+            return self._request.add(name, *arrays.describe(target), None)
+        offset = shards.placement(target, name).offset if shards.is_dtensor(target) else offset
+        part = shards.local(target)
+        if part.nbytes and not part.untyped_storage().nbytes():
+            raise Error(f"cannot restore {name}: the tensor's memory has been freed")
+        if _tensors.addressable(part):
+            self._direct.append(part)
+            self._request.add(name, *_tensors.describe(part), offset)
         else:
-            offset = shards.placement(target, name).offset if shards.is_dtensor(target) else None
-            part = shards.local(target)
-            if part.nbytes and not part.untyped_storage().nbytes():
-                raise Error(f"cannot restore {name}: the tensor's memory has been freed")
-            self._targets.append(part)
-            if addressable(part):
-                self._devices.add(part.get_device())
-                self._request.add(name, *describe(part), offset)
-            else:
-                self._indirect.append((name, part, offset))
+            self._indirect.append((name, part, offset))
 
     def want(self, node: Node, device: torch.device | None = None) -> None:
         """Allocates every tensor below this node."""
-        with self._well_formed():
-            self._want(node, device or self._device)
+        for _, each in tree.walk(node, None, lambda *_: None):
+            if isinstance(each, Stored) and each.name not in self._fresh:
+                self._fresh[each.name] = self._allocate(each, device or self._device)
+                self.into(each.name, self._fresh[each.name])
 
-    def _want(self, node: Node, device: torch.device) -> None:
-        tag = tree.tag(node)
-        if tag in tree.MAPPINGS or tag in tree.SEQUENCES or tag == "sparse":
-            for child in node[1:3] if tag == "sparse" else node[1:]:
-                if isinstance(child, list):
-                    self._want(child, device)
-        elif tag in tree.WRAPPERS:
-            self._want(node[1], device)
-        elif (tag in tree.DENSE_TENSORS or tag in ("array", "blob")) and node[1] not in self._fresh:
-            self._fresh[node[1]] = self._allocate(node, device)
-            self.into(node[1], self._fresh[node[1]])
-
-    def _allocate(self, node: Node, device: torch.device) -> Any:
-        dtype, shape = self.stored(node[1])
-        if node[0] == "blob":
-            return np.empty(shape, np.uint8)
-        if node[0] != "array":
+    def _allocate(self, node: Stored, device: torch.device) -> Any:
+        dtype, shape = self.stored(node.name)
+        if tree.is_tensor(node):
             return torch.empty(shape, dtype=_tensors.torch_dtype(dtype), device=device)
-        numpy_dtype = self.numpy_dtype(node[2])
-        if arrays.stored_as(numpy_dtype, node[3]) != (dtype, shape):
-            raise ValueError(f"{node[1]} has two shapes")
-        return np.empty(node[3], numpy_dtype)
+        if node.tag == "blob":
+            return np.empty(shape, np.uint8)
+        with self._well_formed():
+            if arrays.stored_as(numpy_dtype := self.numpy_dtype(node), node.shape) != (dtype, shape):
+                raise ValueError(f"{node.name} has two shapes")
+            return np.empty(node.shape, numpy_dtype)
 
-    def numpy_dtype(self, descr: Node) -> np.dtype[Any]:
-        dtype = np.lib.format.descr_to_dtype(self.build(descr))
-        if dtype.hasobject:  # Its bytes would be taken for pointers.
-            raise ValueError("an array holds Python objects")
-        return dtype
+    def numpy_dtype(self, node: Stored) -> np.dtype[Any]:
+        with self._well_formed():
+            return arrays.dtype_of(self._build(node.descr))
 
     def read(self) -> None:
-        self._stream(self._request, self._devices)
-        for name, target, offset in self._indirect:  # One at a time, to bound the extra memory.
-            aside = torch.empty(target.shape, dtype=target.dtype, device="cpu")
-            request = _core.RestoreRequest()
-            request.rank = self._request.rank
-            request.add(name, *describe(aside), offset)
-            self._stream(request, set())
+        """Reads all that was asked for since the last call."""
+        indirect, self._indirect = self._indirect, []
+        self._stream()
+        for name, target, offset in indirect:  # One at a time, to bound the extra memory.
+            self.into(name, aside := torch.empty(target.shape, dtype=target.dtype, device="cpu"), offset)
+            self._stream()
             target.detach().copy_(aside)
-        torch.autograd.graph.increment_version([each for each in self._targets if not each.is_inference()])
 
-    def _stream(self, request: _core.RestoreRequest, devices: set[int]) -> None:
-        request.streams = _gpu.current_streams(devices)
+    def _stream(self) -> None:
+        request, self._request = self._request, _core.RestoreRequest()
+        targets, self._direct = self._direct, []
+        request.rank = self._rank
+        request.streams = _gpu.current_streams({each.get_device() for each in targets})
         _gpu.warn(_core.restore(self._reader, request))
+        torch.autograd.graph.increment_version([each for each in targets if not each.is_inference()])
 
     def build(self, node: Node) -> Any:
         if type(node) is str:
@@ -115,61 +102,31 @@ class Loader:
 
     def _build(self, node: Node) -> Any:
         match node:
-            case None | bool() | int() | float() | str():
+            case str() | int() | float() | None:
                 return node
-            case ["tensor" | "sharded", name, requires_grad]:
-                return self._fresh[name].requires_grad_() if requires_grad else self._fresh[name]
-            case ["parameter", name, requires_grad]:
+            case Stored("parameter", name, requires_grad):
                 return self._parameters.setdefault(name, torch.nn.Parameter(self._fresh[name], requires_grad))
-            case ["dict" | "ordered" | "counter" as tag, *_]:
-                return tree.MAPPINGS[tag](
-                    {self._build(key): self._build(value) for key, value in tree.pairs(node)}
-                )
-            case ["list", *items]:
-                return [self._build(item) for item in items]
-            case ["tuple", *items]:
-                return tuple(self._build(item) for item in items)
-            case ["size", *items]:
-                return torch.Size(items)
-            case ["object" | "optimizer", state, *_]:
-                return self._build(state)
-            case ["versioned", state, versions]:
-                mapping = self._build(state)
-                mapping._metadata = self._build(versions)
-                return mapping
-        return self._build_rare(node)
-
-    def _build_rare(self, node: Node) -> Any:
-        match node:
-            case ["int", digits]:
-                return int(digits, 16)
-            case ["float", bits]:
-                return struct.unpack(">d", bytes.fromhex(bits))[0]
-            case ["complex", real, imaginary]:
-                return complex(self._build(real), self._build(imaginary))
-            case ["bytes", text]:
-                return base64.b64decode(text)
-            case ["blob", name]:
+            case Stored("blob", name):
                 return self._fresh[name].tobytes()
-            case ["array", name, _, _]:
-                return self._fresh[name]
-            case ["scalar", descr, bits]:
-                return np.ndarray((), self.numpy_dtype(descr), bytearray.fromhex(bits))[()]
-            case ["sparse", indices, values, shape, coalesced]:
-                return torch.sparse_coo_tensor(
-                    self._build(indices),
-                    self._build(values),
-                    shape,
-                    is_coalesced=coalesced,
-                    check_invariants=True,
-                )
-        raise Error(
-            f"cannot read {self._reader.path}: the value {str(node)[:60]} is unknown; upgrade tidemill"
-        )
+            case Stored(_, name, requires_grad):
+                return self._fresh[name].requires_grad_() if requires_grad else self._fresh[name]
+            case Object(_, state):
+                return self._build(state)
+            case Dict(_, {values.MARK: str(tag), "value": part}) if self._extended:
+                return self._build(Value(tag, [part]))
+            case Dict(tag, items, versions):
+                built: Any = tree.MAPPINGS[tag]({self._build(k): self._build(v) for k, v in items.items()})
+                if versions is not None:
+                    built._metadata = self._build(versions)
+                return built
+            case Value(tag, [part]) if tag in values.EXTENDED and not self._extended:
+                return {values.MARK: tag, "value": self._build(part)}
+            case Value(tag, parts):
+                return values.maker(tag, self._reader.path)(*map(self._build, parts))
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, struct.error) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, struct.error) as error:
             raise Error(f"cannot read {self._reader.path}: its state is malformed ({error})") from error

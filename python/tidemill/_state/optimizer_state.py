@@ -9,35 +9,26 @@ from torch.optim import Optimizer
 
 from tidemill._state import optimizers, tree
 from tidemill._state.extras import Like
-from tidemill._state.tree import Node
+from tidemill._state.tree import Node, Object, children
 
 
-def _children(node: Node) -> dict[Any, Node]:
-    if tree.tag(node) not in tree.MAPPINGS:
-        return {}
-    return {key: child for key, child in tree.pairs(node) if not isinstance(key, list)}
-
-
-def compare(optimizer: Optimizer, wrapper: Node, state: Node) -> list[str]:
+def compare(optimizer: Optimizer, wrapper: Object | None, state: Node) -> list[str]:
     """How the optimizer differs from the saved one. `wrapper` is None if a bare state_dict was saved."""
     inner = optimizers.innermost(optimizer)
-    if wrapper and wrapper[2] != type(inner).__name__:
-        return [f"{type(inner).__name__} here, {wrapper[2]} in the checkpoint"]
-    groups: Node = _children(state).get("param_groups")
-    if tree.tag(groups) == "list":
-        saved = [len(_children(group).get("params", ["list"])) - 1 for group in groups[1:]]
+    if wrapper and wrapper.kind != type(inner).__name__:
+        return [f"{type(inner).__name__} here, {wrapper.kind} in the checkpoint"]
+    if groups := [children(group) for group in children(children(state).get("param_groups")).values()]:
+        saved = [len(children(group.get("params"))) for group in groups]
         here = [len(group["params"]) for group in inner.param_groups]
         if saved != here:
             return [f"groups of {here} parameters here, {saved} in the checkpoint"]
-        for group, node in zip(inner.param_groups, groups[1:], strict=True):
-            names = _children(node).get("param_names")
-            if names and [tree.bare(name) for name in names[1:]] != [
-                tree.bare(name) for name in group.get("param_names", names[1:])
-            ]:
+        for group, saved_group in zip(inner.param_groups, groups, strict=True):
+            names = [tree.bare(str(name)) for name in children(saved_group.get("param_names")).values()]
+            if names and names != [tree.bare(name) for name in group.get("param_names", names)]:
                 return ["its parameters have other names, or another order, than in the checkpoint"]
     elif not wrapper:
         return ["an optimizer here, but not in the checkpoint"]
-    shapes = wrapper[3] if tree.tag(wrapper) == "optimizer" else []
+    shapes = wrapper.shapes if wrapper else []
     return [
         f"parameter {index} has shape {list(parameter.shape)} here, {shape} in the checkpoint"
         for index, (parameter, shape) in enumerate(zip(optimizers.parameters(inner), shapes, strict=False))
@@ -48,11 +39,15 @@ def compare(optimizer: Optimizer, wrapper: Node, state: Node) -> list[str]:
 def target(optimizer: Optimizer, state: Node) -> dict[str, Any]:
     """Where the saved state goes: into the optimizer's own tensors, or else beside each parameter."""
     inner = optimizers.innermost(optimizer)
-    saved = _children(_children(state).get("state"))
+    saved = children(children(state).get("state"))
     slots = {}
     for index, parameter in enumerate(optimizers.parameters(inner)):
         current = inner.state.get(parameter, {})
-        slots[index] = {key: Like(parameter, current.get(key)) for key in _children(saved.get(index))}
+        slots[index] = {
+            key: Like(parameter, current.get(key))
+            for key in children(saved.get(index))
+            if not isinstance(key, tree.Value)
+        }
     return {"state": slots}
 
 

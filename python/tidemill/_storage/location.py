@@ -20,6 +20,12 @@ class Location:
     path: str
     local: bool
 
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path) if self.local else bool(self.storage.names(self.path))
+
+    def is_checkpoint(self) -> bool:
+        return self.storage.is_checkpoint(self.path)
+
 
 def is_url(text: str) -> bool:
     return bool(_URL.match(text))

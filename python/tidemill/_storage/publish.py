@@ -1,107 +1,55 @@
-"""A command's output appears whole or not at all, and replaces something only when asked to."""
+"""Local output appears whole or not at all: it is made aside, synced, and renamed into place."""
 
 import errno
 import os
-import signal
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tidemill._core import Error
-from tidemill._storage.location import is_url
 
-
-def sync(*paths: str | Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Network file systems that need no syncing of folders refuse it.
-            if error.errno != errno.EINVAL or not os.path.isdir(path):
-                raise
-        finally:
-            os.close(descriptor)
-
-
-def local_path(text: str) -> Path:
-    """Absolute, with links resolved in all but the last part."""
-    if not text or is_url(text):
-        raise Error(f"expected a local path, found {text!r}")
-    path = Path(os.path.expanduser(text)).absolute()
-    return (
-        Path(os.path.realpath(path)) if path.name == ".." else Path(os.path.realpath(path.parent), path.name)
-    )
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Network file systems that need no syncing of folders refuse it.
+        if error.errno != errno.EINVAL or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
-def staged(out: Path, *, source: str | Path, folder: bool, force: bool) -> Iterator[Path]:
-    """Yields an unused path. The caller makes a durable file or folder there, which then becomes `out`."""
-    _check(out, Path(os.path.realpath(source)), folder, force)
-    made = [parent for parent in out.parents if not parent.exists()]
+def stage(folder: Path, prefix: str = ".tidemill-") -> Iterator[Path]:
+    """Yields an unused path for a file or a folder. A kill leaves it in `<folder>/<prefix>*.partial`."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=prefix, suffix=".partial") as scratch:
+        yield Path(scratch, "new")
+
+
+def sync_tree(root: Path) -> None:
+    for path in (*root.rglob("*"), root):
+        if not path.is_symlink():
+            sync(path)
+
+
+def put(new: Path, out: Path) -> None:
+    """Durably renames what is synced in a stage. At every moment `out` is old, absent or new, and whole."""
+    old = new.with_name("old")
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            _exit_on_sigterm(),
-            tempfile.TemporaryDirectory(dir=out.parent, prefix=".tidemill-", suffix=".partial") as stage,
-        ):
-            new = Path(stage, "new")
-            yield new
-            # The work may have taken hours, in which something else may have come to be there.
-            _check(out, Path(os.path.realpath(source)), folder, force)
-            if folder and os.path.lexists(out):
-                _swap(new, out, Path(stage, "old"))
-            else:
-                new.replace(out)
-            for parent in (out, *made):
-                sync(parent.parent)
-    except BaseException:
-        for parent in made:
-            if parent.is_dir() and not any(parent.iterdir()):
-                parent.rmdir()
-        raise
-
-
-def _check(out: Path, source: Path, folder: bool, force: bool) -> None:
-    if source.is_relative_to(out):
-        raise Error(f"cannot write {out}: that would replace the input")
-    if out.is_relative_to(source):
-        raise Error(f"cannot write {out}: it is inside the input")
-    if not os.path.lexists(out):
-        return
-    if out.is_dir() and not folder:
-        raise Error(f"cannot write {out}: it is a folder, and the output is one file; give that file's name")
-    if out.exists() and not (out.is_dir() if folder else out.is_file()):
-        raise Error(f"cannot write {out}: it exists, and is not a {'folder' if folder else 'regular file'}")
-    if Path.cwd().is_relative_to(out) or os.path.ismount(out) or (folder and out.is_symlink()):
-        raise Error(
-            f"cannot write {out}: a working folder, mount point or link to a folder is never replaced; "
-            "name a new folder inside it"
-        )
-    if not force and not (folder and not any(out.iterdir())):
-        raise Error(f"{out} exists; --force replaces it{' and all that it holds' if folder else ''}")
-
-
-def _swap(new: Path, out: Path, old: Path) -> None:
-    try:
-        out.rename(old)
-        new.rename(out)
+        if new.is_dir() and os.path.lexists(out):
+            out.rename(old)
+        new.replace(out)
     finally:
-        if old.exists() and not os.path.lexists(out):
+        if os.path.lexists(old) and not os.path.lexists(out):
             old.rename(out)
+    sync(out.parent)
 
 
 @contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM ends the process at once, which would leave the stage behind."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+def publishing(out: Path, prefix: str = ".tidemill-") -> Iterator[Path]:
+    """Yields an unused path. The file or folder that the caller makes there then replaces `out`."""
+    with stage(out.parent, prefix) as new:
+        yield new
+        sync_tree(new)
+        put(new, out)

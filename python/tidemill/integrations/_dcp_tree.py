@@ -1,7 +1,6 @@
 """DCP's metadata as one of our state trees, and back. DCP itself would pickle it."""
 
 import json
-from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -18,8 +17,9 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItemType
 from tidemill import _core, _tensors
 from tidemill._core import Error
 from tidemill._state import tree
+from tidemill._state.flatten import Json
+from tidemill._state.loader import Loader
 from tidemill._state.reader import read_tree
-from tidemill._state.tree import Node
 
 # Where a value lies in the nested state: a string is a dict's key, and a number a position in a list.
 Path: TypeAlias = tuple[str | int, ...]
@@ -32,7 +32,7 @@ _ORIGIN = "torch.distributed.checkpoint"
 def from_plans(plans: list[SavePlan]) -> str:
     """The whole state's tree. Its tensors and opaque bytes are stored under DCP's flat names."""
     paths: dict[str, Path] = {}
-    leaves: dict[str, Node] = {}
+    leaves: dict[str, Json] = {}
     for plan in plans:
         if not isinstance(plan.planner_data, dict | None):
             raise Error(f"the planner's data, a {type(plan.planner_data).__name__}, would need pickle")
@@ -53,7 +53,7 @@ def from_plans(plans: list[SavePlan]) -> str:
     return json.dumps(["object", _node(root), _ORIGIN], separators=(",", ":"))
 
 
-def _node(value: Any) -> Node:
+def _node(value: Any) -> Json:
     if not isinstance(value, dict):
         return value
     if value and all(type(key) is int and key >= 0 for key in value):
@@ -61,34 +61,16 @@ def _node(value: Any) -> Node:
     return ["dict", *(each for key, child in value.items() for each in (key, _node(child)))]
 
 
-def _leaves(node: Node, path: Path) -> Iterator[tuple[Path, Node]]:
-    tag = tree.tag(node)
-    if tag in ("dict", "list"):
-        for key, child in tree.pairs(node) if tag == "dict" else enumerate(node[1:]):
-            yield from _leaves(child, (*path, key))
-    elif tag is not None:
-        yield path, node
-
-
 def to_metadata(reader: _core.Reader) -> Metadata:
     """Each tensor shows as one chunk: the core finds the shards that a read needs."""
     root = read_tree(reader)
-    stored = {name: (dtype, torch.Size(shape)) for name, dtype, shape in reader.tensors(0)}
-    items: dict[str, Any] = {}
-    paths: dict[str, Path] = {}
-    try:
-        if tree.tag(root) != "object" or root[2] != _ORIGIN:
-            raise Error(f"{reader.path} was not saved through DCP; use tidemill.load or Checkpointer.restore")
-        for path, (tag, name, *_) in _leaves(root[1], ()):
-            dtype, shape = stored[name]
-            paths[name] = path
-            if tag == "blob":
-                items[name] = BytesStorageMetadata()
-            else:
-                whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), shape)
-                items[name] = TensorStorageMetadata(
-                    TensorProperties(_tensors.torch_dtype(dtype)), shape, [whole]
-                )
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
-        raise Error(f"cannot read {reader.path}: its state is malformed ({error})") from error
-    return Metadata(items, planner_data=paths)
+    if not isinstance(root, tree.Object) or root.kind != _ORIGIN:
+        raise Error(f"{reader.path} was not saved through DCP; use tidemill.load or Checkpointer.restore")
+    leaves = {node.name: (path, node) for path, node in tree.paths(root) if isinstance(node, tree.Stored)}
+    loader, items = Loader(reader, 0), dict[str, Any]()
+    for name, (_, node) in leaves.items():
+        dtype, shape = loader.stored(name)
+        whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
+        tensor = TensorStorageMetadata(TensorProperties(_tensors.torch_dtype(dtype)), whole.sizes, [whole])
+        items[name] = tensor if tree.is_tensor(node) else BytesStorageMetadata()
+    return Metadata(items, planner_data={name: path for name, (path, _) in leaves.items()})

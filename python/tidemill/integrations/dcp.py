@@ -17,12 +17,14 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from tidemill import _core, _gpu, _tensors
+from tidemill import _core, _tensors
 from tidemill._arguments import whole_number
 from tidemill._checkpoint.options import Encoding, warn_all
-from tidemill._checkpoint.request import addressable, describe, on_host, readable
+from tidemill._checkpoint.request import save_now
 from tidemill._core import Error
-from tidemill._state.reader import is_checkpoint
+from tidemill._state.flatten import Leaf
+from tidemill._state.loader import Loader
+from tidemill._state.reader import open_checkpoint
 from tidemill._storage.location import Location, PathLike, locate
 from tidemill.integrations import _dcp_tree
 
@@ -72,7 +74,14 @@ class _Assignment:
 
 
 class TidemillWriter(_Placed, StorageWriter):
-    """Saves `step` in the folder `path`. An earlier save of that step goes once this one is durable."""
+    """Saves `step` in the folder `path`. An earlier save of that step goes once this one is durable.
+
+    `keep`, `codec`, `level`, `threads` and `storage_options` are the Checkpointer's. A failure commits
+    nothing, and arrives inside DCP's CheckpointException.
+
+    Example:
+        dcp.save(state, storage_writer=TidemillWriter("runs/a", step=200, keep=3))
+    """
 
     def __init__(
         self,
@@ -89,7 +98,6 @@ class TidemillWriter(_Placed, StorageWriter):
         self._step = whole_number("step", step, least=0)
         self._keep = 0 if keep is None else whole_number("keep", keep, least=1)
         self._encoding = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads)
-        self._encoding.snapshotter()  # Refuses bad options now.
         self._begun: tuple[_core.Folder, str] | None = None
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -102,7 +110,7 @@ class TidemillWriter(_Placed, StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         tree = _dcp_tree.from_plans(plans)
         location = self._locate()
-        folder = _core.Folder(location.storage, location.path, self._keep)
+        folder = _core.Folder(location.storage, location.path)
         try:
             draft = folder.begin(self._step)
         except Error:
@@ -127,31 +135,21 @@ class TidemillWriter(_Placed, StorageWriter):
     def _write(self, plan: SavePlan, planner: SavePlanner) -> bytes:
         if getattr(planner, "_enable_plan_caching", False):
             raise Error("enable_plan_caching is not supported: a cached plan names an earlier save's files")
-        request = _core.Request()
-        request.metadata = plan.storage_data.tree
-        sources = []
+        leaves = []
         for item in plan.items:
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
                 data = torch.from_numpy(np.frombuffer(data.getbuffer(), np.uint8))
             if type(data) not in (torch.Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
                 raise Error(f"cannot save {item.index.fqn}: it is a {type(data).__name__} in {data.layout}")
-            if not readable(data):
-                data = on_host(data)
-            sources.append(data)
             shape = item.tensor_data.size if item.tensor_data else data.shape
             # An empty shard's offset may lie outside the tensor.
             offset = item.tensor_data.chunk.offsets if item.tensor_data and data.numel() else [0] * len(shape)
-            request.add(item.index.fqn, *describe(data), True)
-            request.share_last(shape, offset, True)
-        request.streams = _gpu.current_streams({source.get_device() for source in sources})
-
+            leaves.append(Leaf(item.index.fqn, data, share=(shape, offset, True)))
         location = self._locate()
         draft = location.path + plan.storage_data.draft
         part = _core.RankPart(location.storage, draft, self._step, plan.storage_data.rank)
-        snapshotter = self._encoding.snapshotter()
-        snapshotter.save(request, part.sink(), False).result()
-        _gpu.warn(snapshotter.take_warnings())
+        save_now(plan.storage_data.tree, leaves, self._encoding, part.sink())
         return part.report()
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -168,14 +166,20 @@ class TidemillWriter(_Placed, StorageWriter):
             folder.abandon(draft)
             raise
         else:
-            folder.prune()
+            folder.prune(_core.Retention(self._keep))
         finally:
             folder.unlock()
         warn_all(folder.take_warnings())
 
 
 class TidemillReader(_Placed, StorageReader):
-    """Loads the checkpoint committed last in the folder `path`, or that of `step`."""
+    """Loads the checkpoint committed last in the folder `path`, or that of `step`.
+
+    A URL's client gets `storage_options`. A missing or damaged one fails inside DCP's CheckpointException.
+
+    Example:
+        dcp.load(state, storage_reader=TidemillReader("runs/a"))
+    """
 
     def __init__(
         self,
@@ -201,16 +205,12 @@ class TidemillReader(_Placed, StorageReader):
 
     def _open(self) -> _core.Reader:
         location = self._locate()
-        if is_checkpoint(location):
-            reader = _core.Reader.open_folder(location.storage, location.path)
-            if self._step in (None, reader.step):
-                return reader
+        if not (reader := open_checkpoint(location, self._step)):
+            of_step = "" if self._step is None else f" of step {self._step}"
+            raise Error(f"{location.path} holds no tidemill checkpoint{of_step}")
+        if self._step not in (None, reader.step):
             raise Error(f"{location.path} is the checkpoint of step {reader.step}, not {self._step}")
-        for checkpoint in reversed(_core.Folder(location.storage, location.path).checkpoints()):
-            if self._step in (None, checkpoint.step):
-                return _core.Reader.open_folder(location.storage, checkpoint.path)
-        of_step = "" if self._step is None else f" of step {self._step}"
-        raise Error(f"{location.path} holds no tidemill checkpoint{of_step}")
+        return reader
 
     def _reader(self) -> _core.Reader:
         if isinstance(self._opened, Error):
@@ -231,71 +231,53 @@ class TidemillReader(_Placed, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        reader = self._reader()
-        stored = {name: (dtype, shape) for name, dtype, shape in reader.tensors(0)}
         # Another planner may hand out the same buffer for each item.
         alone = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
-        batch = _Batch(reader, planner)
+        batch = _Batch(Loader(self._reader(), 0), planner)
         for item in plan.items:
-            dtype, shape = stored[item.storage_index.fqn]
-            if item.type == LoadItemType.BYTE_IO:
-                batch.add(item, None, torch.empty(shape, dtype=torch.uint8, device="cpu"))
-            else:
-                target = planner.resolve_tensor(item).detach()
-                if target.shape != item.lengths:
-                    raise Error(
-                        f"cannot load {item.storage_index.fqn}: the plan reads {list(item.lengths)} "
-                        f"into a tensor of {list(target.shape)}"
-                    )
-                batch.add(item, target, _buffer_for(target, _tensors.torch_dtype(dtype)))
+            batch.add(item)
             if alone or batch.aside_bytes > _MOST_ASIDE_BYTES:
                 batch.read()
         batch.read()
         return _done(None)
 
 
-def _buffer_for(target: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """The target itself where the core can write to it. DCP converts a dtype that differs."""
-    if type(target) is torch.Tensor and target.dtype == dtype and addressable(target) and target.data_ptr():
-        return target
-    return torch.empty(target.shape, dtype=dtype, device="cpu")
-
-
 class _Batch:
     """Items that are read together, so that small ones share requests and threads."""
 
-    def __init__(self, reader: _core.Reader, planner: LoadPlanner) -> None:
-        self._reader = reader
-        self._planner = planner
+    def __init__(self, loader: Loader, planner: LoadPlanner) -> None:
+        self._loader, self._planner = loader, planner
         self._items: list[tuple[Any, torch.Tensor | None, torch.Tensor]] = []
         self._storages: set[int] = set()
         self.aside_bytes = 0
 
-    def add(self, item: Any, target: torch.Tensor | None, buffer: torch.Tensor) -> None:
-        if buffer is target:
+    def add(self, item: Any) -> None:
+        name = item.storage_index.fqn
+        stored_dtype, shape = self._loader.stored(name)
+        dtype, target, offset = _tensors.torch_dtype(stored_dtype), None, None
+        if item.type != LoadItemType.BYTE_IO:
+            # The metadata shows each tensor as one chunk, so this offset is in the whole tensor.
+            target, offset = self._planner.resolve_tensor(item).detach(), item.storage_offsets
+            if (shape := list(target.shape)) != list(item.lengths):
+                raise Error(
+                    f"cannot load {name}: the plan reads {list(item.lengths)} into a tensor of {shape}"
+                )
+        if type(target) is torch.Tensor and target.dtype == dtype and target.data_ptr():
             # Two threads must not decode into the same memory, as they would for tied weights.
-            if buffer.untyped_storage().data_ptr() in self._storages:
+            if (buffer := target).untyped_storage().data_ptr() in self._storages:
                 self.read()
             self._storages.add(buffer.untyped_storage().data_ptr())
-        else:
+        else:  # DCP converts a dtype that differs.
+            buffer = torch.empty(shape, dtype=dtype, device="cpu")
             self.aside_bytes += buffer.nbytes
+        self._loader.into(name, buffer, offset)
         self._items.append((item, target, buffer))
 
     def read(self) -> None:
         items, self._items, self._storages, self.aside_bytes = self._items, [], set(), 0
-        request = _core.RestoreRequest()
-        for item, target, buffer in items:
-            # The metadata shows each tensor as one chunk, so this offset is in the whole tensor.
-            offset = None if target is None else item.storage_offsets
-            request.add(item.storage_index.fqn, *describe(buffer), offset)
-        request.streams = _gpu.current_streams({buffer.get_device() for _, _, buffer in items})
-        _gpu.warn(_core.restore(self._reader, request))
+        self._loader.read()
         for item, target, buffer in items:
             if target is None:
                 self._planner.load_bytes(item, io.BytesIO(buffer.numpy().tobytes()))
-                continue
-            if buffer is not target:
-                target.copy_(buffer)
-            elif not target.is_inference():
-                torch.autograd.graph.increment_version(target)
-            self._planner.commit_tensor(item, target)
+            else:
+                self._planner.commit_tensor(item, target if buffer is target else target.copy_(buffer))

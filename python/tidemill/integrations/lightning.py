@@ -4,7 +4,6 @@ import functools
 import os
 import warnings
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +11,18 @@ from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tidemill import _core
-from tidemill._checkpoint import files, saver
-from tidemill._checkpoint.options import Encoding
-from tidemill._checkpoint.saver import SaveHandle, Saver
+from tidemill._checkpoint import pending
+from tidemill._checkpoint.handle import SaveHandle
+from tidemill._checkpoint.options import Encoding, warn_all
+from tidemill._checkpoint.ranks import Ranks
+from tidemill._checkpoint.saver import Saver
 from tidemill._core import Error
+from tidemill._state import tree
+from tidemill._state.flatten import Flattened
+from tidemill._state.loader import Loader
+from tidemill._state.reader import open_reader, read_tree
+from tidemill._state.values import MARK, UNSAVED, UnknownClass
 from tidemill._storage.location import Location, PathLike, locate
-from tidemill.integrations import _plain_values
 
 try:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -40,7 +45,14 @@ _REQUEUE_PREFIX = "hpc_ckpt_"
 
 
 class TidemillCheckpointIO(CheckpointIO):
-    """Writes each checkpoint as one compressed file, in the background. Options are the Checkpointer's."""
+    """Writes each checkpoint as one compressed file, in the background.
+
+    `codec`, `level`, `lazy`, `staging_bytes`, `threads` and `storage_options` are the Checkpointer's. A save
+    that fails raises `Error` from the next one, from `wait`, or when `fit` ends.
+
+    Example:
+        trainer = lightning.Trainer(plugins=[TidemillCheckpointIO()])
+    """
 
     def __init__(
         self,
@@ -54,14 +66,14 @@ class TidemillCheckpointIO(CheckpointIO):
     ) -> None:
         super().__init__()
         self._encoding = Encoding(codec, level, staging_bytes, threads)
-        self._encoding.snapshotter()  # Refuses bad options now.
         self._lazy = lazy
         self._storage_options = storage_options
-        self._queue: _Queue | None = None
+        self._saver: Saver | None = None
+        self._last: SaveHandle | None = None
         self._steps_when_idle = _watch_lightning().steps
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_queue": None}
+        return {**vars(self), "_saver": None, "_last": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _steps_when_idle=_watch_lightning().steps)
@@ -70,12 +82,14 @@ class TidemillCheckpointIO(CheckpointIO):
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         location = self._locate(path, storage_options)
-        if self._queue is None or self._queue.saver.forked:
-            self._queue = _Queue(Saver(self._encoding, lazy=self._lazy))
-        handle = self._queue.save(_encode(checkpoint), location)
+        if self._saver is None or self._saver.forked:
+            self._saver, self._last = Saver(self._encoding, self._lazy, Ranks(), extended=True), None
+        state = {key: _storable(key, value) for key, value in checkpoint.items()}
+        sink = functools.partial(_core.Sink.file, location.storage, location.path)
+        self._last = self._saver.save(state, sink, location.path, location.path)
         # With no training to overlap, whoever saves expects to find the file.
         if _watch_lightning().steps == self._steps_when_idle or Path(path).name.startswith(_REQUEUE_PREFIX):
-            handle.wait()
+            self._last.wait()
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
@@ -88,21 +102,22 @@ class TidemillCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes the file once the checkpoint that displaces it is durable, and not if that save fails."""
         location = self._locate(path, None)
-        if self._queue is None or self._queue.saver.forked:
-            location.storage.remove_file(location.path)
-        else:
-            self._queue.remove(location)
+        if self._last is None or self._saver is None or self._saver.forked:
+            return location.storage.remove_file(location.path)
+        # Saves end in order, so this comes after any pending write of the file, and before any later one.
+        self._last._save.then_remove(location.storage, location.path, self._last._place == location.path)
+        warn_all(self._last._save.take_warnings())
 
     def wait(self) -> None:
         """Returns once every save and removal has happened, or raises the first failure."""
-        if self._queue is not None and not self._queue.saver.forked:
-            self._queue.wait()
+        if self._saver is not None:
+            self._saver.wait()
 
     def teardown(self) -> None:
-        queue, self._queue = self._queue, None
+        saver, self._saver, self._last = self._saver, None, None
         self._steps_when_idle = _watch_lightning().steps
-        if queue is not None and not queue.saver.forked:
-            queue.close()
+        if saver is not None:
+            saver.close()
 
     def _locate(self, path: PathLike, storage_options: Any) -> Location:
         location = locate(path, storage_options or self._storage_options)
@@ -122,7 +137,14 @@ def load_from_checkpoint(
     storage_options: Mapping[str, Any] | None = None,
     **hyperparameters: Any,
 ) -> T:
-    """Stands in for `cls.load_from_checkpoint`, which goes around every plugin to `torch.load`."""
+    """Stands in for `cls.load_from_checkpoint`, which goes around every plugin to `torch.load`.
+
+    `path`, `map_location`, `strict` and `hyperparameters` are as there, and a URL's client gets
+    `storage_options`. Raises `Error` if a hyperparameter could not be saved and is not given.
+
+    Example:
+        model = load_from_checkpoint(MyModule, "last.ckpt")
+    """
     module_class: Any = cls
     if _is_torch_file(path):
         built = module_class.load_from_checkpoint(path, map_location, strict=strict, **hyperparameters)
@@ -140,86 +162,35 @@ def load_from_checkpoint(
     return module if map_location is None else module.to(map_location)  # type: ignore[no-any-return]
 
 
-class _Queue:
-    """Saves, and removals that wait for them."""
-
-    def __init__(self, saves: Saver) -> None:
-        self.saver = saves
-        self._last: SaveHandle | None = None
-        self._remover = ThreadPoolExecutor(1, thread_name_prefix="tidemill-remove")
-        self._removals: list[tuple[str, Future[None]]] = []
-
-    def save(self, state: object, location: Location) -> SaveHandle:
-        # A removal that was asked for earlier must not take the new file.
-        self._collect(location.path)
-        self._last = self.saver.save(
-            state, lambda: _core.Sink.file(location.storage, location.path), location.path, location.path
-        )
-        return self._last
-
-    def remove(self, location: Location) -> None:
-        # Saves end in order, so any pending write of this file ends before the last save does.
-        last = self._last
-
-        def after_last() -> None:
-            if last is not None:
-                last._join()
-            if last is None or last._place == location.path or last._failure() is None:
-                location.storage.remove_file(location.path)
-
-        self._removals.append((location.path, self._remover.submit(after_last)))
-
-    def _collect(self, path: str | None) -> None:
-        """Waits for the removals of `path`, or all, and reports those that have failed."""
-        for removal in list(self._removals):
-            if path in (None, removal[0]) or removal[1].done():
-                self._removals.remove(removal)
-                if error := removal[1].exception():
-                    warnings.warn(f"an old checkpoint stays: {error}", stacklevel=2)
-
-    def wait(self) -> None:
-        self._collect(None)
-        self.saver.wait()
-
-    def close(self) -> None:
-        self._collect(None)
-        self._remover.shutdown()
-        self.saver.close()
-
-
-def _encode(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    encoded: dict[str, Any] = {}
-    for key, value in checkpoint.items():
-        if key in _HYPERPARAMETERS and type(value) is dict:
-            encoded[key] = {name: _hyperparameter(name, each) for name, each in value.items()}
-        elif key in _HYPERPARAMETERS:
-            encoded[key] = _hyperparameter(key, value)
-        elif key in _THEIR_TYPES:
-            encoded[key] = _plain_values.UNSAVED
-        else:
-            encoded[key] = _plain_values.encode(value)
-    return encoded
+def _storable(key: str, value: Any) -> Any:
+    """An entry of a checkpoint, without the hyperparameters that would need pickle."""
+    if key not in _HYPERPARAMETERS:
+        return UNSAVED if key in _THEIR_TYPES else value
+    if type(value) is dict:
+        return {name: _hyperparameter(name, each) for name, each in value.items()}
+    return _hyperparameter(key, value)
 
 
 def _hyperparameter(name: str, value: object) -> object:
     try:
-        return _plain_values.encode(value, strict=True)
+        Flattened({name: value}, extended=True)
     except Error as error:
         warnings.warn(
             f"the hyperparameter {name} is not saved: {error}. Training resumes without it, "
             "and load_from_checkpoint will ask for it",
             stacklevel=2,
         )
-        return _plain_values.UNSAVED
+        return UNSAVED
+    return value
 
 
 def _drop_unsaved(checkpoint: dict[str, Any], key: str) -> list[str]:
     """Removes the marks of what could not be saved, and returns the names."""
     value = checkpoint.get(key)
-    if value is _plain_values.UNSAVED:
+    if value is UNSAVED:
         del checkpoint[key]
         return [key]
-    names = [name for name in value if value[name] is _plain_values.UNSAVED] if type(value) is dict else []
+    names = [name for name in value if value[name] is UNSAVED] if type(value) is dict else []
     for name in names:
         del checkpoint[key][name]
     return names
@@ -235,16 +206,27 @@ def _is_torch_file(path: PathLike) -> bool:
 def _read(
     path: PathLike, map_location: Any, weights_only: bool | None, storage_options: Any
 ) -> dict[str, Any]:
-    saver.join_all(locate(path, storage_options).path)
+    location = locate(path, storage_options)
+    pending.join_all(location.path)
     if _is_torch_file(path):  # From before the plugin was added.
         return TorchCheckpointIO().load_checkpoint(os.fspath(path), weights_only=weights_only)
-    device = "cpu" if map_location is None or callable(map_location) else map_location
-    loaded = files.load(path, device, storage_options=storage_options)
-    if not isinstance(loaded, dict):
+    reader = open_reader(location)
+    root = read_tree(reader)
+    loader = Loader(
+        reader, 0, "cpu" if map_location is None or callable(map_location) else map_location, extended=True
+    )
+    loader.want(root)
+    loader.read()
+    for given in map(tree.children(root).get, _HYPERPARAMETERS):
+        items = given.items if isinstance(given, tree.Dict) and MARK not in given.items else {}
+        for name, node in items.items():
+            try:
+                loader.build(node)
+            except UnknownClass:  # Training resumes without it.
+                items[name] = tree.Value("unsaved", [None])
+    if not isinstance(loaded := loader.build(root), dict):
         raise Error(f"{path} holds a {type(loaded).__name__}, not a Lightning checkpoint")
-    return {
-        key: _plain_values.decode(value, lenient=key in _HYPERPARAMETERS) for key, value in loaded.items()
-    }
+    return loaded
 
 
 class _Watch:
@@ -259,12 +241,12 @@ class _Watch:
         @functools.wraps(exists)
         def file_exists(callback: Any, filepath: Any, trainer: Any) -> bool:
             if not os.path.exists(filepath):
-                saver.join_all(_place(filepath))
+                pending.join_all(_place(filepath))
             return exists(callback, filepath, trainer)
 
         @functools.wraps(link)
         def link_checkpoint(trainer: Any, filepath: str, linkpath: str) -> None:
-            saver.join_all(_place(filepath))
+            pending.join_all(_place(filepath))
             link(trainer, filepath, linkpath)
 
         ModelCheckpoint.file_exists = file_exists  # type: ignore[method-assign,assignment]

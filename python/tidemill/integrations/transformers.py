@@ -16,10 +16,13 @@ import transformers
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.utils import is_accelerate_available, is_sagemaker_mp_enabled
 
+from tidemill._checkpoint import pending
 from tidemill._core import Error
 from tidemill._state import optimizers
 from tidemill._state.extras import RngState
-from tidemill.integrations import _trainer_resume
+from tidemill._state.reader import open_reader
+from tidemill._state.restorer import Restorer
+from tidemill._storage.location import locate
 from tidemill.integrations._trainer_folder import TrainerFolder
 
 if not is_accelerate_available():
@@ -36,9 +39,10 @@ else:
 
 
 class TidemillTrainerMixin(_Base):
-    """Goes before a Trainer class: `class Mine(TidemillTrainerMixin, Seq2SeqTrainer)`.
+    """Goes before any Trainer class. `args`, `kwargs` and `checkpoint_options` are as for TidemillTrainer.
 
-    `checkpoint_options` takes those of the Checkpointer's options that say how to write.
+    Example:
+        class MyTrainer(TidemillTrainerMixin, Seq2SeqTrainer): ...
     """
 
     def __init__(self, *args: Any, checkpoint_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
@@ -56,7 +60,7 @@ class TidemillTrainerMixin(_Base):
             folder = self._folder()
             if resume_from_checkpoint:
                 given = None if resume_from_checkpoint is True else os.fspath(resume_from_checkpoint)
-                resume_from_checkpoint = _trainer_resume.choose(folder, given)
+                resume_from_checkpoint = folder.choose(given)
             return super().train(resume_from_checkpoint or None, trial, *args, **kwargs)
         finally:
             opened, self._open_folder = self._open_folder, None
@@ -81,16 +85,15 @@ class TidemillTrainerMixin(_Base):
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         folder, step, best = self._folder(), self.state.global_step, self.state.best_global_step
         self.store_flos()
-        if not folder.has_saved:  # The best of a resumed run stays until a better one is durable.
-            folder.note_best(self.state.best_model_checkpoint)
+        folder.note_best(self.state.best_model_checkpoint)  # It stays until a better one is durable.
         if best and (best == step or folder.expects(best)):
             self.state.best_model_checkpoint = folder.path_of(best)
+            folder.note_best(self.state.best_model_checkpoint)
         state: dict[str, Any] = {"model": _Weights(self._bare_model(), self.model_wrapped)}
         if not self.args.save_only_model:
             state.update(self._optimization_state(), rng=RngState())
         state["trainer_state"] = self._trainer_state_text() if self.args.should_save else None
-        folder.describe_once(self._write_description)
-        folder.save(step, state, self.args.save_total_limit, self.state.best_model_checkpoint)
+        folder.save_described(step, state, self.args.save_total_limit, self._write_description)
         if any(map(_reads_checkpoints, self.callback_handler.callbacks)):
             folder.wait()
 
@@ -127,10 +130,13 @@ class TidemillTrainerMixin(_Base):
         (folder / "training_args.json").write_text(text + "\n", encoding="utf-8")
 
     def _restore(self, path: str | None, state: dict[str, Any]) -> bool:
-        """Returns False for a checkpoint of the plain Trainer."""
-        if path is None or not _trainer_resume.is_ours(path):
+        """Fills some of a checkpoint's top-level parts in place. False if it is the plain Trainer's."""
+        if path is None or not (location := locate(path)).is_checkpoint():
             return False
-        _trainer_resume.restore(path, state, self.args.process_index)
+        pending.fence_all()
+        restorer = Restorer(open_reader(location), self.args.process_index, state)
+        restorer.read()
+        restorer.apply()
         return True
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -166,7 +172,14 @@ class TidemillTrainerMixin(_Base):
 
 
 class TidemillTrainer(TidemillTrainerMixin, transformers.Trainer):
-    """A drop-in replacement for `transformers.Trainer`."""
+    """A drop-in replacement for `transformers.Trainer`, whose `args` and `kwargs` it takes.
+
+    `checkpoint_options` holds the Checkpointer's options that say how to write. A set-up that is not
+    supported raises `Error` here, and a save that fails raises it from `train`.
+
+    Example:
+        TidemillTrainer(model=model, args=args, train_dataset=data).train(resume_from_checkpoint=True)
+    """
 
 
 class _Weights(torch.nn.Module):

@@ -23,7 +23,7 @@ auto fresh() {
 }
 
 TEST(Snapshotter, StagesAtTheFenceWhatTheDiskHasNotTaken) {
-  Saves run(fresh(), {}, {.staging_bytes = 64 * kMiB});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 64 * kMiB});
   Gate gate(*run.storage, "create");
   State state = large();
   const auto save = run.start(1, lazy_request(state.set(1).tensors()));
@@ -37,7 +37,7 @@ TEST(Snapshotter, StagesAtTheFenceWhatTheDiskHasNotTaken) {
 }
 
 TEST(Snapshotter, KeepsUpWithEveryStepThroughAPoolOfOneChunk) {
-  Saves run(fresh(), {}, {.staging_bytes = 1, .threads = 3});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 1, .threads = 3});
   State state = large();
   std::shared_ptr<snapshot::Save> save;
   for (int64_t step = 1; step <= 6; ++step) {
@@ -155,7 +155,7 @@ class OnDevice : public ::testing::TestWithParam<uint64_t> {
 INSTANTIATE_TEST_SUITE_P(EncodedThereOrCopiedRaw, OnDevice, ::testing::Values(32 * kMiB, kMiB));
 
 TEST_P(OnDevice, TensorsAreSavedLazilyAndRestoredInPlace) {
-  Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 1, .open_device = open});
   State state = large();
   std::shared_ptr<snapshot::Save> save;
   for (int64_t step = 1; step <= 3; ++step) {
@@ -181,7 +181,7 @@ TEST_P(OnDevice, TensorsAreSavedLazilyAndRestoredInPlace) {
 }
 
 TEST_P(OnDevice, AWriteAroundTheFenceIsNoticed) {
-  Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 1, .open_device = open});
   Gate gate(*run.storage, "create");
   // The first save fills the pool, which holds up the lane before it reaches the second.
   State blocker(400, 5000);
@@ -196,7 +196,7 @@ TEST_P(OnDevice, AWriteAroundTheFenceIsNoticed) {
 
 TEST_P(OnDevice, ManyBatchesPassThroughAnyPool) {
   for (const uint64_t staging : {uint64_t{1}, 6 * kMiB, 64 * kMiB}) {
-    Saves run(fresh(), {}, {.staging_bytes = staging, .open_device = open});
+    Saves run(fresh(), store::keep_all(), {.staging_bytes = staging, .open_device = open});
     State state(600, 5000);
     std::shared_ptr<snapshot::Save> save;
     for (int64_t step = 1; step <= 2; ++step) {
@@ -210,9 +210,9 @@ TEST_P(OnDevice, ManyBatchesPassThroughAnyPool) {
 }
 
 TEST_P(OnDevice, TwoDevicesShareAPoolOfOneChunk) {
-  Saves run(fresh(), {}, {.staging_bytes = 0, .open_device = [](DeviceIndex) {
-                            return device::open_cpu({.memory_limit = GetParam()});
-                          }});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 0, .open_device = [](DeviceIndex) {
+                                           return device::open_cpu({.memory_limit = GetParam()});
+                                         }});
   State first(400, 5000);
   State second(400, 5000);
   Tensors tensors = first.set(1).tensors(0);
@@ -226,7 +226,7 @@ TEST_P(OnDevice, TwoDevicesShareAPoolOfOneChunk) {
 }
 
 TEST_P(OnDevice, ATransposedTensorIsReadWhereItLies) {
-  Saves run(fresh(), {}, {.staging_bytes = 1, .open_device = open});
+  Saves run(fresh(), store::keep_all(), {.staging_bytes = 1, .open_device = open});
   State state = large();
   state.set(1);
   std::vector<uint32_t> transposed(state.weights.size());
@@ -241,7 +241,8 @@ TEST_P(OnDevice, ATransposedTensorIsReadWhereItLies) {
 
 TEST(OnADeviceWithKernels, TheFenceDoesNotWaitForTheLastDownloads) {
   // The pool holds one chunk of the state, and the disk takes nothing.
-  Saves run(fresh(), {}, {.staging_bytes = 0, .open_device = [](DeviceIndex) { return device::open_cpu(); }});
+  Saves run(fresh(), store::keep_all(),
+            {.staging_bytes = 0, .open_device = [](DeviceIndex) { return device::open_cpu(); }});
   Gate gate(*run.storage, "create");
   State state(300, 5000);
   const auto save = run.start(1, lazy_request(state.set(1).tensors(0)));

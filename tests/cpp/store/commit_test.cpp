@@ -12,8 +12,42 @@ using Steps = std::vector<int64_t>;
 // checkpoint.
 const Steps kHistory = {100, 200, 200, 400, 150};
 
-class Commit : public ::testing::TestWithParam<bool> {};
-INSTANTIATE_TEST_SUITE_P(WithAndWithoutRenames, Commit, ::testing::Bool());
+enum class Way { kByRename, kByManifest, kForTrainer };
+
+class Commit : public ::testing::TestWithParam<Way> {
+ protected:
+  static std::unique_ptr<Saves> open(std::shared_ptr<MemoryStorage> storage = nullptr) {
+    if (!storage) storage = std::make_shared<MemoryStorage>(GetParam() != Way::kByManifest);
+    auto run = std::make_unique<Saves>(std::move(storage), store::keep_newest(1));
+    if (GetParam() == Way::kForTrainer) run->as_trainer();
+    return run;
+  }
+
+  // Scripts resume from whatever has a checkpoint's name, before tidemill has had a look.
+  static void expect_all_in_sight_whole(const std::shared_ptr<MemoryStorage>& storage) {
+    for (const store::Listed& entry : storage->list("run")) {
+      if (!entry.name.starts_with("checkpoint-")) continue;
+      const std::string path = "run/" + entry.name;
+      ASSERT_EQ(storage->list(path).size(), 5) << path;
+      EXPECT_EQ(storage->contents(path + "/trainer_state.json"), "state");
+      EXPECT_EQ(storage->contents(path + "/templates/a.jinja"), "template");
+      const auto reader = store::Reader::open_folder(storage, path);
+      State state;
+      snapshot::restore(*reader, snapshot::restore_request(state.tensors()));
+      EXPECT_EQ(entry.name, "checkpoint-" + std::to_string(state.counter[0]));
+    }
+  }
+
+  static void expect_nothing_but_step_7(MemoryStorage& storage) {
+    for (const store::Listed& entry : storage.list("run")) {
+      const bool may_be_empty = GetParam() == Way::kByManifest || entry.name == ".tidemill";
+      EXPECT_TRUE(entry.name.ends_with("-7") || (may_be_empty && storage.list("run/" + entry.name).empty()))
+          << entry.name;
+    }
+  }
+};
+INSTANTIATE_TEST_SUITE_P(EachWay, Commit,
+                         ::testing::Values(Way::kByRename, Way::kByManifest, Way::kForTrainer));
 
 TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
   struct Cut {
@@ -22,7 +56,8 @@ TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
   };
   std::vector<Cut> cuts;
   std::atomic<size_t> acknowledged = 0;
-  Saves run(std::make_shared<MemoryStorage>(GetParam()), {.keep = 1});
+  const auto opened = open();
+  Saves& run = *opened;
   run.storage->before = [&](std::string_view) {
     for (unsigned seed = 0; seed < 4; ++seed) {
       cuts.push_back({run.storage->after_power_cut(seed == 0 ? 0 : cuts.size()), acknowledged});
@@ -36,7 +71,9 @@ TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
   ASSERT_GT(cuts.size(), 200);
 
   for (const Cut& cut : cuts) {
-    Saves restarted(cut.storage, {.keep = 1});
+    expect_all_in_sight_whole(cut.storage);
+    const auto reopened = open(cut.storage);
+    Saves& restarted = *reopened;
     const int64_t found = restarted.restore();
     const int64_t last = cut.acknowledged > 0 ? kHistory[cut.acknowledged - 1] : -1;
     const int64_t in_flight = cut.acknowledged < kHistory.size() ? kHistory[cut.acknowledged] : last;
@@ -44,17 +81,15 @@ TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
     ASSERT_EQ(restarted.folder->take_warnings().size(), 0);
     restarted.save(7);
     ASSERT_EQ(restarted.folder->steps(), Steps{7});
-    for (const store::Listed& entry : cut.storage->list("run")) {
-      const bool is_new = entry.name.ends_with("-step-7");
-      ASSERT_TRUE(is_new || (!GetParam() && cut.storage->list("run/" + entry.name).empty())) << entry.name;
-    }
+    expect_nothing_but_step_7(*cut.storage);
   }
 }
 
 TEST_P(Commit, KeepsTheLastAcknowledgedCheckpointWhenAnyOperationFails) {
   for (const bool keeps_failing : {false, true}) {
     for (int failing = 0, seen = 1; failing < seen; ++failing) {
-      Saves run(std::make_shared<MemoryStorage>(GetParam()), {.keep = 1});
+      const auto opened = open();
+      Saves& run = *opened;
       run.save(1);
       seen = 0;
       run.storage->before = [&](std::string_view) {
@@ -69,7 +104,7 @@ TEST_P(Commit, KeepsTheLastAcknowledgedCheckpointWhenAnyOperationFails) {
         saved = false;
       }
       run.storage->before = nullptr;
-      const int64_t found = Saves(run.storage->after_power_cut(0)).restore();
+      const int64_t found = open(run.storage->after_power_cut(0))->restore();
       ASSERT_TRUE(found == 2 || (found == 1 && !saved)) << "operation " << failing;
       run.save(3);
       ASSERT_EQ(run.folder->steps(), Steps{3});
@@ -121,20 +156,34 @@ TEST(Damage, IsNotWhatAFailedReadMeans) {
 }
 
 TEST(Retention, GoesByCommitOrderAndKeepsMilestones) {
-  Saves run(std::make_shared<MemoryStorage>(), {.keep = 2, .keep_every = 100});
+  Saves run(std::make_shared<MemoryStorage>(), store::either(store::keep_newest(2), store::keep_every(100)));
   for (const int64_t step : {50, 100, 150, 200, 250, 100, 130, 140}) run.save(step);
   EXPECT_EQ(run.folder->steps(), (Steps{200, 100, 130, 140}));
   EXPECT_EQ(run.folder->list().size(), 4);
 }
 
+TEST(Retention, GivesOnePlaceToTheLastBestThatIsStored) {
+  for (const auto& [count, left] :
+       {std::pair{1, Steps{2, 5}}, {2, {2, 5}}, {3, {2, 4, 5}}, {4, {2, 3, 4, 5}}}) {
+    Saves run;
+    for (const int64_t step : {1, 2, 3, 4}) run.save(step);
+    run.retention = store::keep_newest(count, {1, 2, 99});
+    run.save(5);
+    EXPECT_EQ(run.folder->steps(), left);
+    run.retention = store::keep_newest(2, {2, 6});
+    run.save(6);
+    EXPECT_EQ(run.folder->steps(), (Steps{5, 6}));
+  }
+}
+
 TEST(Retention, NeverCountsADamagedCheckpointEvenAfterARestart) {
-  Saves run(std::make_shared<MemoryStorage>(), {.keep = 3});
+  Saves run(std::make_shared<MemoryStorage>(), store::keep_newest(3));
   run.save(1);
   run.storage->contents(run.save(2) + "/rank-0.tide")[40] ^= 1;
   ASSERT_EQ(run.restore(), 1);
   run.save(3);
 
-  Saves restarted(run.storage->after_power_cut(0), {.keep = 3});
+  Saves restarted(run.storage->after_power_cut(0), store::keep_newest(3));
   restarted.storage->contents(restarted.save(4) + "/rank-0.tide").pop_back();
   EXPECT_EQ(restarted.folder->steps(), (Steps{1, 3, 4}));
   restarted.save(5);
@@ -144,7 +193,7 @@ TEST(Retention, NeverCountsADamagedCheckpointEvenAfterARestart) {
 }
 
 TEST(Retention, LeavesWhatIsNotOursAndWhatItCouldNotRead) {
-  Saves run(std::make_shared<MemoryStorage>(), {.keep = 1});
+  Saves run(std::make_shared<MemoryStorage>(), store::keep_newest(1));
   const std::string annotated = run.save(1);
   store::write_whole(*run.storage, annotated + "/notes.txt", "mine");
   run.storage->make_folder("run/step-5");
@@ -159,15 +208,33 @@ TEST(Retention, LeavesWhatIsNotOursAndWhatItCouldNotRead) {
 }
 
 TEST(Fallback, FollowsAWriterThatPrunesTheCheckpointBeingRead) {
-  Saves run(std::make_shared<MemoryStorage>(), {.keep = 1});
+  Saves run(std::make_shared<MemoryStorage>(), store::keep_newest(1));
   run.save(1);
-  store::Folder reading(run.storage, "run", {});
+  store::Folder reading(run.storage, "run");
   store::Fallback fallback(reading);
   ASSERT_EQ(fallback.next()->step, 1);
   run.save(2);
   fallback.damaged("the file is missing");
   EXPECT_EQ(fallback.next()->step, 2);
   EXPECT_TRUE(reading.take_warnings().empty());
+}
+
+TEST(Save, RunsItsTasksBeforeItEndsAndTellsThemTheOutcome) {
+  Saves run;
+  State state;
+  Gate gate(*run.storage, "create");
+  std::vector<bool> told;
+  const auto good = run.start(1, snapshot::lazy_request(state.tensors()));
+  const auto bad = run.snapshotter.save_failure("no", store::file_sink(run.storage, "file"));
+  bad->then([&](bool durable) { told.push_back(durable); });
+  good->then([](bool) { throw Error("the task failed"); });
+  good->then([&](bool durable) { told.push_back(durable && !good->wait_for(0)); });
+  gate.open();
+  bad->wait();
+  good->then([&](bool durable) { told.push_back(durable); });
+  EXPECT_EQ(told, (std::vector{true, false, true}));
+  EXPECT_EQ(good->take_warnings(), std::vector<std::string>{"the task failed"});
+  EXPECT_EQ(good->result(), "run/000001-step-1");
 }
 
 TEST(FileSink, LeavesTheOldFileOrTheNewAfterAnyPowerCut) {

@@ -28,7 +28,12 @@ class MemoryStorage : public store::Storage {
     const std::lock_guard lock(mutex_);
     std::mt19937 random(seed);
     auto copy = std::make_shared<MemoryStorage>(renames_);
-    copy->root_ = survivor(*root_, [&] { return !renames_ || (seed != 0 && random() % 2 == 0); });
+    // Each node is where it is now or where it was at the last sync, so a rename is atomic.
+    std::map<const Node*, bool> current;
+    copy->root_ = survivor(*root_, [&](const NodePointer& node) {
+      return current.try_emplace(node.get(), !renames_ || (seed != 0 && random() % 2 == 0)).first->second;
+    });
+    copy->clock_ = clock_;
     return copy;
   }
 
@@ -38,7 +43,9 @@ class MemoryStorage : public store::Storage {
 
   std::unique_ptr<store::WriteFile> create(const std::string& path) override {
     const auto lock = begin("create");
+    if (renames_ && find(path)) throw Error("file exists: " + path);
     auto node = std::make_shared<Node>();
+    node->modified = ++clock_;
     if (renames_) slot(path) = node;
     return std::make_unique<Writing>(*this, path, node);
   }
@@ -55,16 +62,14 @@ class MemoryStorage : public store::Storage {
     std::vector<store::Listed> entries;
     if (const NodePointer node = find(folder)) {
       for (const auto& [name, child] : node->names)
-        entries.push_back({name, child->is_folder, child->data.size()});
+        entries.push_back({name, child->is_folder, child->data.size(), false, child->modified});
     }
     return entries;
   }
 
   void make_folder(const std::string& folder) override {
     const auto lock = begin("make_folder");
-    if (find(folder)) return;
-    (slot(folder) = std::make_shared<Node>())->is_folder = true;
-    parent(folder)->synced_names = parent(folder)->names;
+    make_with_parents(folder);
   }
 
   void sync_folder(const std::string& folder) override {
@@ -75,6 +80,7 @@ class MemoryStorage : public store::Storage {
   void rename(const std::string& from, const std::string& to) override {
     const auto lock = begin("rename");
     if (!renames_) throw std::logic_error("an object store was asked to rename");
+    if (find(to) && !find(to)->names.empty()) throw Error("directory not empty: " + to);
     slot(to) = find(from);
     erase(from);
   }
@@ -103,6 +109,7 @@ class MemoryStorage : public store::Storage {
   struct Node {
     bool is_folder = false;
     bool finished = false;
+    int64_t modified = 0;
     std::string data;
     std::map<std::string, NodePointer> names;
     std::map<std::string, NodePointer> synced_names;
@@ -162,23 +169,26 @@ class MemoryStorage : public store::Storage {
     return parent(path)->names[leaf(path)];
   }
 
+  void make_with_parents(const std::string& folder) {
+    if (find(folder)) return;
+    if (!parent(folder)) make_with_parents(folder.substr(0, folder.rfind('/')));
+    (slot(folder) = std::make_shared<Node>())->is_folder = true;
+    parent(folder)->synced_names = parent(folder)->names;
+  }
+
   void erase(const std::string& path) { parent(path)->names.erase(leaf(path)); }
 
-  static NodePointer survivor(const Node& node, const std::function<bool()>& lucky) {
+  static NodePointer survivor(const Node& node, const std::function<bool(const NodePointer&)>& is_current) {
     auto copy = std::make_shared<Node>();
     copy->is_folder = node.is_folder;
     copy->finished = true;
+    copy->modified = node.modified;
     copy->data = node.finished ? node.data : node.data.substr(0, node.data.size() / 2);
-    // Each child is where it is now or where it was at the last sync, so a rename is atomic.
-    std::map<const Node*, bool> current;
-    const auto is_current = [&](const NodePointer& child) {
-      return current.try_emplace(child.get(), lucky()).first->second;
-    };
     for (const auto& [name, child] : node.synced_names) {
-      if (!is_current(child)) copy->names[name] = survivor(*child, lucky);
+      if (!is_current(child)) copy->names[name] = survivor(*child, is_current);
     }
     for (const auto& [name, child] : node.names) {
-      if (is_current(child)) copy->names[name] = survivor(*child, lucky);
+      if (is_current(child)) copy->names[name] = survivor(*child, is_current);
     }
     copy->synced_names = copy->names;
     return copy;
@@ -186,6 +196,7 @@ class MemoryStorage : public store::Storage {
 
   const bool renames_;
   std::mutex mutex_;
+  int64_t clock_ = 0;
   NodePointer root_ = std::make_shared<Node>();
 };
 

@@ -39,15 +39,25 @@ struct State {
 
 struct Saves {
   explicit Saves(std::shared_ptr<MemoryStorage> given = std::make_shared<MemoryStorage>(),
-                 store::Retention retention = {},
+                 store::Retention retention = store::keep_all(),
                  const snapshot::SnapshotOptions& options = {.staging_bytes = 0})
       : storage(std::move(given)),
-        folder(std::make_shared<store::Folder>(storage, "run", retention)),
+        folder(std::make_shared<store::Folder>(storage, "run")),
+        retention(std::move(retention)),
         snapshotter(options) {}
+
+  // Makes "run" a Trainer's output folder. Like a Trainer, it takes the folder over before it reads.
+  void as_trainer() {
+    folder = std::make_shared<store::Folder>(store::commit_for_trainer(storage, "run"));
+    attachments = {std::make_shared<store::Attachment>(store::Attachment{"trainer_state.json", "state"}),
+                   std::make_shared<store::Attachment>(store::Attachment{"templates/a.jinja", "template"})};
+    folder->lock();
+  }
 
   std::shared_ptr<snapshot::Save> start(int64_t step, snapshot::Request request,
                                         std::shared_ptr<store::Group> group = nullptr) {
-    return snapshotter.save(std::move(request), store::checkpoint_sink(folder, step, std::move(group)));
+    return snapshotter.save(std::move(request),
+                            store::checkpoint_sink(folder, step, retention, std::move(group), attachments));
   }
 
   std::string save(int64_t step) {
@@ -73,6 +83,8 @@ struct Saves {
 
   std::shared_ptr<MemoryStorage> storage;
   std::shared_ptr<store::Folder> folder;
+  store::Retention retention;
+  store::Attachments attachments;
   snapshot::Snapshotter snapshotter;
 };
 

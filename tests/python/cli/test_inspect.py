@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tidemill
-from tidemill._cli import check, saved
+from tidemill._cli import saved, verify
 
 
 @pytest.fixture
@@ -96,11 +96,11 @@ def test_verify_notices_a_change_to_any_byte(tmp_path):
     with tidemill.Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"w": torch.arange(9.0), "n": 3})
     (checkpoint,) = saved.find(str(tmp_path))
-    assert check.check(checkpoint).status == "ok"
+    assert verify.check(checkpoint).status == "ok"
     for file in (tmp_path / "000001-step-1").iterdir():
         for offset in range(file.stat().st_size):
             flip(file, offset)
-            assert check.check(checkpoint).status == "damaged", (file.name, offset)
+            assert verify.check(checkpoint).status == "damaged", (file.name, offset)
             flip(file, offset)
 
 

@@ -88,7 +88,7 @@ def test_kill_9_before_each_change_to_the_folder_leaves_a_whole_model_or_none(
         if code == 0:
             break
         assert code == -signal.SIGKILL, (tmp_path / "log").read_text()
-        during_export += (out / ".model.partial").exists()
+        during_export += any(out.glob(".model.*.partial"))
         if (out / "model").exists():
             assert sorted(os.listdir(out / "model")) == names and weights(out / "model") in whole
         train(out=out, steps=2)

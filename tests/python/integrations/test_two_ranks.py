@@ -15,6 +15,7 @@ from integration_ranks import CHECKS, whole
 from integration_support import assert_same
 from s3_server import free_port
 from tidemill._state.reader import open_reader, sizes
+from tidemill._storage.location import locate
 from tidemill.integrations.dcp import TidemillReader, TidemillWriter
 from tiny_trainer import tiny_trainer
 
@@ -66,4 +67,6 @@ def test_the_trainers_replicas_are_stored_once_and_resume_in_one_process(launch,
     trainer = tiny_trainer(tmp_path)
     with pytest.warns(UserWarning, match="saved by 2 ranks and 1 are resuming"):
         trainer.train(str(saved))
-    assert sizes(open_reader(saved))[0] < 1.2 * sizes(open_reader(tmp_path / "checkpoint-8"))[0]
+    assert (
+        sizes(open_reader(locate(saved)))[0] < 1.2 * sizes(open_reader(locate(tmp_path / "checkpoint-8")))[0]
+    )

@@ -18,6 +18,7 @@ from checkpoint.training import fingerprint, flip
 from tidemill import Checkpointer, Replicated
 from tidemill._state.reader import open_reader
 from tidemill._state.restorer import Restorer
+from tidemill._storage.location import locate
 
 KINDS = ["ddp", "fsdp2", "tensor-parallel"]
 
@@ -72,7 +73,7 @@ def saves_lazily_and_resumes_exactly(folder, kind, rank):
     if rank == 0:
         torch.save(expected, folder / f"{kind}.pt")
 
-    reader = open_reader(folder / kind)
+    reader = open_reader(locate(folder / kind))
     shares = [sum(entry[3] for entry in reader.entries(each)) for each in range(2)]
     total = sum(each.nbytes for each in expected)
     assert total <= sum(shares) < total + 100
@@ -190,7 +191,7 @@ def reads_only_its_own_shard(folder, rank):
         if rank == turn:
             other = path / f"rank-{1 - rank}.tide"
             other.rename(path / "away")
-            Restorer(open_reader(path), rank, target).read()
+            Restorer(open_reader(locate(path)), rank, target).read()
             (path / "away").rename(other)
         dist.barrier()
     assert torch.equal(target.full_tensor(), values)

@@ -3,7 +3,6 @@
 import copy
 import json
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from tidemill._engine.hf import conversion
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import GENERATION_CONFIG, WEIGHTS, WEIGHTS_INDEX, config_from_text
 from tidemill._engine.options import resolve_dtype
-from tidemill._storage.publish import sync
+from tidemill._storage import publish
 from tidemill._tensors import dtype_name
 
 SHARD_BYTES = 5 * 10**9
@@ -44,8 +43,8 @@ def export(
     target = Path(folder)
     try:
         target.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target, prefix=".export-") as temporary:
-            staging = Path(temporary)
+        with publish.stage(target) as staging:
+            staging.mkdir()
             _write_weights(staging, skeleton, read, stored_dtype)
             config.to_json_file(staging / "config.json")
             if generation_config is not None:
@@ -108,14 +107,13 @@ def _write_safetensors(path: Path, layout: Tensors, values: Iterator[torch.Tenso
 def _commit(staging: Path, target: Path) -> None:
     # Without its index a half-replaced set of shards fails to load, where it would otherwise mix two models.
     files = sorted(staging.iterdir(), key=lambda file: file.name in (WEIGHTS, WEIGHTS_INDEX))
-    for file in files:
-        sync(file)
+    publish.sync_tree(staging)
     names = {file.name for file in files}
     if WEIGHTS_INDEX in names:
         (target / WEIGHTS_INDEX).unlink(missing_ok=True)
     for file in files:
-        file.replace(target / file.name)
+        publish.put(file, target / file.name)
     for old in (target / WEIGHTS, target / WEIGHTS_INDEX, *target.glob("model-*-of-*.safetensors")):
         if old.name not in names:
             old.unlink(missing_ok=True)
-    sync(target)
+    publish.sync(target)

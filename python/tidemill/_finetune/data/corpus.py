@@ -7,7 +7,6 @@ footer's length (uint64). It is only a cache: one that is damaged or of another 
 import hashlib
 import json
 import os
-import uuid
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from tidemill._cli.terminal import progress
 from tidemill._finetune.data.encode import Encoder, Report, Tokens
 from tidemill._finetune.data.examples import Example, Reading, read_examples
 from tidemill._finetune.data.files import DataError
+from tidemill._storage.publish import publishing
 
 # Raise this when the same file would be read or tokenised differently.
 _VERSION = 1
@@ -106,16 +106,11 @@ def load_corpus(paths: Sequence[Path], reading: Reading, encoder: Encoder, cache
     if corpus := _open_cached(path):
         return corpus
     cache.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     report = Report()
-    try:
-        with partial.open("wb") as file:
-            footer = _write(file, encoder.sequences(_examples(paths, reading), report), report)
+    with publishing(path, f"{path.stem}.") as new, new.open("wb") as file:
+        footer = _write(file, encoder.sequences(_examples(paths, reading), report), report)
         if report.dropped_long and not report.tokens:
             raise DataError(paths[0], "every prompt fills the context before its answer; raise --seq-len")
         if not report.tokens:
             raise DataError(paths[0], "it is too short to give a token to learn")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
     return Corpus(path, footer)
