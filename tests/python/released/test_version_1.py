@@ -9,15 +9,9 @@ import torch
 
 import tidemill
 from checkpoint.training import fingerprint
+from released.version_1 import FIXTURES, noise
 
 ROOT = Path(__file__).parents[3]
-FIXTURE = ROOT / "tests/fixtures/version-1"
-
-
-def noise(*shape):
-    """Bits that no library's generator can change."""
-    bits = torch.arange(torch.Size(shape).numel()) * 2654435761 % 2**32
-    return ((bits * (bits % 65521 + 1) >> 7) % 2**20 + 2**19).float().reshape(shape) / 2**20
 
 
 def values():
@@ -43,17 +37,17 @@ def objects():
 
 
 def test_a_file_loads():
-    assert fingerprint(tidemill.load(FIXTURE / "values.tide")) == fingerprint(values())
+    assert fingerprint(tidemill.load(FIXTURES / "values.tide")) == fingerprint(values())
 
 
 def test_a_checkpoint_of_two_ranks_restores():
     state = objects() | {"sharded": torch.zeros(7, 3), "replicated": torch.zeros(4), "rank": None}
-    assert tidemill.Checkpointer(FIXTURE / "run").restore(state) == 12
+    assert tidemill.Checkpointer(FIXTURES / "run").restore(state) == 12
     assert state["model"].weight.tolist() == [0.5, 0.5]
     assert state["optimizer"].state[state["model"].bias]["momentum_buffer"].tolist() == [1, 1]
     assert torch.equal(state["sharded"], noise(7, 3))
     assert torch.equal(state["replicated"], noise(4))
-    assert (state["rank"], tidemill.load(FIXTURE / "run", rank=1)["rank"]) == (0, 1)
+    assert (state["rank"], tidemill.load(FIXTURES / "run", rank=1)["rank"]) == (0, 1)
 
 
 def test_the_example_in_the_specification_loads(tmp_path):
