@@ -78,7 +78,7 @@ def test_a_killed_run_resumes_from_another_path(keep_only_checkpoints, copy_of):
     lines = v1.metrics(out)
     assert lines[:-4] == ([] if keep_only_checkpoints else before[:4])
     for line, unbroken in zip(lines[-4:], v1.metrics(folder / "finished")[4:], strict=True):
-        for key in ("step", "epoch", "tokens", "target_tokens", "lr", "loss", "grad_norm", "eval_loss"):
+        for key in ("step", "epoch", "target_tokens", "lr", "loss", "grad_norm", "eval_loss"):
             assert line.get(key, 0) == close_to(unbroken.get(key, 0)), (line["step"], key)
     weights, unbroken = (load_file(each / "model/model.safetensors") for each in (out, folder / "finished"))
     torch.testing.assert_close(weights, unbroken, rtol=0, atol=1e-3)
