@@ -13,30 +13,28 @@ def dtype(help: str, *more: str) -> Any:
 
 BATCH_SIZE = 8
 
-Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A model on Hugging Face, or its folder.")]
+Model = Annotated[str, typer.Option(metavar="NAME|DIR", help="A Hugging Face model's name or folder.")]
 SeqLen = Annotated[
     int | None,
-    flags.count("Most tokens in an example. [default: 1024, or the model's limit if less]", at_least=2),
+    flags.count("Maximum tokens in an example. [default: 1024, or the model's limit if less]", at_least=2),
 ]
-BatchSize = Annotated[int, flags.count("Examples in a step.")]
+BatchSize = Annotated[int, flags.count("Examples in one optimizer step.")]
 MicroBatchSize = Annotated[
-    int | None, flags.count("Rows of --seq-len tokens computed at once. [default: about 4096 tokens]")
+    int | None, flags.count("Rows computed at once, with gradient accumulation. [default: about 4096 tokens]")
 ]
 Device = Annotated[str, typer.Option(metavar="D", help="auto, cpu, cuda or cuda:N.")]
-Dtype = Annotated[str, dtype("For compute. Weights and moments stay float32.", "auto")]
+Dtype = Annotated[str, dtype("Compute precision. Master weights and optimizer state stay float32.", "auto")]
 Update = Annotated[
-    str, flags.choice("Streaming keeps no gradients on the host, and cannot clip.", "deferred", "streaming")
+    str, flags.choice("Streaming saves host memory, but cannot clip gradients.", "deferred", "streaming")
 ]
 Freeze = Annotated[
     list[str] | None,
-    typer.Option(
-        metavar="PATTERN", help="Do not train parameters that match, such as '*.mlp.*'. Repeatable."
-    ),
+    typer.Option(metavar="PATTERN", help="Freeze parameters that match, such as '*.mlp.*'. Repeatable."),
 ]
 DeviceMemory = Annotated[
-    int | None, flags.size("Device memory to use. [default: 90% of a GPU's free memory]")
+    int | None, flags.size("Offload activations to stay under this. [default: 90% of a GPU's free memory]")
 ]
 HostMemory = Annotated[int | None, flags.size("Host memory to plan for. [default: what is available]")]
 StagingMemory = Annotated[
-    int | None, flags.size("Host memory for checkpoints that are being written. [default: half of the spare]")
+    int | None, flags.size("Host memory that buffers a checkpoint. [default: half of what is spare]")
 ]

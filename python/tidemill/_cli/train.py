@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import fields
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,17 @@ from tidemill._finetune.summary import Summary
 
 # How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+# The sections of --help, each under the name of its first flag, in the order of `train`'s parameters.
+_GROUPS = {
+    "model": "Basics",
+    "format": "Data",
+    "steps": "Steps and batches",
+    "lr": "Optimisation",
+    "eval_data": "Evaluation",
+    "save_every": "Checkpoints and resume",
+    "device": "Device and memory",
+    "tensorboard": "Logging",
+}
 
 
 def _encoding(name: str) -> str:
@@ -31,7 +43,23 @@ def _encoding(name: str) -> str:
 
 
 def _column(what: str) -> Any:
-    return typer.Option(metavar="NAME", help=f"The column with {what}.")
+    return typer.Option(metavar="NAME", help=f"Column that holds {what}.")
+
+
+def _print_help(context: typer.Context, wanted: bool) -> None:
+    """Typer groups flags only with rich, which would take `[default: 1]` for markup."""
+    if not wanted:
+        return
+    page, command = context.make_formatter(), context.command
+    command.format_usage(context, page)
+    command.format_help_text(context, page)
+    rows = [flag.get_help_record(context) for flag in command.params]
+    starts = [index for index, flag in enumerate(command.params) if flag.name in _GROUPS]
+    for title, (start, end) in zip(_GROUPS.values(), pairwise([*starts, None]), strict=True):
+        with page.section(title):
+            page.write_dl([row for row in rows[start:end] if row])
+    print(page.getvalue(), end="")
+    raise typer.Exit
 
 
 def train(
@@ -41,57 +69,62 @@ def train(
         list[Path],
         typer.Option(metavar="FILE", help="Text, JSONL, JSON, CSV or Parquet, gzipped or not. Repeatable."),
     ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For checkpoints, metrics and the model.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for checkpoints, metrics and the model.")],
     config: Annotated[Path | None, config_file.config_flag()] = None,
-    steps: Annotated[int | None, flags.count("Length of the run.")] = None,
-    epochs: Annotated[int | None, flags.count("Length in passes over the data. [default: 1]")] = None,
-    seq_len: model_flags.SeqLen = None,
-    batch_size: model_flags.BatchSize = model_flags.BATCH_SIZE,
-    micro_batch_size: model_flags.MicroBatchSize = None,
-    pack: Annotated[bool, typer.Option(help="Put short examples in one row, kept apart.")] = True,
-    seed: Annotated[int, flags.count("For shuffling and dropout.", at_least=0)] = 0,
-    lr: Annotated[float, flags.number("Peak learning rate.", zero=True)] = 1e-5,
-    schedule: Annotated[str, flags.choice("After warm-up.", "constant", "linear", "cosine")] = "constant",
-    warmup: Annotated[
-        Warmup, flags.parsed(Warmup.parse, "N|P%", "Steps, or a share of the run.")
-    ] = flags.default("0"),
-    min_lr: Annotated[float, flags.number("Where a linear or cosine rate ends.", zero=True)] = 0,
-    beta1: Annotated[float, flags.number("AdamW's first decay.", zero=True, below=1)] = 0.9,
-    beta2: Annotated[float, flags.number("AdamW's second decay.", zero=True, below=1)] = 0.999,
-    eps: Annotated[float, flags.number("AdamW's epsilon.")] = 1e-8,
-    weight_decay: Annotated[float, flags.number("For matrices only.", zero=True)] = 0,
-    max_grad_norm: Annotated[float, flags.number("Clip to this norm; 0 does not clip.", zero=True)] = 1,
-    freeze: model_flags.Freeze = None,
-    router_loss: Annotated[
-        bool | None, typer.Option(help="Add the experts' balancing loss. [default: as the model's config]")
-    ] = None,
-    eval_data: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Held-out data. Repeatable.")
-    ] = None,
-    eval_fraction: Annotated[
-        float, flags.number("Or hold out this share of --data.", zero=True, below=1)
-    ] = 0,
-    eval_every: Annotated[int | None, flags.count("Steps between evaluations. [default: at the end]")] = None,
-    save_every: Annotated[
-        SaveEvery, flags.parsed(SaveEvery.parse, "N|TIME", "Steps, or a time, between checkpoints.")
-    ] = flags.default("30m"),
-    keep: Annotated[int, flags.count("Checkpoints to keep.")] = 3,
-    export_dtype: Annotated[str, model_flags.dtype("Of the weights in DIR/model.")] = "float32",
+    show_usage: Annotated[
+        bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
+    ] = False,
     format: Annotated[
         str | None,
         flags.choice("[default: detected]", "text", "json", "csv", "parquet", aliases={"jsonl": "json"}),
     ] = None,
-    encoding: Annotated[str | None, flags.parsed(_encoding, "NAME", "Of data that is not Unicode.")] = None,
+    encoding: Annotated[str | None, flags.parsed(_encoding, "NAME", "Text encoding, such as cp1252.")] = None,
     text_column: Annotated[str | None, _column("plain text")] = None,
     prompt_column: Annotated[str | None, _column("prompts")] = None,
     completion_column: Annotated[str | None, _column("answers")] = None,
     messages_column: Annotated[str | None, _column("chats")] = None,
     chat_template: Annotated[
-        str, typer.Option(metavar="auto|none|FILE", help="The model's, none, or a Jinja file.")
+        str, typer.Option(metavar="auto|none|FILE", help="The model's template, none, or a Jinja file.")
     ] = "auto",
     cache_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For tokenised data. [default: cache in --out]")
+        Path | None, typer.Option(metavar="DIR", help="Folder for tokenised data. [default: cache in --out]")
     ] = None,
+    steps: Annotated[int | None, flags.count("Optimizer steps to train for, instead of --epochs.")] = None,
+    epochs: Annotated[int | None, flags.count("Passes over the data. [default: 1]")] = None,
+    seq_len: model_flags.SeqLen = None,
+    batch_size: model_flags.BatchSize = model_flags.BATCH_SIZE,
+    micro_batch_size: model_flags.MicroBatchSize = None,
+    pack: Annotated[bool, typer.Option(help="Pack short examples into one row, to save padding.")] = True,
+    seed: Annotated[int, flags.count("Seed for shuffling and dropout.", at_least=0)] = 0,
+    lr: Annotated[float, flags.number("Peak learning rate.", zero=True)] = 1e-5,
+    schedule: Annotated[
+        str, flags.choice("Learning rate schedule after warm-up.", "constant", "linear", "cosine")
+    ] = "constant",
+    warmup: Annotated[
+        Warmup, flags.parsed(Warmup.parse, "N|P%", "Warm-up steps, or a percentage of the run.")
+    ] = flags.default("0"),
+    min_lr: Annotated[float, flags.number("Learning rate that the schedule decays to.", zero=True)] = 0,
+    beta1: Annotated[float, flags.number("AdamW's beta1.", zero=True, below=1)] = 0.9,
+    beta2: Annotated[float, flags.number("AdamW's beta2.", zero=True, below=1)] = 0.999,
+    eps: Annotated[float, flags.number("AdamW's epsilon.")] = 1e-8,
+    weight_decay: Annotated[float, flags.number("Weight decay. Biases and norms get none.", zero=True)] = 0,
+    max_grad_norm: Annotated[float, flags.number("Gradient clipping norm. 0 turns it off.", zero=True)] = 1,
+    freeze: model_flags.Freeze = None,
+    router_loss: Annotated[
+        bool | None, typer.Option(help="Add the MoE load-balancing loss. [default: as the model's config]")
+    ] = None,
+    eval_data: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="Validation data. Repeatable.")
+    ] = None,
+    eval_fraction: Annotated[
+        float, flags.number("Validate on this fraction of --data instead.", zero=True, below=1)
+    ] = 0,
+    eval_every: Annotated[int | None, flags.count("Steps between evaluations. [default: at the end]")] = None,
+    save_every: Annotated[
+        SaveEvery, flags.parsed(SaveEvery.parse, "N|TIME", "Steps, or a time, between checkpoints.")
+    ] = flags.default("30m"),
+    keep: Annotated[int, flags.count("Checkpoints to keep. A run resumes from the newest.")] = 3,
+    export_dtype: Annotated[str, model_flags.dtype("Precision of the final model.")] = "float32",
     device: model_flags.Device = "auto",
     dtype: model_flags.Dtype = "auto",
     update: model_flags.Update = "deferred",
@@ -99,15 +132,13 @@ def train(
     host_memory: model_flags.HostMemory = None,
     staging_memory: model_flags.StagingMemory = None,
     compile: Annotated[bool, typer.Option("--compile", help="Use torch.compile on the layers.")] = False,
-    tensorboard: Annotated[
-        bool, typer.Option("--tensorboard", help="Write plots to DIR/tensorboard.")
-    ] = False,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log to TensorBoard, in --out.")] = False,
     trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace of the streams.")
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline of the latest steps, for Perfetto.")
     ] = None,
     json: flags.Json = False,
 ) -> None:
-    """Fine-tune a model. The same command run again resumes."""
+    """Fine-tune a Hugging Face model. To resume, run the same command again."""
     if steps and epochs:
         if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
             raise flags.UsageError("give --steps or --epochs, not both")
