@@ -23,10 +23,17 @@ def compress(
     level: int = 1,
     threads: int | None = None,
 ) -> bytes:
-    """Compresses a tensor's dtype, shape and exact bits, under checksums. The tensor is only read.
+    """Compresses a tensor losslessly, into bytes that hold its dtype, shape, values and checksums.
 
-    `level` is zstd's, wherever zstd is used. `threads` defaults to every core, and does not change the bytes.
-    A CUDA tensor is compressed on its GPU, after the work already on the current stream.
+    Args:
+        tensor: Is only read. A CUDA tensor is compressed on its GPU, after the current stream's work.
+        codec: "ans" suits floats, "zstd" suits data with repeats, and "auto" chooses for each chunk.
+        level: zstd's compression level, wherever zstd is used.
+        threads: CPU threads, by default one for each core. The result does not depend on it.
+    Raises:
+        Error: An option is invalid, or the tensor is sparse, nested, quantised or has no data of its own.
+    Example:
+        blob = tidemill.compress(torch.randn(1024, 1024))
     """
     options = str(codec), zstd_level(level)
     count = thread_count(threads)
@@ -45,7 +52,18 @@ def decompress(
     device: str | int | torch.device = "cpu",
     threads: int | None = None,
 ) -> torch.Tensor:
-    """The tensor in a blob from `compress`, on `device`. Damage raises `CorruptionError`."""
+    """Returns the tensor that was given to `compress`, bit for bit.
+
+    Args:
+        blob: The bytes that `compress` returned.
+        device: Where to put the tensor. A CUDA tensor is decompressed on its GPU.
+        threads: CPU threads, by default one for each core.
+    Raises:
+        CorruptionError: The blob is damaged or cut short.
+        Error: The blob has a newer format, or the tensor cannot be allocated on `device`.
+    Example:
+        tensor = tidemill.decompress(tidemill.compress(torch.ones(8)))
+    """
     count = thread_count(threads)
     data = _byte_view(blob)
     dtype, shape = _core.describe_blob(data)

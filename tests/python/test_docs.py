@@ -1,6 +1,8 @@
 """A block marked `python` in the manual is a whole program, and runs. Fragments are marked `py`."""
 
+import inspect
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,14 @@ EXAMPLES = {
     for page in PAGES
     for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 }
+
+
+def public_methods(kind):
+    members = inspect.getmembers(kind, inspect.isroutine)
+    return [member for name, member in members if not name.startswith("_")]
+
+
+DOCUMENTED = [tidemill.compress, tidemill.decompress, *public_methods(tidemill.Engine)]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -35,3 +45,14 @@ def test_links_lead_somewhere(page):
 def test_the_reference_names_everything_public():
     reference = (ROOT / "docs/api.md").read_text()
     assert [name for name in tidemill.__all__ if name not in reference] == []
+
+
+@pytest.mark.parametrize("thing", DOCUMENTED, ids=lambda thing: thing.__qualname__)
+def test_a_docstring_names_every_parameter_and_has_an_example(thing):
+    """A parameter is named in backticks, or before the colon of a line under `Args:`."""
+    text, _, example = inspect.getdoc(thing).partition("\nExample:\n")
+    mentions = re.findall(r"`(\w+)`", text) + re.findall(r"^    ([\w*, ]+):", text, re.M)
+    named = re.findall(r"\w+", " ".join(mentions))
+    assert [name for name in inspect.signature(thing).parameters if name not in ("self", *named)] == []
+    assert example.strip()
+    compile(textwrap.dedent(example), thing.__qualname__, "exec")

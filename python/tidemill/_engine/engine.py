@@ -53,14 +53,21 @@ class EvalResult:
 
 
 class Engine:
-    """Trains a transformers decoder with AdamW, a layer at a time. docs/engine.md lists the options.
-
-    Make one with `from_pretrained` or `from_config`.
-    """
+    """Trains a transformers decoder offloaded to host memory. Start with `from_pretrained`."""
 
     @classmethod
     def from_pretrained(cls, name_or_dir: str | os.PathLike[str] | source.Source, **options: Any) -> Self:
-        """Loads a model from a Hugging Face name or folder, one tensor at a time."""
+        """Returns an Engine with a pretrained model's weights, which it loads one tensor at a time.
+
+        Args:
+            name_or_dir: A Hugging Face model's name or folder, with unquantised safetensors weights.
+            **options: AdamW's `lr`, `betas`, `eps` and `weight_decay`; `max_grad_norm`, `device`, `dtype`,
+                `update`, `freeze`, `router_loss`, `device_memory`, `compile` and `trace`. See docs/engine.md.
+        Raises:
+            Error: An option is invalid, or the model is missing, unsupported or too large for the device.
+        Example:
+            engine = tidemill.Engine.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", lr=1e-5)
+        """
         parsed = Options.parse(options)
         found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
         engine = cls(found.config, parsed)
@@ -71,7 +78,12 @@ class Engine:
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
-        """Starts from fresh weights, drawn from PyTorch's global CPU generator."""
+        """Like `from_pretrained`, with the same `options` and errors, but with random weights for `config`.
+
+        Example:
+            torch.manual_seed(0)  # The weights follow this seed.
+            engine = tidemill.Engine.from_config(transformers.GPT2Config(n_layer=2), lr=3e-4)
+        """
         engine = cls(config, Options.parse(options))
         engine._state.load_weights(Skeleton(config).fresh_weights(), fresh=True)
         return engine
@@ -124,7 +136,20 @@ class Engine:
         return self._state.optimizer.steps
 
     def step(self, micro_batches: MicroBatches, lr: float | None = None) -> StepResult:
-        """One AdamW update on the mean loss over all label tokens. `lr` holds for this step only."""
+        """Runs forward and backward on each micro-batch, accumulates the gradients and makes one update.
+
+        Args:
+            micro_batches: Dicts of [rows, tokens] integers: `input_ids`, `labels` (not shifted, and -100 for
+                no loss), and optionally `attention_mask` and `position_ids`.
+            lr: The learning rate for this step only.
+        Returns:
+            The mean `loss` over all label tokens, `grad_norm`, token counts and `timings`. If the gradient
+            was not finite, `skipped` is true and the weights are unchanged.
+        Raises:
+            Error: A micro-batch is malformed, no token has a label, or the device is out of memory.
+        Example:
+            loss = engine.step([{"input_ids": ids, "labels": ids}]).loss
+        """
         rate = self._options.lr if lr is None else number("lr", lr)
         batches = list(read_micro_batches(micro_batches, self._limits))
         labelled = [batch for batch in batches if batch.label_tokens]
@@ -154,7 +179,13 @@ class Engine:
             )
 
     def evaluate(self, micro_batches: MicroBatches) -> EvalResult:
-        """The mean cross-entropy over all label tokens, without dropout. Reads the batches as it goes."""
+        """Returns the mean cross-entropy as `loss`, without dropout or the router loss, and token counts.
+
+        `micro_batches` and the errors are those of `step`. An iterable is read as evaluation goes.
+
+        Example:
+            loss = engine.evaluate([{"input_ids": ids, "labels": ids}]).loss
+        """
         total, tokens, label_tokens, count = 0.0, 0, 0, 0
         batches = read_micro_batches(micro_batches, self._limits)
         for run in in_runs(batches, self._evaluation_tokens()):
@@ -176,7 +207,16 @@ class Engine:
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
     ) -> None:
-        """Writes a folder that transformers loads. The tokenizer is the caller's to add."""
+        """Writes the config and safetensors weights for transformers to load. Add the tokenizer yourself.
+
+        Args:
+            folder: Is created if needed. A model in it is replaced, and other files are left alone.
+            dtype: "float32", or "bfloat16" for half the size.
+        Raises:
+            Error: The folder cannot be written, or an update or a restore stopped half way.
+        Example:
+            engine.save_pretrained("my-model", dtype="bfloat16")
+        """
         with self._exclusive():
             self._require_whole("export")
             export(
@@ -188,19 +228,31 @@ class Engine:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        """For a Checkpointer or `tidemill.save`. It returns at once, and refers to the Engine's memory."""
+        """Returns the weights, optimizer state and config as handles to the Engine's memory, not copies.
+
+        Example:
+            tidemill.save(engine.state_dict(), "engine.tide")
+        """
         with self._exclusive():
             self._require_whole("save")
             return self._state.tree()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes weights, moments and the step count. The options stay this Engine's own."""
+        """Loads a saved `state_dict`, and keeps the options. Raises Error if the model or `freeze` differs.
+
+        Example:
+            engine.load_state_dict(tidemill.load("engine.tide"))
+        """
         with self._exclusive(), torch.no_grad():
             self._state.load_tree(state_dict, in_place=self._restoring)
             self._restoring = False
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes what the streams did in the latest steps, for Perfetto or chrome://tracing."""
+        """Writes a timeline of the latest steps to `path`. Raises Error unless made with `trace=True`.
+
+        Example:
+            engine.write_trace("trace.json")  # Open it in Perfetto or chrome://tracing.
+        """
         if not self._options.trace:
             raise Error("cannot write a trace: make the Engine with trace=True")
         with self._exclusive():
