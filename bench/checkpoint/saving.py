@@ -6,6 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
+import torch
+
 from bench.checkpoint import limits
 from bench.checkpoint.chart import chart
 from bench.checkpoint.savers import (
@@ -63,7 +65,10 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
         [[name, *row.values(), sizes[name]] for name, row in result.items()],
     )
     record(f"checkpoint-{work.device}", result)
-    (RESULTS / f"checkpoint-{work.device}.svg").write_text(chart(result))
+    hardware = machine() + ("" if work.device == "cpu" else f" and one {torch.cuda.get_device_name()}")
+    figures = {name: row | {"GB": sizes[name]} for name, row in result.items()}
+    # safetensors stores the tensors' bytes and little else.
+    (RESULTS / f"checkpoint-{work.device}.svg").write_text(chart(figures, sizes[Safetensors.name], hardware))
     ours = result.pop("tidemill")
     long_step, at_once, durable, restore = COLUMNS
     target(
