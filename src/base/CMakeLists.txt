@@ -1,1 +1,1 @@
-target_sources(tidemill PRIVATE buffer.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp)
+target_sources(tidemill PRIVATE buffer.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp thread_pool.cpp)

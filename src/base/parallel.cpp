@@ -3,9 +3,8 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <system_error>
-#include <thread>
-#include <vector>
+
+#include "base/thread_pool.h"
 
 namespace tidemill {
 
@@ -13,24 +12,14 @@ void parallel_for(size_t count, size_t threads, const std::function<void(size_t,
   std::atomic<size_t> next = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error;
-  const auto work = [&](size_t worker) {
+  const size_t workers = std::max<size_t>(std::min(threads, count), 1);
+  run_with_helpers(workers - 1, [&](size_t worker) {
     try {
       for (size_t item = next++; item < count && !failed; item = next++) body(item, worker);
     } catch (...) {
       if (!failed.exchange(true)) error = std::current_exception();
     }
-  };
-  {
-    std::vector<std::jthread> helpers;
-    for (size_t worker = 1; worker < std::min(threads, count); ++worker) {
-      try {
-        helpers.emplace_back(work, worker);
-      } catch (const std::system_error&) {
-        break;  // The system has no more threads to give; those running share the items.
-      }
-    }
-    work(0);
-  }
+  });
   if (error) std::rethrow_exception(error);
 }
 

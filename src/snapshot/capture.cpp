@@ -11,7 +11,7 @@
 namespace tidemill::snapshot {
 namespace {
 
-// Below this, a fence is over before more threads could start.
+// Below this, a fence is over before more threads could wake.
 constexpr size_t kSmallestParallelFence = 8;
 constexpr size_t kStagedAlignment = 64;
 

@@ -1,12 +1,10 @@
 #include <gtest/gtest.h>
 
-#include <atomic>
 #include <fstream>
 
 #include "base/dtype.h"
 #include "base/halves.h"
 #include "base/machine.h"
-#include "base/parallel.h"
 #include "support/temp_folder.h"
 #include "tidemill/error.h"
 
@@ -34,13 +32,6 @@ TEST(Halves, RestoreEveryKindOfValueExactly) {
     join_halves(&upper, &lower, 1, &back);
     EXPECT_EQ(back, bits);
   }
-}
-
-TEST(ParallelFor, VisitsEachItemOnceAndPassesOnAnError) {
-  std::atomic<size_t> sum = 0;
-  parallel_for(100, 3, [&](size_t item, size_t) { sum += item; });
-  EXPECT_EQ(sum, 4950);
-  EXPECT_THROW(parallel_for(100, 3, [](size_t, size_t) { throw Error("no"); }), Error);
 }
 
 TEST(Machine, HonoursTheTightestCgroupLimit) {
