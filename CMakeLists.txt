@@ -37,7 +37,7 @@ add_library(tidemill_internal INTERFACE)
 target_include_directories(tidemill_internal INTERFACE src)
 target_link_libraries(tidemill_internal INTERFACE tidemill ${TIDEMILL_DEPENDENCIES})
 
-foreach(layer base device codec store snapshot archive engine plan)
+foreach(layer base device codec store snapshot archive engine)
   add_subdirectory(src/${layer})
 endforeach()
 

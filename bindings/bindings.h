@@ -21,6 +21,4 @@ void bind_archive(nb::module_& module);
 
 void bind_engine(nb::module_& module);
 
-void bind_plan(nb::module_& module);
-
 }  // namespace tidemill::bindings

@@ -102,8 +102,6 @@ void bind_device_codec(nb::module_& module) {
       },
       "index"_a, "Whether a GPU's kernels are in use, and how many tiles they have encoded and decoded.",
       ReleaseGil());
-  module.def(
-      "has_nvcomp", [] { return codec::find_nvcomp() != nullptr; }, ReleaseGil());
 }
 
 }  // namespace

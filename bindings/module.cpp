@@ -10,5 +10,4 @@ NB_MODULE(_core, module) {
   bind_snapshot(module);
   bind_archive(module);
   bind_engine(module);
-  bind_plan(module);
 }

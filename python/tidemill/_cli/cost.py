@@ -4,13 +4,13 @@ from typing import Annotated, Any
 
 import typer
 
-from tidemill import Error, _core
+from tidemill import Error
 from tidemill._cli import flags, units
+from tidemill._cli.estimates import Job, SavePath
 from tidemill._cli.terminal import print_json, print_table
 from tidemill._cli.units import format_duration, format_size, format_speed
 from tidemill._state import reader
 
-_METHODS = ("blocking", "compressed", "lazy")
 _ASSUMED_RATIO = 1.2
 
 
@@ -44,6 +44,7 @@ def _measure(path: str) -> tuple[int, int]:
     return raw, stored
 
 
+@flags.arithmetic()
 def cost(
     parameters: Annotated[
         int | None, flags.parsed(units.parse_count, "COUNT", "The model's size, such as 70B.")
@@ -79,23 +80,9 @@ def cost(
     ratio = ratio or measured or _ASSUMED_RATIO
     raw_bytes = parameters * bytes_per_parameter if parameters else raw
 
-    costs = _core.monthly_costs(
-        _core.Job(
-            checkpoint_bytes=raw_bytes,
-            gpus=gpus,
-            interval_seconds=interval,
-            step_seconds=step_time,
-            kept=keep,
-            gpu_hour_price=gpu_price,
-            gib_month_price=storage_price,
-            seconds_between_failures=gpu_mtbf / gpus,
-        ),
-        _core.SavePath(ratio, storage_speed, codec_speed * gpus, copy_speed * gpus, staging_memory * gpus),
-    )
-    results: dict[str, dict[str, float]] = {}
-    for method in _METHODS:
-        figures = flags.fields_of(getattr(costs, method))
-        results[method] = figures | {"saving": costs.blocking.total_cost - figures["total_cost"]}
+    path = SavePath(ratio, storage_speed, codec_speed * gpus, copy_speed * gpus, staging_memory * gpus)
+    job = Job(raw_bytes, gpus, interval, step_time, keep, gpu_price, storage_price, gpu_mtbf / gpus)
+    results = job.monthly_costs(path)
     bottleneck = "codec" if codec_speed * gpus < storage_speed * ratio else "storage"
 
     failure = format_duration(gpu_mtbf / gpus)
@@ -121,9 +108,9 @@ def cost(
         print_json({"assumptions": given, "bottleneck": bottleneck} | results)
         return
     print_table(
-        [("", *_METHODS)]
+        [("", *results)]
         + [
-            (title, *(show(results[method][name]) for method in _METHODS if name and show))
+            (title, *(show(costs[name]) for costs in results.values() if name and show))
             for title, name, show in _ROWS
         ],
         align="<>>>",

@@ -1,7 +1,8 @@
 """Kinds of flag that several commands take."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -84,9 +85,13 @@ def print_assumptions(values: Iterable[tuple[str, str]]) -> None:
     print_table(((f"  --{name.replace('_', '-')}", value) for name, value in values), align="<<")
 
 
-def fields_of(figures: object) -> dict[str, Any]:
-    """The attributes of one of the core's plain structs."""
-    return {name: getattr(figures, name) for name in dir(figures) if not name.startswith("_")}
+@contextmanager
+def arithmetic() -> Iterator[None]:
+    """Decorates a command that calculates with whatever numbers it is given."""
+    try:
+        yield
+    except (OverflowError, ZeroDivisionError):
+        raise UsageError("one of the numbers is too large or too small to calculate with") from None
 
 
 def choice(help: str, *choices: str, aliases: dict[str, str] | None = None) -> Any:

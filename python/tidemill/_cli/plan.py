@@ -2,12 +2,14 @@
 
 import time
 from dataclasses import fields
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tidemill import _core
 from tidemill._cli import flags, model_flags
+from tidemill._cli.estimates import SavePath
 from tidemill._cli.terminal import print_json, print_table, warn
 from tidemill._cli.units import format_count, format_duration, format_size, format_speed, parse_count
 from tidemill._finetune.options import Setup
@@ -41,6 +43,7 @@ def _measure_tflops(device: "torch.device", dtype: "torch.dtype") -> float:
     return best
 
 
+@flags.arithmetic()
 def plan(
     model: model_flags.Model,
     seq_len: model_flags.SeqLen = None,
@@ -73,7 +76,7 @@ def plan(
     setup = Setup(**{field.name: given[field.name] for field in fields(Setup)})
 
     from tidemill._engine.hf.source import resolve
-    from tidemill._finetune.planning import Planner, Speeds
+    from tidemill._finetune.planning import Planner
     from tidemill._tensors import dtype_name
 
     config = resolve(model, weights=False).config
@@ -83,18 +86,15 @@ def plan(
     measured = tflops is None and planner.present
     tflops = _measure_tflops(planner.device, planner.dtype) if measured else tflops or _ASSUMED_GPU_TFLOPS
     cores = min(_core.available_cores(), _USEFUL_CORES) if planner.present else _USEFUL_CORES
-    speeds = Speeds(
-        flops=tflops * 1e12,
-        link=link_speed,
-        update=update_speed or cores * _UPDATES_A_CORE,
-        storage=storage_speed,
-        codec=codec_speed or cores * _CODEC_SPEED_A_CORE,
-        copy=_COPY_SPEED,
-        ratio=ratio,
-    )
+    updates = update_speed or cores * _UPDATES_A_CORE
+    codec_speed = codec_speed or cores * _CODEC_SPEED_A_CORE
     tokens = batch_size * planner.seq_len
-    result = planner.plan(tokens, speeds)
-    problem = planner.problem(tokens)
+    needs, problem = planner.plan(tokens), planner.problem(tokens)
+    seconds, to_hide = planner.step_time(tokens, flops=tflops * 1e12, link=link_speed, updates=updates)
+    path = SavePath(ratio, storage_speed, codec_speed, _COPY_SPEED, needs.staging_bytes)
+    result = SimpleNamespace(**vars(needs), step_seconds=seconds, tokens_to_hide_transfers=to_hide)
+    result.stored_bytes, result.write_seconds = needs.state_bytes / ratio, needs.state_bytes / path.speed
+    result.stall_seconds = path.stall_seconds(needs.state_bytes, seconds)
     assumptions: list[tuple[str, Any, Any]] = [
         ("device", str(planner.device), str),
         ("dtype", dtype_name(planner.dtype), str),
@@ -102,19 +102,19 @@ def plan(
         ("seq_len", planner.seq_len, str),
         ("batch_size", batch_size, str),
         ("micro_batch_size", planner.rows, str),
-        ("host_memory", planner.host_bytes, format_size),
-        ("device_memory", planner.device_bytes, lambda size: format_size(size) if size else "no limit"),
+        ("host_memory", planner.budget.host, format_size),
+        ("device_memory", planner.budget.device, lambda size: format_size(size) if size else "no limit"),
         ("tflops", tflops, ("{:.3g}, measured" if measured else "{:g}").format),
-        ("link_speed", speeds.link, format_speed),
-        ("update_speed", speeds.update, lambda speed: f"{format_count(speed)} parameters/s"),
-        ("storage_speed", speeds.storage, format_speed),
-        ("codec_speed", speeds.codec, format_speed),
+        ("link_speed", link_speed, format_speed),
+        ("update_speed", updates, lambda speed: f"{format_count(speed)} parameters/s"),
+        ("storage_speed", storage_speed, format_speed),
+        ("codec_speed", codec_speed, format_speed),
         ("ratio", ratio, "{:g}".format),
     ]
     if json:
         figures = {
             name: value if name.endswith("_seconds") else round(value)
-            for name, value in flags.fields_of(result).items()
+            for name, value in sorted(vars(result).items())
             if not name.startswith("fits_")
         }
         verdict = {"model": model, "fits": problem is None, "problem": problem}
@@ -127,7 +127,7 @@ def plan(
         raise typer.Exit(1)
 
 
-def _print_plan(model: str, plan: _core.TrainingPlan, tokens: int, *, device_is_host: bool) -> None:
+def _print_plan(model: str, plan: SimpleNamespace, tokens: int, *, device_is_host: bool) -> None:
     print(f"{model}: {format_count(plan.parameters)} parameters, {format_count(plan.trainable)} trained\n")
     sizes = [
         ("Host memory", plan.host_bytes),

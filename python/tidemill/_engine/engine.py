@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig
 
 from tidemill import _core, _gpu
 from tidemill._core import Error
-from tidemill._engine import sizes, state, timings
+from tidemill._engine import state, timings
 from tidemill._engine.batches import MicroBatch, MicroBatches, in_runs, input_limits, read_micro_batches
 from tidemill._engine.hf import conversion, families, source
 from tidemill._engine.hf.check import Findings, check_family
@@ -23,8 +23,10 @@ from tidemill._engine.hf.export import export
 from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.templates import Templates
+from tidemill._engine.memory import DEVICE_SHARE, MemoryModel
 from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
 from tidemill._engine.passes import Passes
+from tidemill._engine.sizes import ModelSizes
 
 _TRACE_SPANS = 200_000
 # The sizes that `device_memory` is held against leave out the padding between tensors.
@@ -90,10 +92,11 @@ class Engine:
             weight.trainable &= weight.name not in findings.unused
 
         self._options = options
-        self._sizes = sizes.sizes_of(skeleton)
+        self._sizes = ModelSizes(skeleton)
+        self._memory = MemoryModel(self._sizes, self.dtype.itemsize, self.device.type)
         self._limits = input_limits(skeleton, self.device, self.dtype)
         self._device_memory = options.device_memory or _default_device_memory(self.device)
-        sizes.spilled_layers(self._sizes, self.dtype.itemsize, 1, 0, self._device_memory)
+        self._memory.require_room(1, self._device_memory)
         # With a GPU, one core is left to launch its kernels.
         threads = max(1, _core.available_cores() - (self.device.type == "cuda"))
         self._state = state.HostState(skeleton, options, self.device, threads)
@@ -134,11 +137,10 @@ class Engine:
             optimizer = self._state.optimizer
             start = optimizer.now()
             working = self._working_bytes(labelled)
-            spilled = sizes.spilled_layers(
-                self._sizes, self.dtype.itemsize, passes.padded_tokens, working, self._device_memory
-            )
+            self._memory.require_room(passes.padded_tokens, self._device_memory)
+            spilled = self._memory.spilled_layers(passes.padded_tokens, working, self._device_memory)
             self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
-            room = self._input_room(working)
+            room = max(0, self._device_memory - self._memory.slot_bytes - working)
             outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
             loss = passes.mean_loss.item()
             if not outcome.applied:
@@ -284,18 +286,9 @@ class Engine:
 
     def _working_bytes(self, batches: list[MicroBatch]) -> int:
         counts = [batch.targets.numel() for batch in batches]
-        return sizes.working_bytes(
-            self._sizes,
-            self.dtype.itemsize,
-            self.device.type,
-            sum(counts),
-            max(counts),
-            seq_len=max(batch.targets.shape[1] for batch in batches),
-            masked=any(batch.needs_dense_mask for batch in batches),
-        )
-
-    def _input_room(self, working: int) -> int:
-        return max(0, self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize) - working)
+        seq_len = max(batch.targets.shape[1] for batch in batches)
+        masked = any(batch.needs_dense_mask for batch in batches)
+        return self._memory.working_bytes(sum(counts), max(counts), seq_len=seq_len, masked=masked)
 
     def _make_room(self, input_bytes: int) -> None:
         """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""
@@ -303,8 +296,7 @@ class Engine:
             torch.cuda.empty_cache()
 
     def _evaluation_tokens(self) -> int:
-        spare = self._device_memory - sizes.slot_bytes(self._sizes, self.dtype.itemsize)
-        fitting = spare // (4 * self._sizes.hidden_size * self.dtype.itemsize)
+        fitting = (self._device_memory - self._memory.slot_bytes) // (4 * self._memory.input_bytes(1))
         return min(_EVALUATION_TOKENS[self.device.type], fitting)
 
     def _take_spans(self) -> list[_core.Span]:
@@ -318,7 +310,7 @@ def _default_device_memory(device: torch.device) -> int:
         return 2**62
     with torch.cuda.device(device):
         torch.cuda.empty_cache()
-    return int(0.9 * torch.cuda.mem_get_info(device)[0])
+    return int(DEVICE_SHARE * torch.cuda.mem_get_info(device)[0])
 
 
 def _no_labels(action: str, micro_batches: int) -> Error:

@@ -13,7 +13,8 @@ from tidemill._core import Error, Pipeline
 from tidemill._engine.batches import IGNORED, MicroBatch
 from tidemill._engine.hf.stubs import LayerCall, RandomState
 from tidemill._engine.hf.templates import Templates
-from tidemill._engine.sizes import ModelSizes, loss_chunk_tokens
+from tidemill._engine.memory import loss_chunk_tokens
+from tidemill._engine.sizes import ModelSizes
 
 
 class Passes:

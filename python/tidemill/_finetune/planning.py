@@ -1,7 +1,7 @@
-"""Feeds a model's sizes and a machine's to the core's memory model, and says what to change."""
+"""Whether a model fits a machine, what to change if it does not, and how long a step takes."""
 
+import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from tidemill import Error, _core
 from tidemill._cli.terminal import warn
 from tidemill._cli.units import format_size
 from tidemill._engine import sizes
+from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
 from tidemill._finetune.options import Setup
 
@@ -19,25 +20,6 @@ _DEFAULT_MICRO_BATCH_TOKENS = 4096
 # What a run adds to a process that has imported PyTorch: the tokenizer, kernels' code and scratch space,
 # and the checkpoint writers' buffers.
 _RUNTIME_BYTES = 100 << 20
-# Of a GPU's free memory, as the Engine takes it.
-_DEVICE_SHARE = 0.9
-
-
-@dataclass(frozen=True, kw_only=True)
-class Speeds:
-    """These bear on times only, never on what fits."""
-
-    flops: float = 1
-    link: float = 1
-    update: float = 1
-    storage: float = 1
-    codec: float = 1
-    copy: float = 1
-    ratio: float = 1
-
-
-def _resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _seq_len(asked: int | None, config: Any) -> int:
@@ -52,19 +34,17 @@ def _seq_len(asked: int | None, config: Any) -> int:
     return asked
 
 
-def _active_share(config: Any, whole: sizes.ModelSizes) -> float:
+def _active_share(config: Any, total: int) -> float:
+    """Of the `total` parameters in the layers, the share that one token uses. It is below 1 with experts."""
     chosen = getattr(config, "num_experts_per_tok", None)
-    counts = (
-        getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")
-    )
-    experts = next(filter(None, counts), None)
+    names = ("num_local_experts", "num_experts", "n_routed_experts")
+    experts = next(filter(None, (getattr(config, name, None) for name in names)), None)
     if not chosen or not experts:
         return 1
     try:
         shared = sum(layer.trainable for layer in sizes.measure(config, ["*.experts.*"]).layers)
     except Error:  # No layer has experts under that name.
         return 1
-    total = sum(layer.parameters for layer in whole.layers)
     return float(shared + (total - shared) * chosen / experts) / total
 
 
@@ -72,7 +52,7 @@ class Planner:
     """With `elsewhere`, a GPU that this machine lacks can be planned for."""
 
     def __init__(self, setup: Setup, config: Any, *, elsewhere: bool = False) -> None:
-        self._setup = setup
+        self._setup, self._config = setup, config
         self.present = not (elsewhere and setup.device.startswith("cuda") and not torch.cuda.is_available())
         self.device = resolve_device(setup.device) if self.present else torch.device("cuda")
         assumed = setup.dtype == "auto" and not self.present
@@ -82,54 +62,34 @@ class Planner:
             setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1), setup.batch_size
         )
         self.sizes = sizes.measure(config, setup.freeze)
-        self.active_share = _active_share(config, self.sizes)
+        self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
 
-        resident = _resident_bytes()
-        self._runtime_bytes = resident + _RUNTIME_BYTES
-        self.host_bytes = setup.host_memory or _core.available_memory() + resident
-        self.device_bytes = setup.device_memory
-        if self.device_bytes is None and self.present and self.device.type == "cuda":
-            self.device_bytes = int(torch.cuda.mem_get_info(self.device)[0] * _DEVICE_SHARE)
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        host, device = setup.host_memory or _core.available_memory() + resident, setup.device_memory
+        if device is None and self.present and self.device.type == "cuda":
+            device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
+        self.budget = Budget(host, device, setup.staging_memory, runtime=resident + _RUNTIME_BYTES)
 
-    def plan(
-        self, tokens: int, speeds: Speeds | None = None, *, update: str | None = None, rows: int | None = None
-    ) -> _core.TrainingPlan:
+    def plan(self, tokens: int, *, update: str | None = None, rows: int | None = None) -> Footprint:
         """For steps of that many tokens. `update` and `rows` try another setting than the given one."""
-        speeds = speeds or Speeds()
-        model, element = self.sizes, self.dtype.itemsize
         at_once = min((rows or self.rows) * self.seq_len, tokens)
         # The data is not known here, so rows count as packed, which needs masks.
-        working = sizes.working_bytes(
-            model, element, self.device.type, tokens, at_once, seq_len=min(self.seq_len, tokens), masked=True
-        )
-        blocks = [_core.PlannedBlock(b.parameters, b.trainable) for b in (model.outer, *model.layers)]
-        return _core.plan_training(
-            _core.PlannedModel(
-                outer=blocks[0],
-                layers=blocks[1:],
-                largest_tensor=model.largest_tensor,
-                hidden_size=model.hidden_size,
-                vocab_size=model.vocab_size,
-                active_share=self.active_share,
-            ),
-            _core.Workload(
-                element_bytes=element,
-                streaming=(update or self._setup.update) == "streaming",
-                tokens=tokens,
-                working_bytes=working,
-                runtime_bytes=self._runtime_bytes,
-                staging_bytes=self._setup.staging_memory,
-            ),
-            _core.Hardware(
-                device_is_host=self.device.type == "cpu",
-                host_bytes=self.host_bytes,
-                device_bytes=self.device_bytes,
-                flops=speeds.flops,
-                link_speed=speeds.link,
-                update_speed=speeds.update,
-            ),
-            _core.SavePath(speeds.ratio, speeds.storage, speeds.codec, speeds.copy, staging_bytes=0),
-        )
+        working = self._memory.working_bytes(tokens, at_once, seq_len=min(self.seq_len, tokens), masked=True)
+        return Footprint(self._memory, tokens, working, self.budget, update or self._setup.update)
+
+    def step_time(self, tokens: int, *, flops: float, link: float, updates: float) -> tuple[float, int]:
+        """The seconds that a step takes at best, and the tokens that it needs to hide the transfers."""
+        plan, outer, streaming = self.plan(tokens), self.sizes.outer, self._setup.update == "streaming"
+        parameters, trainable = plan.parameters - outer.parameters, plan.trainable - outer.trainable
+        # A product costs two operations a parameter and token. Attention's own are left out.
+        a_token = 2 * parameters * _active_share(self._config, parameters) / flops
+        one_pass, update = a_token * tokens, plan.trainable / updates
+        upload, spill = self.dtype.itemsize * parameters / link, plan.spilled_bytes / link
+        forward = max(one_pass, upload, spill, 0 if streaming else update)
+        backward = max((2 + trainable / parameters) * one_pass, upload + spill, update if streaming else 0)
+        loss = 6 * self.sizes.vocab_size * self.sizes.hidden_size * tokens / flops
+        # Forward has the least compute to hide an upload behind, since backward has three passes for it.
+        return forward + loss + backward, math.ceil(upload / a_token)
 
     def problem(self, tokens: int) -> str | None:
         """Why steps of that many tokens do not fit, and what to change. None if they do."""
@@ -137,20 +97,20 @@ class Planner:
         if plan.fits_host and plan.fits_device:
             return None
 
-        def fits(other: _core.TrainingPlan) -> bool:
+        def fits(other: Footprint) -> bool:
             return other.fits_device if plan.fits_host else other.fits_host and other.fits_device
 
         cures = {
-            "a lower --staging-memory": plan.fits_device and plan.host_bytes <= self.host_bytes,
+            "a lower --staging-memory": plan.fits_device and plan.host_bytes <= self.budget.host,
             "--micro-batch-size 1": fits(self.plan(tokens, rows=1)),
             "--update streaming --max-grad-norm 0": fits(self.plan(tokens, update="streaming")),
             "a lower --batch-size or --seq-len": fits(self.plan(1)),
         }
         cure = ", or ".join(name for name, helps in cures.items() if helps)
         if not plan.fits_device:
-            need, have, kind = plan.device_bytes, self.device_bytes or 0, "device"
+            need, have, kind = plan.device_bytes, self.budget.device or 0, "device"
             cure = cure or "--freeze on the embeddings, a smaller model or more --device-memory"
         else:
-            need, have, kind = plan.host_bytes + plan.staging_bytes, self.host_bytes, "host"
+            need, have, kind = plan.host_bytes + plan.staging_bytes, self.budget.host, "host"
             cure = cure or "--freeze (a frozen parameter takes 4 bytes), a smaller model or a larger machine"
         return f"it needs {format_size(need)} of {kind} memory and has {format_size(have)}; use {cure}"

@@ -6,13 +6,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from tidemill import Error, _core
+from tidemill import Error
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, require_trainable, resolve
+from tidemill._engine.memory import Footprint
 from tidemill._finetune import record as records
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.inputs import Inputs, load_tokenizer
@@ -122,7 +123,7 @@ class _Run:
             kind=options.schedule, peak=options.lr, floor=options.min_lr, warmup=warmup, steps=steps
         )
 
-    def _announce(self, plan: _core.TrainingPlan, staging: int, *, fresh: bool) -> None:
+    def _announce(self, plan: Footprint, staging: int, *, fresh: bool) -> None:
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
         note(
             f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "

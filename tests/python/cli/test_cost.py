@@ -71,6 +71,8 @@ def test_every_flag_is_printed_as_an_assumption(command):
         ("--parameters 1B --storage-speed 5", 2, "a speed such as"),
         ("--parameters 1B --gpus 0", 2, "--gpus"),
         ("--parameters 1B --gpu 8", 2, "--gpus"),
+        ("--parameters 1T --bytes-per-parameter 1e308", 2, "too large or too small"),
+        ("--parameters 1B --ratio 1e-300 --storage-speed 1e-300B/s", 2, "too large or too small"),
         ("--checkpoint no-such-file", 1, "no-such-file"),
     ],
 )

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from safetensors.torch import load_file
-from transformers import GptOssConfig
+from transformers import GptOssConfig, MixtralConfig
 
 H200 = ("--device", "cuda", "--device-memory", "141GB", "--host-memory", "1.5TiB", "--tflops", 400)
 
@@ -52,3 +52,21 @@ def test_a_cap_on_the_device_spills_layer_inputs_until_it_cannot(plan, make_mode
     capped = plan(model, "--device-memory", free["device_bytes"] - 1)
     assert capped["fits"] and capped["spilled_bytes"] == free["input_bytes"] // 7
     assert "of device memory" in plan(model, "--device-memory", "1KiB")["problem"]
+
+
+def test_experts_need_more_tokens_to_hide_their_upload(plan, tmp_path):
+    speeds = (*H200, "--dtype", "bf16", "--link-speed", "20GB/s")
+    for chosen in (8, 2):
+        MixtralConfig(num_hidden_layers=1, num_experts_per_tok=chosen).save_pretrained(tmp_path / str(chosen))
+    # With every expert in use, a parameter costs two bytes on the link and two operations a token.
+    dense = plan(tmp_path / "8", *speeds)["tokens_to_hide_transfers"]
+    assert dense == pytest.approx(400e12 / 20e9, abs=1)
+    assert 3.5 * dense < plan(tmp_path / "2", *speeds)["tokens_to_hide_transfers"] < 4 * dense
+
+
+def test_huge_numbers_do_not_overflow(plan, command, model):
+    most = 2**32 - 1
+    figures = plan(model, *H200, "--dtype", "bf16", "--batch-size", most, "--seq-len", most)
+    assert not figures["fits"] and figures["input_bytes"] == 3 * 2 * 32 * most**2
+    result = command("plan", "--model", model, "--tflops", "1e308")
+    assert result.code == 2 and "too large or too small" in result.err

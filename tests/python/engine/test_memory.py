@@ -6,7 +6,6 @@ import pytest
 from torch.profiler import ProfilerActivity, profile
 
 from engine.tiny import packed, plain, tiny_engine
-from tidemill._engine import sizes
 from tidemill._engine.batches import read_micro_batches
 
 
@@ -36,7 +35,7 @@ def test_room_for_inputs_is_given_back_when_working_tensors_need_it():
     config = {"num_hidden_layers": 12}
     many, wide = [plain(1, 16)] * 20, [plain(12, 16)]
     probe = tiny_engine(config=config)
-    cap = sizes.slot_bytes(probe._sizes, 4) + estimate(probe, wide) + 13 * (12 * 16 * 32 * 4)
+    cap = probe._memory.slot_bytes + estimate(probe, wide) + 13 * (12 * 16 * 32 * 4)
     engine = tiny_engine(config=config, device_memory=cap)
     for batches in (many, wide):
         engine.step(batches)

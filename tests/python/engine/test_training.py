@@ -41,7 +41,7 @@ def interrupt(_gradient):
 
 def tightest_cap(engine, tokens):
     size = engine.dtype.itemsize
-    return sizes.slot_bytes(engine._sizes, size) + 3 * tokens * engine.config.hidden_size * size
+    return engine._memory.slot_bytes + 3 * tokens * engine.config.hidden_size * size
 
 
 def test_streaming_updates_match_pytorch(device, tmp_path):

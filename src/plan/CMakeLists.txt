@@ -1,1 +1,0 @@
-target_sources(tidemill PRIVATE cost.cpp saving.cpp training.cpp)
