@@ -85,9 +85,10 @@ class Inputs:
         counts = {"examples": len(self.corpus), "held_out": self.held_out}
         return counts | {name: getattr(self.corpus.report, name) for name in names}
 
-    def step(self, step: int) -> list[batches.MicroBatch]:
+    def step(self, step: int) -> tuple[list[batches.MicroBatch], int]:
+        """Also the count of tokens, since the Engine cannot tell a packed row's padding from an example."""
         sequences = [self.corpus[index] for index in self.order.batch(step)]
-        return batches.micro_batches(sequences, **self._layout)
+        return batches.micro_batches(sequences, **self._layout), sum(map(len, sequences))
 
     def evaluation(self) -> Iterator[list[batches.MicroBatch]]:
         """In groups no larger than a step, which is what memory was planned for."""

@@ -99,7 +99,7 @@ class Loop:
 
     def _step(self, step: int) -> dict[str, Any]:
         began = time.perf_counter()
-        micro_batches = self.inputs.step(step)
+        micro_batches, tokens = self.inputs.step(step)
         torch.manual_seed(_step_seed(self.options.seed, step))
         prepared = time.perf_counter()
         lr = self.schedule.rate(step)
@@ -111,11 +111,11 @@ class Loop:
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
-            "tokens": result.tokens,
+            "tokens": tokens,
             "target_tokens": result.label_tokens,
             "skipped": result.skipped,
             "seconds": round(seconds, 6),
-            "tokens_per_second": round(result.tokens / seconds, 2),
+            "tokens_per_second": round(tokens / seconds, 2),
             "timings": {"data": round(prepared - began, 6)}
             | {name: round(result.timings[name], 6) for name in _TIMINGS},
         }

@@ -51,7 +51,11 @@ def mean_loss(model, tokenizer, data):
 def test_steps_match_plain_pytorch_in_any_layout(train, make_model, data, out, config, layout):
     folder = make_model(config)
     rate = {"lr": 0.003, "schedule": "linear", "warmup": 2, "weight_decay": 0.1, "beta2": 0.9}
-    train(model=folder, batch_size=10, steps=5, eval_data=data, max_grad_norm=0.5, **rate, **layout)
+    result = train(
+        model=folder, batch_size=10, steps=5, eval_data=data, max_grad_norm=0.5, json=True, **rate, **layout
+    )
+    # Each step takes all the data, and padding does not count.
+    assert {line["tokens"] for line in metrics(out)} == {json.loads(result.out)["data"]["tokens"]}
 
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.ndim > 1)} for p in model.parameters()]
