@@ -35,10 +35,8 @@ class Checkpointer:
         check_on_device: Whether a GPU decodes and checks each chunk that it encodes.
         group: The process group that saves together. Every rank must then construct, `save` and `restore`
             in the same order, and each waits `timeout` seconds for the others.
-
     Raises:
         Error: If an option is not valid.
-
     Example:
         with tidemill.Checkpointer("runs/a", keep=3) as ckpt:
             for step in range((ckpt.restore(state) or 0) + 1, 1001):
@@ -82,7 +80,6 @@ class Checkpointer:
 
         Raises:
             Error: If the state cannot be stored, the folder has another writer, or an earlier save failed.
-
         Example:
             path = ckpt.save(100, state).wait()  # Without wait(), training goes on at once.
         """
@@ -107,10 +104,9 @@ class Checkpointer:
 
         Returns:
             The checkpoint's step, or None if there are no checkpoints.
-
         Raises:
-            CorruptionError: If all are damaged. Error: If the state does not match; it is then unchanged.
-
+            CorruptionError: If all are damaged.
+            Error: If the state does not match; it is then unchanged.
         Example:
             step = ckpt.restore({"model": model}, partial=True)
         """

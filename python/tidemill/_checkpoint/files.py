@@ -34,10 +34,8 @@ def save(
         obj: Tensors, arrays, plain values and objects with a state_dict, in dicts, lists and tuples.
         path: A local path or a URL, whose client gets `storage_options`.
         codec, level, threads: As for `compress`.
-
     Raises:
         Error: If a value cannot be stored or the write fails. The old file then stays.
-
     Example:
         tidemill.save({"model": model, "epoch": 3}, "model.tide")
     """
@@ -64,13 +62,11 @@ def load(
         device: Where the tensors go.
         only: The keys to read, if not all. A tuple is a path of keys.
         rank: Whose per-rank values to read. Sharded tensors always come back whole.
-
     Returns:
         What was saved, with each object as its state_dict.
-
     Raises:
-        CorruptionError: If the data is damaged. Error: If it cannot be read, or lacks a key in `only`.
-
+        CorruptionError: If the data is damaged.
+        Error: If it cannot be read, or lacks a key in `only`.
     Example:
         weights = tidemill.load("runs/a", only=["model"])["model"]
     """

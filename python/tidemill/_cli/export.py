@@ -1,13 +1,59 @@
-"""`tidemill export`: a checkpoint's weights, in a format that needs no tidemill."""
+"""`tidemill export`: a checkpoint's weights in a format that needs no tidemill, a tensor at a time."""
 
-from dataclasses import asdict
-from typing import Annotated
+import mmap
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
-from tidemill._cli import exporting, flags
-from tidemill._cli.terminal import print_json
+from tidemill import _core
+from tidemill._archive import safetensors_format
+from tidemill._cli import flags, model_flags, output, saved, weights
+from tidemill._cli.terminal import counting, note, print_json
 from tidemill._cli.units import plural
+from tidemill._cli.weights import Weight
+from tidemill._core import Error
+from tidemill._state.reader import read_tree
+from tidemill._state.tree import children
+from tidemill._storage import publish
+
+_CASTABLE = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclass(frozen=True)
+class _Source:
+    reader: _core.Reader
+    weights: dict[str, Weight]
+    advance: Callable[[int], None]
+
+    def read(self, name: str) -> memoryview:
+        """In a mapping of its own, which unlike the heap goes back to the system when dropped."""
+        import numpy as np
+
+        weight = self.weights[name]
+        size = safetensors_format.byte_size(weight.dtype, weight.shape)
+        values = memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE))[:size]
+        request = _core.RestoreRequest()
+        request.rank = weight.rank
+        address = np.frombuffer(values, np.uint8).ctypes.data
+        request.add(weight.stored_name, address, weight.dtype, weight.shape, (), -1, None)
+        _core.restore(self.reader, request)
+        self.advance(size)
+        return values
+
+    def tensor(self, name: str) -> Any:
+        import torch
+
+        from tidemill._tensors import torch_dtype
+
+        if name not in self.weights:
+            raise Error(f"cannot export {self.reader.path}: its config asks for {name}, which it lacks")
+        weight, values = self.weights[name], self.read(name)
+        dtype = torch_dtype(weight.dtype)
+        flat = torch.frombuffer(values, dtype=dtype) if len(values) else torch.empty(0, dtype=dtype)
+        return flat.view(weight.shape)
 
 
 def export(
@@ -23,12 +69,7 @@ def export(
         str | None, typer.Option(metavar="A/B", help="The part of the state. [default: its only model]")
     ] = None,
     rank: Annotated[int | None, flags.count("Only what this rank saved. [default: all]", at_least=0)] = None,
-    dtype: Annotated[
-        str | None,
-        flags.choice(
-            "Cast floats to this.", "float32", "bfloat16", aliases={"fp32": "float32", "bf16": "bfloat16"}
-        ),
-    ] = None,
+    dtype: Annotated[str | None, model_flags.dtype("Cast floats to this.")] = None,
     tokenizer: Annotated[
         str | None, typer.Option(metavar="NAME|DIR", help="Add this model's tokenizer to the folder.")
     ] = None,
@@ -36,11 +77,84 @@ def export(
     json: flags.Json = False,
 ) -> None:
     """Write a checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder."""
-    done = exporting.export(
-        source, out, step=step, key=key, rank=rank, dtype=dtype, tokenizer=tokenizer, force=force
-    )
+    target = output.local_path(out)
+    reader = _open(source, step)
+    keys, chosen = weights.choose(read_tree(reader, rank or 0), key, reader.path)
+    engine = weights.is_engine(chosen)
+    ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
+    found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
+    folder = engine and target.suffix != ".safetensors"
+    if tokenizer and not folder:
+        raise Error("--tokenizer goes only with an Engine's checkpoint that is exported to a folder")
+
+    total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
+    with (
+        output.staged(target, source=reader.path, folder=folder, force=force) as new,
+        counting("exporting", total) as advance,
+    ):
+        tensors = _Source(reader, found, advance)
+        if folder:
+            _write_folder(new, tensors, children(chosen), dtype, tokenizer)
+        else:
+            _write_file(new, tensors, dtype)
+        publish.sync_tree(new)
+    key, kind = "/".join(keys), "transformers" if folder else "safetensors"
     if json:
-        print_json(asdict(done))
+        place = {"path": target, "source": reader.path, "step": reader.step, "key": key}
+        print_json(place | {"tensors": len(found), "format": kind})
     else:
-        part = f"{done.key} in " if done.key else ""
-        print(f"{done.path}: {plural(done.tensors, 'tensor')} from {part}{done.source}")
+        print(f"{target}: {plural(len(found), 'tensor')} from {key and f'{key} in '}{reader.path}")
+
+
+def _open(path: str, step: int | None) -> _core.Reader:
+    found = saved.find(path)
+    if len(found) > 1 and found[0].is_file:
+        raise Error(f"{path} holds several files; name one of them")
+    reader = ([each for each in found if each.step == step] or found)[-1].open()
+    if step not in (None, reader.step):
+        raise Error(f"{path} has no checkpoint of step {step}; `tidemill inspect` lists its steps")
+    return reader
+
+
+def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
+    dtypes = {
+        name: dtype if dtype and weight.dtype in _CASTABLE else weight.dtype
+        for name, weight in source.weights.items()
+    }
+    # Widest first leaves every tensor aligned for readers that map the file.
+    names = sorted(dtypes, key=lambda name: -_core.element_size(dtypes[name]))
+    with path.open("xb") as file:
+        file.write(
+            safetensors_format.header((name, dtypes[name], source.weights[name].shape) for name in names)
+        )
+        for name in names:
+            same = dtypes[name] == source.weights[name].dtype
+            file.write(source.read(name) if same else _cast(source.tensor(name), dtypes[name]))
+
+
+def _cast(tensor: Any, dtype: str) -> Any:
+    import torch
+
+    return tensor.to(getattr(torch, dtype)).view(-1).view(torch.uint8).numpy().data
+
+
+def _write_folder(
+    folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, tokenizer: str | None
+) -> None:
+    from tidemill._engine.hf import export as engine_export
+    from tidemill._engine.state import VERSION
+    from tidemill._finetune.inputs import read_tokenizer
+
+    if engine["version"] != VERSION:
+        raise Error(f"cannot export an Engine's state of version {engine['version']}; upgrade tidemill")
+    if tokenizer:
+        read_tokenizer(tokenizer, tokenizer).save_pretrained(folder)
+    engine_export.export(
+        folder,
+        engine["config"],
+        source.tensor,
+        dtype=dtype or "float32",
+        generation_config=engine["generation_config"],
+    )
+    if not tokenizer:
+        note("A checkpoint holds no tokenizer; --tokenizer NAME|DIR adds one to the folder.")

@@ -139,7 +139,7 @@ def load_from_checkpoint(
 ) -> T:
     """Stands in for `cls.load_from_checkpoint`, which goes around every plugin to `torch.load`.
 
-    `path`, `map_location`, `strict` and `hyperparameters` are as there, and a URL's client gets
+    `cls`, `path`, `map_location`, `strict` and `hyperparameters` are as there, and a URL's client gets
     `storage_options`. Raises `Error` if a hyperparameter could not be saved and is not given.
 
     Example:

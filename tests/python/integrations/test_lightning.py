@@ -255,6 +255,27 @@ def test_hyperparameters_come_back_as_they_were(tmp_path):
     assert_same(loaded.state_dict(), saved.state_dict())
 
 
+def test_a_file_goes_through_load_and_save_without_its_classes(tmp_path, monkeypatch):
+    extra = {"settings": Settings(Colour.RED, (1, 2)), "path": Path("a")}
+    saved_with(extra, tmp_path / "a.ckpt")
+    assert b"__tidemill__" not in (tmp_path / "a.ckpt").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.delitem(globals(), "Settings")
+        assert TidemillCheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == {"width": 8}
+        loaded = tidemill.load(tmp_path / "a.ckpt")
+    assert loaded["hyper_parameters"]["extra"]["path"] == {"__tidemill__": "path", "value": "a"}
+    tidemill.save(loaded, tmp_path / "b.ckpt")
+    assert load_from_checkpoint(Model, tmp_path / "b.ckpt").hparams["extra"] == extra
+
+
+def test_a_removal_that_fails_is_a_warning(tmp_path):
+    plugin = TidemillCheckpointIO()
+    plugin.save_checkpoint({}, tmp_path / "a")
+    (tmp_path / "b").mkdir()
+    with pytest.warns(UserWarning, match="an old checkpoint stays: cannot remove"):
+        plugin.remove_checkpoint(tmp_path / "b")
+
+
 def test_a_hyperparameter_that_needs_pickle_is_asked_for_and_never_defaulted(tmp_path):
     with pytest.warns(UserWarning, match="hyperparameter extra is not saved"):
         saved_with(os.getcwd, tmp_path / "a.ckpt")

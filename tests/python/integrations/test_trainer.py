@@ -161,6 +161,28 @@ def test_a_run_killed_while_it_moved_a_checkpoint_is_put_right(stopped):
     assert os.listdir(stopped / ".tidemill") == [".lock"]
 
 
+def test_a_commit_that_version_1_had_not_described_yet_is_resumed_from(stopped, plain):
+    left = (stopped / "checkpoint-6").rename(stopped / ".tidemill/000001-step-6")
+    (left / "tidemill.json").unlink()
+    (left / "trainer_state.json").write_text('{"cut": ')
+    began = []
+    probe = AtStep({step: lambda step=step: began.append(step) for step in range(9)})
+    trainer = tiny_trainer(stopped, seed=1, given={"callbacks": [probe]})
+    trainer.train(resume_from_checkpoint=True)
+    assert began == [7, 8]
+    assert_same(outcome(trainer), plain[1])
+
+
+def test_damage_is_noted_before_training_goes_on_and_is_not_pruned(stopped):
+    flip_a_bit(stopped / "checkpoint-6/rank-0.tide", 60_000)
+    noted = []
+    probe = AtStep({5: lambda: noted.extend(stopped.glob("*/damaged.txt"))})
+    with pytest.warns(UserWarning, match="passing over"):
+        tiny_trainer(stopped, max_steps=5, save_total_limit=1, given={"callbacks": [probe]}).train(True)
+    assert noted == [stopped / "checkpoint-6/damaged.txt"]
+    assert steps_in(stopped) == [5, 6]
+
+
 def test_a_missing_optimizer_is_an_error(plain, tmp_path):
     shutil.copytree(plain[0] / "checkpoint-4", tmp_path / "checkpoint-4")
     (tmp_path / "checkpoint-4/optimizer.pt").unlink()
