@@ -13,7 +13,7 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
 from tidemill._core import Error
-from tidemill._storage.object_store import Entry, Read, Retry
+from tidemill._storage.backend import Download, Entry, Retry
 
 _DRAFT_PREFIX = ".tidemill-"
 _DRAFT_SUFFIX = ".partial"
@@ -43,7 +43,7 @@ class FsspecBackend:
     def create(self, path: str, retry: Retry) -> "_Upload":
         return _Upload(self, self._path(path))
 
-    def open(self, path: str) -> tuple[int, Read]:
+    def open(self, path: str) -> Download:
         inner = self._path(path)
         with self.turn:
             self.fs.invalidate_cache()
@@ -57,7 +57,7 @@ class FsspecBackend:
             with self.turn:
                 return bytes(self.fs.cat_file(inner, start=offset, end=offset + size))
 
-        return total, read
+        return Download(total, read)
 
     def list(self, folder: str) -> list[Entry]:
         inner = self._path(folder)

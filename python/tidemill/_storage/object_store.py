@@ -1,73 +1,21 @@
 """Storage behind a URL, as bindings/python_storage.cpp calls it. See docs/object-storage.md.
 
-A back end talks to one kind of store. This layer adds what they share: retries, errors that name the path
-and hold no secret, and the writer's token.
+This module picks the back end for a URL, and adds what all back ends share: retries, errors that name the
+path and hold no secret, and the writer's token.
 """
 
-import random
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any
 
 from tidemill._core import Error
-
-T = TypeVar("T")
-
-# A name, whether it is a folder, and its size.
-Entry: TypeAlias = tuple[str, bool, int]
-Read: TypeAlias = Callable[[int, int], bytes]
+from tidemill._storage.backend import Backend, Download, Entry, Retry, T, Upload
 
 _RETRY_SECONDS = 60.0
-_LONGEST_PAUSE = 5.0
 _USER_AND_PASSWORD = re.compile(r"(?<=://)([^/:@]*):([^/]*)@")
 _SECRET_NAME = re.compile("secret|token|pass|key|credential|connection_string|authorization", re.IGNORECASE)
-
-
-class Upload(Protocol):
-    """Nothing appears under the object's name before `finish`."""
-
-    def append(self, data: bytes) -> None: ...
-    def finish(self) -> None: ...
-    def abandon(self) -> None: ...
-
-
-class Backend(Protocol):
-    """Paths are URLs. Only a missing object raises FileNotFoundError."""
-
-    def is_transient(self, error: Exception) -> bool: ...
-    def create(self, path: str, retry: "Retry") -> Upload: ...
-    def open(self, path: str) -> tuple[int, Read]: ...
-    def list(self, folder: str) -> list[Entry]: ...
-    def make_folder(self, folder: str) -> None: ...
-    def remove_file(self, path: str) -> None: ...
-    def remove_folder(self, folder: str) -> bool: ...
-
-
-class Retry:
-    """Repeats a request that may safely be made twice, for as long as its failures look temporary."""
-
-    def __init__(self, seconds: float, is_transient: Callable[[Exception], bool]) -> None:
-        self._seconds = seconds
-        self._is_transient = is_transient
-        # Drawing from the global generator would change the training's random numbers.
-        self._random = random.SystemRandom()
-
-    def __call__(self, request: Callable[[], T]) -> T:
-        deadline, pause = None, 0.1
-        while True:
-            try:
-                return request()
-            except Exception as error:
-                # From the first failure, so that a request that timed out still gets another try.
-                deadline = deadline or time.monotonic() + self._seconds
-                left = deadline - time.monotonic()
-                if left <= 0 or not self._is_transient(error):
-                    raise
-            time.sleep(min(left, pause * self._random.uniform(0.5, 1)))
-            pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 class ObjectStore:
@@ -85,30 +33,30 @@ class ObjectStore:
         self._retry = Retry(seconds, self._backend.is_transient)
 
     def create(self, path: str) -> "_WriteFile":
-        return _WriteFile(
-            self, path, self.request("write", path, lambda: self._backend.create(path, self._retry))
-        )
+        upload = self._request("write", path, lambda: self._backend.create(path, self._retry))
+        return _WriteFile(self, path, upload)
 
-    def open(self, path: str) -> "_ReadFile":
-        return _ReadFile(self, path, *self.request("read", path, lambda: self._backend.open(path)))
+    def open(self, path: str) -> Download:
+        file = self._request("read", path, lambda: self._backend.open(path))
+        return Download(file.size, lambda at, size: self._request("read", path, lambda: file.read(at, size)))
 
     def list(self, folder: str) -> list[Entry]:
-        return self.request("list", folder, lambda: self._backend.list(folder))
+        return self._request("list", folder, lambda: self._backend.list(folder))
 
     def make_folder(self, folder: str) -> None:
-        self.request("make the folder", folder, lambda: self._backend.make_folder(folder))
+        self._request("make the folder", folder, lambda: self._backend.make_folder(folder))
 
     def remove_file(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self.request("remove", path, lambda: self._backend.remove_file(path))
+            self._request("remove", path, lambda: self._backend.remove_file(path))
 
     def remove_folder(self, folder: str) -> bool:
-        return self.request("remove the folder", folder, lambda: self._backend.remove_folder(folder))
+        return self._request("remove the folder", folder, lambda: self._backend.remove_folder(folder))
 
     def lock(self, path: str) -> "_Token":
         return _Token(self, path)
 
-    def request(self, verb: str, path: str, action: Callable[[], T]) -> T:
+    def _request(self, verb: str, path: str, action: Callable[[], T]) -> T:
         return self.once(verb, path, lambda: self._retry(action))
 
     def once(self, verb: str, path: str, action: Callable[[], T]) -> T:
@@ -117,14 +65,12 @@ class ObjectStore:
         except FileNotFoundError:
             if verb in ("read", "remove"):
                 raise FileNotFoundError(f"cannot {verb} {path}: there is no such object") from None
-            raise Error(
-                f"cannot {verb} {path}: it, or a file that the client needs, does not exist"
-            ) from None
+            cause = "it, or a file that the client needs, does not exist"
         except Exception as error:
             cause = str(error) or type(error).__name__
             for secret in self._secrets:
                 cause = cause.replace(secret, "***")
-            raise Error(f"cannot {verb} {path}: {cause}") from None
+        raise Error(f"cannot {verb} {path}: {cause}") from None
 
 
 class _WriteFile:
@@ -139,14 +85,6 @@ class _WriteFile:
 
     def abandon(self) -> None:
         self._store.once("abandon", self._path, self._upload.abandon)
-
-
-class _ReadFile:
-    def __init__(self, store: ObjectStore, path: str, size: int, read: Read) -> None:
-        self._store, self._path, self.size, self._read = store, path, size, read
-
-    def read(self, offset: int, size: int) -> bytes:
-        return self._store.request("read", self._path, lambda: self._read(offset, size))
 
 
 class _Token:
@@ -175,6 +113,7 @@ class _Token:
 
 
 def _backend(url: str, public_url: str, options: dict[str, Any]) -> Backend:
+    # Imported late, because the packages that each back end needs are optional.
     if url.startswith(("s3:", "s3a:")):
         from tidemill._storage.s3_backend import S3Backend
 

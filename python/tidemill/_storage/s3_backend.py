@@ -17,7 +17,7 @@ from typing import Any
 import fsspec.config
 
 from tidemill._core import Error
-from tidemill._storage.object_store import Entry, Read, Retry
+from tidemill._storage.backend import Download, Entry, Retry
 
 try:
     import botocore.config
@@ -115,13 +115,13 @@ class S3Backend:
     def create(self, path: str, retry: Retry) -> "_Upload":
         return _Upload(self, _key(path), self._first_part, retry)
 
-    def open(self, path: str) -> tuple[int, Read]:
+    def open(self, path: str) -> Download:
         # Not HEAD, whose answer has no body to tell a missing bucket from a missing object.
         try:
             response = self._get(path, Range=f"bytes=-{_TAIL_BYTES}")
         except ClientError as error:
             if _code(error) == "InvalidRange":
-                return 0, lambda offset, size: b""
+                return Download(0, lambda offset, size: b"")
             raise
         tail: bytes = response["Body"].read()
         total = int(response.get("ContentRange", f"/{len(tail)}").rpartition("/")[2])
@@ -134,7 +134,7 @@ class S3Backend:
             data: bytes = body.read()
             return data
 
-        return total, read
+        return Download(total, read)
 
     def _get(self, path: str, **arguments: str) -> Any:
         try:
