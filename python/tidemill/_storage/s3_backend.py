@@ -1,7 +1,6 @@
-"""S3 and its look-alikes, through botocore.
+"""S3 and compatible stores, through botocore. docs/object-storage.md says why not obstore, s3fs or boto3.
 
-s3fs is not used: it writes parts one by one, all of one size, and takes a missing bucket for a missing file.
-Its option names are kept, so that the `storage_options` which people already have work here.
+The options have the names that s3fs uses, so that the `storage_options` which people already have work here.
 """
 
 import itertools
@@ -87,10 +86,7 @@ class S3Backend:
         self._extra = dict(self._options.get("s3_additional_kwargs") or {})
         if self._options.get("requester_pays"):
             self._extra["RequestPayer"] = "requester"
-        # An upload that names an algorithm must list each part's checksum when it completes.
-        self.checksum_name = (
-            "ChecksumAlgorithm" in self._extra and f"Checksum{self._extra['ChecksumAlgorithm']}"
-        )
+        self.checksum_algorithm = self._extra.get("ChecksumAlgorithm")
         self._mutex = threading.Lock()
         self._clients: dict[int, Any] = {}  # By process: a forked child must not share the connections.
 
@@ -101,9 +97,13 @@ class S3Backend:
             return self._clients[os.getpid()]
 
     def call(self, method: str, **arguments: Any) -> Any:
+        """Makes one request. For a listing it makes one for each page, and joins the pages."""
         client = self._client()
         operation = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
         extra = {name: value for name, value in self._extra.items() if name in operation.input_shape.members}
+        if client.can_paginate(method):
+            pages = client.get_paginator(method).paginate(Bucket=self._bucket, **{**extra, **arguments})
+            return pages.build_full_result()
         return getattr(client, method)(Bucket=self._bucket, **{**extra, **arguments})
 
     def is_transient(self, error: Exception) -> bool:
@@ -148,20 +148,11 @@ class S3Backend:
 
     def list(self, folder: str) -> list[Entry]:
         prefix = f"{_key(folder)}/".removeprefix("/")
-        entries: list[Entry] = []
-        more: dict[str, str] = {}
-        while True:
-            page = self.call("list_objects_v2", Prefix=prefix, Delimiter="/", **more)
-            entries += (
-                (each["Prefix"][len(prefix) : -1], True, 0) for each in page.get("CommonPrefixes", ())
-            )
-            entries += (
-                (each["Key"][len(prefix) :], False, each["Size"]) for each in page.get("Contents", ())
-            )
-            if not page.get("IsTruncated"):
-                # Consoles make an object with no name of its own to show an empty folder.
-                return [entry for entry in entries if entry[0]]
-            more = {"ContinuationToken": page["NextContinuationToken"]}
+        found = self.call("list_objects_v2", Prefix=prefix, Delimiter="/")
+        entries = [(each["Prefix"][len(prefix) : -1], True, 0) for each in found.get("CommonPrefixes", ())]
+        entries += [(each["Key"][len(prefix) :], False, each["Size"]) for each in found.get("Contents", ())]
+        # Consoles make an object with no name of its own to show an empty folder.
+        return [entry for entry in entries if entry[0]]
 
     def make_folder(self, folder: str) -> None:
         pass
@@ -182,21 +173,13 @@ class S3Backend:
     def abort_uploads(self, prefix: str, pattern: str, age: timedelta | None = None) -> bool:
         """Frees the parts that a killed writer left, which are billed unseen. Tells if there were any."""
         found = False
-        more: dict[str, str] = {}
         with suppress(ClientError):  # Many roles may write but not list uploads.
-            while True:
-                page = self.call("list_multipart_uploads", Prefix=prefix, **more)
-                for upload in page.get("Uploads", ()):
-                    old = age is None or datetime.now(UTC) - upload["Initiated"] > age
-                    if old and re.fullmatch(pattern, upload["Key"]):
-                        with suppress(ClientError):  # Its own writer may just have aborted it.
-                            self.call(
-                                "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"]
-                            )
-                        found = True
-                if not page.get("IsTruncated"):
-                    break
-                more = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
+            for upload in self.call("list_multipart_uploads", Prefix=prefix).get("Uploads", ()):
+                old = age is None or datetime.now(UTC) - upload["Initiated"] > age
+                if old and re.fullmatch(pattern, upload["Key"]):
+                    found = True
+                    with suppress(ClientError):  # Its own writer may just have aborted it.
+                        self.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
         return found
 
 
@@ -221,13 +204,12 @@ class _Upload:
     def append(self, data: bytes) -> None:
         rest = memoryview(data)
         while rest:
-            room = part_size(self._first_part, self._next_number()) - self._filled
-            if room == 0:
+            if room := part_size(self._first_part, self._next_number()) - self._filled:
+                self._filling.append(rest[:room])
+                self._filled += len(self._filling[-1])
+                rest = rest[room:]
+            else:
                 self._send()
-                continue
-            self._filling.append(rest[:room])
-            self._filled += len(self._filling[-1])
-            rest = rest[room:]
 
     def _take(self) -> bytes:
         body = b"".join(self._filling)
@@ -253,8 +235,9 @@ class _Upload:
     def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
         response = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
         part = {"PartNumber": number, "ETag": response["ETag"]}
-        if algorithm := self._backend.checksum_name:
-            part[algorithm] = response[algorithm]
+        # An upload that names an algorithm must list each part's checksum when it completes.
+        if algorithm := self._backend.checksum_algorithm:
+            part[f"Checksum{algorithm}"] = response[f"Checksum{algorithm}"]
         return part
 
     def _land(self, leave: int) -> None:
