@@ -7,7 +7,7 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan wheel package-check ptx ptx-check lint format bench
+.PHONY: build demo test test-cpp test-python test-minio tsan asan wheel package-check ptx ptx-check lint format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
 .venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
@@ -38,8 +38,12 @@ test-cpp: build
 	build/dev/tests/cpp/tidemill_tests --gtest_brief=1
 
 test-python: build
-	scripts/s3-server.sh
 	$(BIN)/pytest -q
+
+# The S3 tests again, against a real server in place of moto.
+test-minio: build
+	scripts/minio.sh
+	$(BIN)/pytest -q --minio tests/python/storage/test_s3.py
 
 tsan: build/tsan/build.ninja
 	cmake --build build/tsan -j $(JOBS)

@@ -1,3 +1,6 @@
+import uuid
+from contextlib import closing
+
 import pytest
 import torch
 
@@ -5,7 +8,11 @@ import gpu_sim
 from tidemill import _core
 
 # The Engine and the commands keep their state on the host, so they have no use for the codec's kernels.
-NEED_KERNELS = ("codec", "checkpoint", "integrations")
+NEED_KERNELS = ("codec", "checkpoint", "integrations", "storage")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--minio", action="store_true", help="use MinIO as the S3 server, in place of moto")
 
 
 def pytest_collection_modifyitems(items):
@@ -38,3 +45,34 @@ def pytest_runtest_call(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def s3_server(request, tmp_path_factory):
+    # Imported late, because a GPU host runs its tests without botocore.
+    from s3_server import Minio, Moto
+
+    server = (Minio if request.config.getoption("minio") else Moto)(tmp_path_factory.mktemp("s3"))
+    with pytest.MonkeyPatch.context() as patch, closing(server):
+        for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN"):
+            patch.delenv(name, raising=False)
+        for name, value in server.environment.items():
+            patch.setenv(name, value)
+        server.start()
+        # moto chooses its own keys when it starts.
+        patch.setenv("AWS_ACCESS_KEY_ID", server.options["key"])
+        patch.setenv("AWS_SECRET_ACCESS_KEY", server.options["secret"])
+        server.client.create_bucket(Bucket="bucket")
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server):
+    yield s3_server
+    if not s3_server.running:
+        s3_server.start()
+
+
+@pytest.fixture
+def url(s3):
+    return f"s3://bucket/{uuid.uuid4().hex}"

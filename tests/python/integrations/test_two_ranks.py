@@ -22,9 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture(scope="module")
-def launch(tmp_path_factory, minio):
-    if not minio.running:
-        minio.start()
+def launch(tmp_path_factory, s3_server):
     folder, url = tmp_path_factory.mktemp("ranks"), f"s3://bucket/{uuid.uuid4().hex}"
     dcp.save(whole(3), storage_writer=TidemillWriter(folder / "from one"))
     torchrun = [
@@ -36,7 +34,7 @@ def launch(tmp_path_factory, minio):
     ]
     ended = subprocess.run(
         [*torchrun, f"--master-port={free_port()}", integration_ranks.__file__, folder, url],
-        env={**os.environ, **minio.environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **s3_server.environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=600,

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Puts MinIO, which the object storage tests start on loopback, at .cache/minio/bin/minio.
+# Puts MinIO, which `make test-minio` starts on loopback, at .cache/minio/bin/minio.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -14,6 +14,6 @@ elif conda=$(command -v micromamba || command -v mamba || command -v conda); the
   "$conda" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge \
     minio-server=2025.01.20.14.49.07
 else
-  echo "The object storage tests need MinIO. Put minio, or micromamba to install it, on the PATH." >&2
+  echo "make test-minio needs MinIO. Put minio, or micromamba to install it, on the PATH." >&2
   exit 1
 fi

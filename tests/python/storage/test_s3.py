@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import random
 import subprocess
@@ -6,6 +7,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import botocore.exceptions
 import pytest
@@ -89,8 +91,9 @@ def test_a_listing_follows_every_page(s3, url, before_request):
         names = [f"{i:02}/inner" for i in range(12)] + [f"file-{i:02}" for i in range(12)]
         list(pool.map(lambda name: s3.client.put_object(Bucket="bucket", Key=f"{prefix}/{name}"), names))
     assert store.open(f"{url}/file-00").size == 0
+    before_request(lambda _, arguments: arguments.update(MaxKeys=5))
     pages = []
-    before_request(lambda _, arguments: (arguments.update(MaxKeys=5), pages.append(1)))
+    store._backend._client().meta.events.register("before-send.s3", lambda **_: pages.append(1))
     expected = [(f"{i:02}", True, 0) for i in range(12)] + [(f"file-{i:02}", False, 0) for i in range(12)]
     assert sorted(store.list(url)) == expected
     assert len(pages) >= 5
@@ -141,16 +144,42 @@ def test_an_abandoned_upload_leaves_the_old_object_and_no_parts(s3, url):
 def test_a_files_orphaned_upload_is_cleared_only_when_old(s3, url, monkeypatch):
     path, options = f"{url}/file", {**s3.options, "part_bytes": 5 * MIB}
     s3.client.create_multipart_upload(Bucket="bucket", Key=path.removeprefix("s3://bucket/"))
-    tidemill.save(noise(6), path, storage_options=options)
-    assert s3.uploads(path)
-    monkeypatch.setattr(s3_backend, "_ORPHAN_AGE", timedelta(0))
-    tidemill.save(noise(6), path, storage_options=options)
-    assert not s3.uploads(path)
+    (orphan,) = s3.uploads(path)
+    monkeypatch.setattr(s3_backend, "datetime", clock := mock.Mock())
+    for hours, left in ((23, 1), (25, 0)):
+        clock.now.return_value = orphan["Initiated"] + timedelta(hours=hours)
+        tidemill.save(noise(6), path, storage_options=options)
+        assert len(s3.uploads(path)) == left
+
+
+@pytest.mark.parametrize("mebibytes", [1, 6])
+def test_extra_arguments_reach_the_requests_that_take_them(s3, url, mebibytes):
+    extra = {"StorageClass": "REDUCED_REDUNDANCY", "ChecksumAlgorithm": "SHA256"}
+    options = {**s3.options, "part_bytes": 5 * MIB, "s3_additional_kwargs": extra}
+    tidemill.save(noise(mebibytes), url, storage_options=options)
+    assert_same(tidemill.load(url, storage_options=options), noise(mebibytes))
+    stored = s3.client.head_object(Bucket="bucket", Key=url.rpartition("/")[2], ChecksumMode="ENABLED")
+    assert stored["StorageClass"] == "REDUCED_REDUNDANCY" and stored["ChecksumSHA256"]
+
+
+def test_a_forked_child_reads_on_connections_of_its_own(s3, url):
+    s3.client.put_object(Bucket="bucket", Key=url.rpartition("/")[2], Body=b"abc")
+    store = ObjectStore(url, s3.options)
+    parents = store._backend._client()
+
+    def read_in_child():
+        assert store.open(url).read(0, 3) == b"abc" and store._backend._client() is not parents
+
+    child = multiprocessing.get_context("fork").Process(target=read_in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert store.open(url).read(0, 3) == b"abc"
 
 
 def test_a_save_outlasts_a_restart_of_the_server(s3, url, before_request):
     restart = threading.Timer(0.3, s3.start)
-    before_request(once_at_part(3, lambda: (s3.kill(), restart.start())))
+    before_request(once_at_part(3, lambda: (s3.stop(), restart.start())))
     random.seed(1)
     draws = random.getstate()
     with checkpointer(s3, url) as ckpt:
@@ -163,7 +192,7 @@ def test_a_save_outlasts_a_restart_of_the_server(s3, url, before_request):
 def test_a_server_that_stops_in_mid_save_loses_nothing(s3, url, before_request):
     ckpt = checkpointer(s3, url, retry_seconds=0.3, keep=1)
     ckpt.save(1, {"x": noise(1)}).wait()
-    before_request(once_at_part(3, s3.kill))
+    before_request(once_at_part(3, s3.stop))
     ckpt.save(2, {"x": noise(22)})
     with pytest.raises(
         tidemill.Error, match=f"step 2 was not saved: cannot write {url}/000002-step-2/rank-0"
