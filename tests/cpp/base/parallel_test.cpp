@@ -21,10 +21,11 @@
 
 #include "tidemill/error.h"
 
-// ThreadSanitizer would otherwise end a forked child when it starts a thread.
-extern "C" const char* __tsan_default_options() {
-  return "die_after_fork=0";
-}
+#ifdef __has_feature
+#if __has_feature(thread_sanitizer)
+#define TIDEMILL_THREAD_SANITIZER
+#endif
+#endif
 
 namespace tidemill {
 namespace {
@@ -201,24 +202,14 @@ TEST(ParallelFor, WorkersHaveTheirCallersSignalMask) {
   }
 }
 
-// Runs `body` in a forked child, which then exits. SIGALRM ends a child that hangs.
-void expect_child_exits(const std::function<void()>& body) {
-  std::fflush(nullptr);
-  const pid_t child = fork();
-  if (child == 0) {
-    alarm(60);
-    // This runs after the pool is destroyed, and before LeakSanitizer misses the parent's threads.
-    std::atexit([] { _exit(0); });
-    body();
-    std::exit(0);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  EXPECT_EQ(status, 0);
+// Runs `body` in a fresh process, which then exits. SIGALRM ends one that hangs.
+void expect_clean_exit(const std::function<void()>& body) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT((alarm(60), body(), std::exit(0)), testing::ExitedWithCode(0), "");
 }
 
 TEST(ParallelFor, IdleThreadsTakeNoSignal) {
-  expect_child_exits([] {
+  expect_clean_exit([] {
     worker_ids(3);
     sigset_t signal;
     sigemptyset(&signal);
@@ -229,14 +220,57 @@ TEST(ParallelFor, IdleThreadsTakeNoSignal) {
   });
 }
 
-TEST(ParallelFor, AForkedChildStartsThreadsOfItsOwn) {
+TEST(ParallelFor, AnyWorkerMayEndTheProcessWhileOthersAreBusy) {
+  for (const size_t exiting : {0, 1}) {
+    expect_clean_exit([&] {
+      worker_ids(4);
+      on_each(3, [&](size_t worker) {
+        if (worker == exiting) std::exit(0);
+        while (true) pause();
+      });
+    });
+  }
+}
+
+TEST(ParallelFor, WorksInAnExitHandlerAfterThePoolHasGone) {
+  expect_clean_exit([] {
+    worker_ids(3);
+    std::atexit([] { worker_ids(3); });
+  });
+}
+
+class ParallelForAfterFork : public testing::Test {
+ protected:
+  void SetUp() override {
+#ifdef TIDEMILL_THREAD_SANITIZER
+    GTEST_SKIP() << "ThreadSanitizer cannot start threads in the child of a process that has several";
+#endif
+  }
+
+  static void expect_child_exits(const std::function<void()>& body) {
+    std::fflush(nullptr);
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);
+      // This runs after the pool is destroyed, and before LeakSanitizer misses the parent's threads.
+      std::atexit([] { _exit(0); });
+      body();
+      std::exit(0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+  }
+};
+
+TEST_F(ParallelForAfterFork, AChildStartsThreadsOfItsOwn) {
   const std::vector<pid_t> before = worker_ids(3);
   expect_child_exits([] {});
   expect_child_exits([] { worker_ids(3); });
   EXPECT_EQ(worker_ids(3), before);
 }
 
-TEST(ParallelFor, AChildForkedDuringAnotherThreadsLoopWorks) {
+TEST_F(ParallelForAfterFork, AChildForkedDuringAnotherThreadsLoopWorks) {
   std::latch running(4);
   std::latch forked(1);
   const std::jthread other([&] {
@@ -248,25 +282,6 @@ TEST(ParallelFor, AChildForkedDuringAnotherThreadsLoopWorks) {
   running.arrive_and_wait();
   expect_child_exits([] { worker_ids(3); });
   forked.count_down();
-}
-
-TEST(ParallelFor, AnyWorkerMayEndTheProcessWhileOthersAreBusy) {
-  for (const size_t exiting : {0, 1}) {
-    expect_child_exits([&] {
-      worker_ids(4);
-      on_each(3, [&](size_t worker) {
-        if (worker == exiting) std::exit(0);
-        while (true) pause();
-      });
-    });
-  }
-}
-
-TEST(ParallelFor, WorksInAnExitHandlerAfterThePoolHasGone) {
-  expect_child_exits([] {
-    worker_ids(3);
-    std::atexit([] { worker_ids(3); });
-  });
 }
 
 }  // namespace
