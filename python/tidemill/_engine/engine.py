@@ -140,7 +140,7 @@ class Engine:
             self._memory.require_room(passes.padded_tokens, self._device_memory)
             spilled = self._memory.spilled_layers(passes.padded_tokens, working, self._device_memory)
             self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
-            room = max(0, self._device_memory - self._memory.slot_bytes - working)
+            room = self._input_room(working)
             outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
             loss = passes.mean_loss.item()
             if not outcome.applied:
@@ -289,6 +289,9 @@ class Engine:
         seq_len = max(batch.targets.shape[1] for batch in batches)
         masked = any(batch.needs_dense_mask for batch in batches)
         return self._memory.working_bytes(sum(counts), max(counts), seq_len=seq_len, masked=masked)
+
+    def _input_room(self, working: int) -> int:
+        return max(0, self._device_memory - self._memory.slot_bytes - working)
 
     def _make_room(self, input_bytes: int) -> None:
         """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""

@@ -107,6 +107,7 @@ class Planner:
             "a lower --batch-size or --seq-len": fits(self.plan(1)),
         }
         cure = ", or ".join(name for name, helps in cures.items() if helps)
+        need: float
         if not plan.fits_device:
             need, have, kind = plan.device_bytes, self.budget.device or 0, "device"
             cure = cure or "--freeze on the embeddings, a smaller model or more --device-memory"
