@@ -19,15 +19,7 @@ Health Folder::examine(const std::string& path) const {
     const std::vector<Listed> files = storage()->list(path);
     if (const Health health = look(path, files); health != Health::kGood) return health;
     if (!has(files, kManifestName)) return Health::kGood;  // Another program's, which the strategy accepts.
-    std::map<std::string, uint64_t> sizes;
-    for (const Listed& file : files) sizes[file.name] = file.size;
-    const Manifest manifest = read_manifest(*storage(), path);
-    for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
-      if (sizes[rank_file_name(rank)] != manifest.files[rank].size) return Health::kDamaged;
-    }
-    return Health::kGood;
-  } catch (const CorruptionError&) {
-    return Health::kDamaged;
+    return looks_whole(*storage(), path, files) ? Health::kGood : Health::kDamaged;
   } catch (const Error&) {
     return Health::kUnreadable;
   }
@@ -103,7 +95,10 @@ void Folder::record_damage() noexcept {
     guard.unlock();
     for (const auto& [path, cause] : damaged) {
       const std::vector<Listed> files = storage()->list(path);
-      if (!has(files, kManifestName) || has(files, kDamageNote)) continue;
+      const Health health = strategy_->look(files);
+      if (files.empty() || health == Health::kNotOurs || health == Health::kUnfinished ||
+          has(files, kDamageNote))
+        continue;
       write_whole(*storage(), join(path, kDamageNote), cause + "\n");
       storage()->sync_folder(path);
     }

@@ -188,10 +188,11 @@ class LocalStorage : public Storage {
             status.st_mtim.tv_nsec;
         entries.push_back(
             {it->path().filename(), S_ISDIR(status.st_mode), uint64_t(status.st_size), is_link, modified_ns});
-      } else if (errno != ENOENT) {
-        fail_io("examine", it->path());
-      } else if (is_link) {
-        entries.push_back({it->path().filename(), true, 0, true});
+      } else if (const int code = errno; is_link || it->is_directory(ignored)) {
+        // A loop or a dead mount troubles only whoever looks inside, not the entries beside it.
+        entries.push_back({it->path().filename(), true, 0, is_link});
+      } else if (code != ENOENT) {
+        fail_io("examine", it->path(), code);
       }
     }
     if (error && error.value() != ENOENT) fail_io("list", folder, error.value());

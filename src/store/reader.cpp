@@ -53,6 +53,20 @@ Manifest read_manifest(Storage& storage, const std::string& folder) {
   return naming(path, [&] { return decode_manifest(read_container(*file, FileKind::kManifest).index); });
 }
 
+bool looks_whole(Storage& storage, const std::string& folder, const std::vector<Listed>& files) {
+  std::unordered_map<std::string, uint64_t> sizes;
+  for (const Listed& file : files) sizes[file.name] = file.size;
+  try {
+    const Manifest manifest = read_manifest(storage, folder);
+    for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
+      if (sizes[rank_file_name(rank)] != manifest.files[rank].size) return false;
+    }
+    return true;
+  } catch (const CorruptionError&) {
+    return false;
+  }
+}
+
 std::unique_ptr<Reader> Reader::open_file(std::shared_ptr<Storage> storage, const std::string& path) {
   std::unique_ptr<Reader> reader(new Reader(std::move(storage), path));
   reader->files_.push_back(parse_file(path, reader->storage_->open(path), nullptr));

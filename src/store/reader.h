@@ -24,6 +24,9 @@ struct RankFile {
 // Errors name the file. A missing manifest is CorruptionError.
 Manifest read_manifest(Storage& storage, const std::string& folder);
 
+// Whether a checkpoint's manifest is sound, and its `files` have the sizes that it gives. Reads no chunk.
+bool looks_whole(Storage& storage, const std::string& folder, const std::vector<Listed>& files);
+
 class Reader {
  public:
   static std::unique_ptr<Reader> open_file(std::shared_ptr<Storage> storage, const std::string& path);

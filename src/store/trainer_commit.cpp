@@ -5,6 +5,7 @@
 
 #include "store/commit.h"
 #include "store/names.h"
+#include "store/reader.h"
 
 namespace tidemill::store {
 namespace {
@@ -56,8 +57,10 @@ class ForTrainer : public CommitStrategy {
 
   void recover() override {
     for (const Checkpoint& committed : hidden_->scan().named) {
-      if (!has(storage_->list(committed.path), kTrainerOrderName)) upgrade(committed.path);
-      publish(committed.path);
+      const std::vector<Listed> files = storage_->list(committed.path);
+      // What a removal or a copy left in part must not take the place of a good checkpoint.
+      if (!looks_whole(*storage_, committed.path, files)) continue;
+      if (has(files, kTrainerOrderName) || upgrade(committed)) publish(committed.path);
     }
     for (const Listed& entry : storage_->list(work_folder())) {
       if (entry.is_folder) remove_if_possible(join(work_folder(), entry.name));
@@ -92,7 +95,12 @@ class ForTrainer : public CommitStrategy {
 
   // 0 for a file that makes no sense, which so counts as the oldest.
   uint64_t read_sequence(const std::string& folder) const {
-    const auto file = storage_->open(join(folder, kTrainerOrderName));
+    std::unique_ptr<ReadFile> file;
+    try {
+      file = storage_->open(join(folder, kTrainerOrderName));
+    } catch (const NotFound&) {
+      return 0;  // The user is deleting the checkpoint.
+    }
     Buffer scratch;
     const ConstBytes bytes = file->read(0, std::min(file->size(), kLongestOrderFile), scratch);
     const std::string_view text(reinterpret_cast<const char*>(bytes.data()), bytes.size());
@@ -105,17 +113,33 @@ class ForTrainer : public CommitStrategy {
     write_whole(*storage_, file, formatted("{{\"sequence\": {}}}\n", sequence));
   }
 
+  int64_t committed_at(const std::string& folder) const {
+    const std::vector<Listed> files = storage_->list(folder);
+    const Listed* file = find_named(files, has(files, kManifestName) ? kManifestName : kTrainerStateName);
+    return file != nullptr ? file->modified_ns : 0;
+  }
+
   // Version 1 added the small files after the commit, and the order last, so Trainer's state may be cut
   // short here. The checkpoint holds a copy, which a resume writes out if the file is missing.
-  void upgrade(const std::string& committed) {
-    const std::string order = join(committed, kTrainerOrderName);
+  // Returns false if the step was saved again later.
+  bool upgrade(const Checkpoint& committed) {
+    const Scan found = scan();
+    const int64_t time = committed_at(committed.path);
+    bool overtaken = false;
+    for (const Checkpoint& each : found.named) {
+      if (each.step < committed.step || committed_at(each.path) <= time) continue;
+      if (each.step == committed.step) return false;
+      overtaken = true;
+    }
+    const std::string order = join(committed.path, kTrainerOrderName);
     const std::string draft = order + std::string(kDraftSuffix);
-    storage_->remove_file(join(committed, kTrainerStateName));
+    storage_->remove_file(join(committed.path, kTrainerStateName));
     storage_->remove_file(draft);
-    storage_->sync_folder(committed);
-    write_sequence(draft, scan().last_sequence + 1);
+    storage_->sync_folder(committed.path);
+    write_sequence(draft, overtaken ? 0 : found.last_sequence + 1);
     storage_->rename(draft, order);
-    storage_->sync_folder(committed);
+    storage_->sync_folder(committed.path);
+    return true;
   }
 
   std::string publish(const std::string& committed) {

@@ -69,6 +69,7 @@ class Checkpointer:
             0 if keep is None else whole_number("keep", keep, least=1),
             0 if keep_every is None else whole_number("keep_every", keep_every, least=1),
         )
+        self._attachments: list[_core.Attachment] = []
         encoding = Encoding(codec, level, staging_bytes, threads, check_on_device)
         self._ranks = Ranks(group, timeout)
         self._group = None if self._ranks.alone else _core.Group(self._ranks)
@@ -83,18 +84,15 @@ class Checkpointer:
         Example:
             path = ckpt.save(100, state).wait()  # Without wait(), training goes on at once.
         """
-        return self._save(step, state, self._retention, [])
-
-    def _save(
-        self, step: int, state: object, keep: _core.Retention, files: list[_core.Attachment]
-    ) -> SaveHandle:
         step = whole_number("step", step, least=0)
         if self._closed:
             raise Error(f"cannot save step {step}: this Checkpointer is closed")
         if self._ranks.alone:  # In a group, rank 0 locks in the background and tells the others.
             self.lock()
-        warn_all(self._folder.take_warnings(), stacklevel=4)
-        sink = functools.partial(_core.Sink.checkpoint, self._folder, step, keep, self._group, files)
+        warn_all(self._folder.take_warnings())
+        sink = functools.partial(
+            _core.Sink.checkpoint, self._folder, step, self._retention, self._group, self._attachments
+        )
         return self._saver.save(state, sink, self._location.path, f"step {step}")
 
     def restore(self, state: object, step: int | None = None, *, partial: bool = False) -> int | None:

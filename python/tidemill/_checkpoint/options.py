@@ -9,9 +9,9 @@ from tidemill import _core
 from tidemill._arguments import thread_count, whole_number, zstd_level
 
 
-def warn_all(messages: Iterable[str], stacklevel: int = 3) -> None:
+def warn_all(messages: Iterable[str]) -> None:
     for message in messages:
-        warnings.warn(message, stacklevel=stacklevel)
+        warnings.warn(message, stacklevel=3)
 
 
 @dataclass(frozen=True)

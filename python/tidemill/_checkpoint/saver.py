@@ -100,7 +100,7 @@ class Saver:
             if isinstance(failure, _core.Discarded):
                 self._lazy, self._discarded = False, failure
                 warnings.warn(
-                    f"{failure}. Later saves copy the whole state before they return.", stacklevel=5
+                    f"{failure}. Later saves copy the whole state before they return.", stacklevel=4
                 )
             elif failure is None:
                 self._discarded = None

@@ -84,8 +84,8 @@ class Flattened:
             raise Error(
                 f"cannot save {path[:200]}: it is nested over {tree.MAX_DEPTH} deep, or contains itself"
             )
-        if self._extended and (tagged := values.split_extended(value)):
-            return [tagged[0], self._node(tagged[1], path, depth + 1)]
+        if self._extended and depth and (tagged := values.split_extended(value)):
+            return [tagged[0], self._node(tagged[1], join(path, "value"), depth + 1)]
         if kind in _MAPPING_TAGS:
             return self._mapping(value, path, depth + 1)
         if kind in _SEQUENCE_TAGS:

@@ -2,7 +2,7 @@
 and only then does `build` make the Python objects."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -95,34 +95,39 @@ class Loader:
         torch.autograd.graph.increment_version([each for each in targets if not each.is_inference()])
 
     def build(self, node: Node) -> Any:
-        if type(node) is str:
+        if type(node) in tree.SCALARS:
             return node
         with self._well_formed():
             return self._build(node)
 
     def _build(self, node: Node) -> Any:
-        match node:
-            case str() | int() | float() | None:
-                return node
-            case Stored("parameter", name, requires_grad):
-                return self._parameters.setdefault(name, torch.nn.Parameter(self._fresh[name], requires_grad))
-            case Stored("blob", name):
-                return self._fresh[name].tobytes()
-            case Stored(_, name, requires_grad):
-                return self._fresh[name].requires_grad_() if requires_grad else self._fresh[name]
-            case Object(_, state):
-                return self._build(state)
-            case Dict(_, {values.MARK: str(tag), "value": part}) if self._extended:
-                return self._build(Value(tag, [part]))
-            case Dict(tag, items, versions):
-                built: Any = tree.MAPPINGS[tag]({self._build(k): self._build(v) for k, v in items.items()})
-                if versions is not None:
-                    built._metadata = self._build(versions)
-                return built
-            case Value(tag, [part]) if tag in values.EXTENDED and not self._extended:
-                return {values.MARK: tag, "value": self._build(part)}
-            case Value(tag, parts):
-                return values.maker(tag, self._reader.path)(*map(self._build, parts))
+        if isinstance(node, Dict):
+            items = node.items
+            if self._extended and tree.MARK in items:
+                return values.maker(str(items[tree.MARK]), self._reader.path)(self._build(items["value"]))
+            built: Any = tree.MAPPINGS[node.tag](
+                dict(zip(self._each(items), self._each(items.values()), strict=True))
+            )
+            if node.versions is not None:
+                built._metadata = self._build(node.versions)
+            return built
+        if isinstance(node, Value):
+            return values.maker(node.tag, self._reader.path)(*self._each(node.parts))
+        if isinstance(node, Stored):
+            fresh = self._fresh[node.name]
+            if node.tag == "parameter":
+                return self._parameters.setdefault(node.name, torch.nn.Parameter(fresh, node.requires_grad))
+            return (
+                fresh.tobytes()
+                if node.tag == "blob"
+                else fresh.requires_grad_()
+                if node.requires_grad
+                else fresh
+            )
+        return self._build(node.state) if isinstance(node, Object) else node
+
+    def _each(self, nodes: Iterable[Node]) -> list[Any]:
+        return [node if type(node) in tree.SCALARS else self._build(node) for node in nodes]
 
     @contextmanager
     def _well_formed(self) -> Iterator[None]:

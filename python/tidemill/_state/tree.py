@@ -18,6 +18,14 @@ Node: TypeAlias = "bool | int | float | str | Stored | Dict | Value | Object | N
 MAX_DEPTH = 100
 MAPPINGS: dict[str, type[dict[Any, Any]]] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 SEQUENCES = ("list", "tuple", "size")
+SCALARS = frozenset({type(None), bool, int, float, str})
+# Each of `values.EXTENDED` is parsed to the dict {MARK: tag, "value": part}, as version 1 stored it.
+MARK = "__tidemill__"
+_EXTENDED = {
+    *("attributes", "class", "dataclass", "defaultdict", "deque", "device", "dtype", "enum", "frozenset"),
+    *("namespace", "pairs", "path", "set", "timedelta", "unsaved"),
+}
+_NESTED = (list, dict)
 _TENSORS = ("tensor", "parameter", "sharded")
 _STRUCTURED = {*MAPPINGS, *_TENSORS, "versioned", "blob", "array", "object", "optimizer", "sparse"}
 
@@ -100,7 +108,7 @@ def parse(text: str, where: str) -> Node:
     """An unknown tag is refused only when its value is built, so that the other parts can be read."""
 
     def typed(raw: Any, depth: int) -> Node:
-        if not isinstance(raw, list | dict):
+        if type(raw) not in _NESTED:
             return raw  # type: ignore[no-any-return]
         if depth > 2 * MAX_DEPTH:  # Wrappers add levels that a save does not count.
             raise Error(f"cannot read {where}: its state is nested over {MAX_DEPTH} deep")
@@ -108,7 +116,7 @@ def parse(text: str, where: str) -> Node:
             case ["tensor" | "parameter" | "sharded" as tag, str(name), bool(requires_grad)]:
                 return Stored(tag, name, requires_grad)
             case ["dict" | "ordered" | "counter" as tag, *rest] if len(rest) % 2 == 0:
-                items = [typed(each, depth + 1) for each in rest]
+                items = [typed(each, depth + 1) if type(each) in _NESTED else each for each in rest]
                 return Dict(tag, dict(zip(items[::2], items[1::2], strict=True)))
             case ["versioned", state, versions] if isinstance(inner := typed(state, depth + 1), Dict):
                 return Dict(inner.tag, inner.items, typed(versions, depth + 1))
@@ -122,13 +130,15 @@ def parse(text: str, where: str) -> Node:
                 return Object("optimizer", typed(state, depth + 1), kind, shapes, names)
             case ["sparse", indices, values, list(shape), coalesced]:
                 raw = ["sparse", indices, values, ["size", *shape], coalesced]
+            case [str(tag), part] if tag in _EXTENDED:
+                return Dict("dict", {MARK: tag, "value": typed(part, depth + 1)})
             case [str(tag), *_] if tag not in _STRUCTURED:
                 pass
             case [str(), *_] | dict():
                 raise Error(f"cannot read {where}: its state is malformed at {str(raw)[:60]}")
             case _:  # A bare list, as a newer tag may hold.
                 raw = ["", *raw]
-        return Value(raw[0], [typed(each, depth + 1) for each in raw[1:]])
+        return Value(raw[0], [typed(each, depth + 1) if type(each) in _NESTED else each for each in raw[1:]])
 
     return typed(read_json(text, where), 0)
 
@@ -150,13 +160,14 @@ def children(node: Node) -> dict[Any, Node]:
 
 
 def walk(node: Node, context: C, below: Callable[[C, Node, Node], C]) -> Iterator[tuple[C, Node]]:
-    """Each node, parents first, with a context: `below(the parent's context, the parent, the key)`."""
+    """Each node but the scalars, parents first, with the context `below(parent's context, parent, key)`."""
     yield context, node
     if isinstance(node, Object):
         yield from walk(node.state, below(context, node, None), below)
     elif isinstance(node, Dict | Value):
         for key, child in node.items.items() if isinstance(node, Dict) else enumerate(node.parts):
-            yield from walk(child, below(context, node, key), below)
+            if type(child) not in SCALARS:
+                yield from walk(child, below(context, node, key), below)
 
 
 def paths(node: Node) -> Iterator[tuple[tuple[Any, ...], Node]]:

@@ -23,8 +23,6 @@ from tidemill import _tensors
 from tidemill._core import Error
 from tidemill._state import arrays, tree
 
-# Version 1 stored each of EXTENDED as the dict {MARK: tag, "value": part}. `tidemill.load` shows them so.
-MARK = "__tidemill__"
 # Stands for a value that was left out.
 UNSAVED = object()
 
@@ -54,7 +52,7 @@ def split_extended(value: Any) -> list[Any] | None:
     """The tag and the one part of a value in EXTENDED."""
     kind = type(value)
     if kind in tree.MAPPINGS.values():
-        plain = MARK not in value and all(type(key) in _PLAIN_KEYS for key in value)
+        plain = tree.MARK not in value and all(type(key) in _PLAIN_KEYS for key in value)
         return None if plain else ["pairs", list(value.items())]
     if value is UNSAVED:
         return ["unsaved", None]

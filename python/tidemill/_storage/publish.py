@@ -23,7 +23,9 @@ def sync(path: Path) -> None:
 @contextmanager
 def stage(folder: Path, prefix: str = ".tidemill-") -> Iterator[Path]:
     """Yields an unused path for a file or a folder. A kill leaves it in `<folder>/<prefix>*.partial`."""
-    with tempfile.TemporaryDirectory(dir=folder, prefix=prefix, suffix=".partial") as scratch:
+    with tempfile.TemporaryDirectory(
+        dir=folder, prefix=prefix, suffix=".partial", ignore_cleanup_errors=True
+    ) as scratch:
         yield Path(scratch, "new")
 
 

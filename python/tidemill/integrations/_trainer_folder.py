@@ -28,7 +28,7 @@ class TrainerFolder(Checkpointer):
     _FOR_TRAINER = True
 
     def __init__(self, path: str, group: Any, options: dict[str, Any]) -> None:
-        super().__init__(os.path.abspath(path), group=group, **options)
+        super().__init__(os.path.realpath(path), group=group, **options)
         self._given = path
         self._begun: set[int] = set()
         self._description: list[_core.Attachment] = []
@@ -55,7 +55,6 @@ class TrainerFolder(Checkpointer):
         self, step: int, state: Any, limit: int | None, describe: Callable[[Path], None]
     ) -> None:
         """`describe` is called once, to write the files that are the same in every checkpoint."""
-        files = []
         if self._ranks.rank == 0:
             if not self._description:
                 with tempfile.TemporaryDirectory() as scratch:
@@ -64,11 +63,12 @@ class TrainerFolder(Checkpointer):
                         self._description.append(
                             _core.Attachment(str(file.relative_to(folder)), file.read_bytes())
                         )
-            files = [
+            self._attachments = [
                 *self._description,
                 _core.Attachment(TRAINER_STATE_NAME, state["trainer_state"].encode()),
             ]
-        self._save(step, state, _core.Retention(max(limit or 0, 0), best=[*self._bests.values()]), files)
+        self._retention = _core.Retention(max(limit or 0, 0), best=[*self._bests.values()])
+        self.save(step, state)
         self._begun.add(step)
 
     def wait(self) -> None:
@@ -81,10 +81,16 @@ class TrainerFolder(Checkpointer):
             return self._ranks.together(lambda: self._check(given, read_all=False))
         # Trainer reads a checkpoint in stages and cannot turn back, so damage must be found first.
         has_older = self._ranks.decide(lambda: len(self._folder.checkpoints()) > 1)
-        path = self._newest(
-            None, lambda each: self._ranks.together(lambda: self._check(each, has_older)), self._ranks
-        )
-        if path is None:
+
+        def attempt(path: str) -> str:
+            try:
+                return self._ranks.together(lambda: self._check(path, read_all=has_older))
+            except CorruptionError as error:
+                if self._ranks.rank and has_older:  # Rank 0 hears of it from the folder.
+                    warn_all([f"passing over the damaged checkpoint {path}: {error}"])
+                raise
+
+        if (path := self._newest(None, attempt, self._ranks)) is None:
             raise Error(f"cannot resume: {self._location.path} holds no finished checkpoint")
         self._folder.record_damage()
         warn_all(self._folder.take_warnings())

@@ -21,7 +21,7 @@ from tidemill._state import tree
 from tidemill._state.flatten import Flattened
 from tidemill._state.loader import Loader
 from tidemill._state.reader import open_reader, read_tree
-from tidemill._state.values import MARK, UNSAVED, UnknownClass
+from tidemill._state.values import UNSAVED, UnknownClass
 from tidemill._storage.location import Location, PathLike, locate
 
 try:
@@ -218,7 +218,7 @@ def _read(
     loader.want(root)
     loader.read()
     for given in map(tree.children(root).get, _HYPERPARAMETERS):
-        items = given.items if isinstance(given, tree.Dict) and MARK not in given.items else {}
+        items = given.items if isinstance(given, tree.Dict) and tree.MARK not in given.items else {}
         for name, node in items.items():
             try:
                 loader.build(node)

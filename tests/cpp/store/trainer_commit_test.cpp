@@ -89,7 +89,54 @@ TEST(TrainerFolder, PublishesWhatVersion1HadCommittedButNotDescribedWhateverCuts
   }
 }
 
-TEST(TrainerFolder, NeverRemovesWhatALinkLeadsTo) {
+TEST(TrainerFolder, PutsNoPartOfACheckpointInThePlaceOfAWholeOne) {
+  for (const std::string missing : {"/manifest.tide", "/rank-0.tide"}) {
+    Trainer run;
+    const std::string left = "run/.tidemill/000001-step-4";
+    run.storage->rename(run.save(4), "run/aside");
+    run.save(4);
+    run.storage->rename("run/aside", left);
+    run.storage->remove_file(left + missing);
+    run.as_trainer();
+    EXPECT_EQ(run.restore(), 4);
+    EXPECT_TRUE(run.storage->list("run/.tidemill").empty());
+  }
+}
+
+TEST(TrainerFolder, DoesNotTakeWhatVersion1LeftForNewerThanWhatCameAfterIt) {
+  for (const int64_t later : {4, 6}) {
+    Trainer run;
+    run.storage->rename(run.save(4), "run/aside");
+    run.storage->remove_file("run/aside/tidemill.json");
+    const std::string newest = run.save(later);
+    run.storage->rename("run/aside", "run/.tidemill/000001-step-4");
+    run.as_trainer();
+    EXPECT_EQ(run.folder->steps(), later == 4 ? Steps{4} : (Steps{4, 6}));
+    EXPECT_EQ(run.storage->contents(newest + "/trainer_state.json"), "state");
+  }
+}
+
+TEST(TrainerFolder, KeepsWhatIsLeftOfACheckpointThatLostItsManifest) {
+  Trainer run;
+  run.save(1);
+  run.storage->remove_file(run.save(2) + "/manifest.tide");
+  ASSERT_EQ(run.restore(), 1);
+  run.retention = store::keep_newest(1);
+  run.save(3);
+  EXPECT_EQ(run.folder->steps(), Steps{3});
+  EXPECT_NO_THROW(run.storage->open("run/checkpoint-2/rank-0.tide"));
+}
+
+TEST(TrainerFolder, SavesWhileTheUserDeletesAnOldCheckpoint) {
+  Trainer run;
+  const std::string order = run.save(1) + "/tidemill.json";
+  run.storage->before = [&](std::string_view operation) {
+    if (operation == "open") run.storage->remove_file(order);
+  };
+  EXPECT_EQ(run.save(2), "run/checkpoint-2");
+}
+
+TEST(TrainerFolder, NeitherFollowsALinkWhenRemovingNorTripsOverOne) {
   namespace fs = std::filesystem;
   const TempFolder root;
   const fs::path elsewhere = root.path() / "elsewhere";
@@ -100,6 +147,7 @@ TEST(TrainerFolder, NeverRemovesWhatALinkLeadsTo) {
   std::ofstream(out / "checkpoint-1/trainer_state.json") << "{}";
   fs::create_directory_symlink(elsewhere, out / "checkpoint-1/link");
   fs::create_directory_symlink(elsewhere, out / "checkpoint-2");
+  fs::create_symlink("loop", out / "loop");
 
   Saves run(std::make_shared<MemoryStorage>(), store::keep_newest(1));
   run.folder = std::make_shared<store::Folder>(store::commit_for_trainer(store::local_storage(), out));

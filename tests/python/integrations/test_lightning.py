@@ -264,6 +264,8 @@ def test_a_file_goes_through_load_and_save_without_its_classes(tmp_path, monkeyp
         assert TidemillCheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == {"width": 8}
         loaded = tidemill.load(tmp_path / "a.ckpt")
     assert loaded["hyper_parameters"]["extra"]["path"] == {"__tidemill__": "path", "value": "a"}
+    keys = ("hyper_parameters", "extra", "path", "value")
+    assert tidemill.load(tmp_path / "a.ckpt", only=[keys])[keys[0]] == {"extra": {"path": {"value": "a"}}}
     tidemill.save(loaded, tmp_path / "b.ckpt")
     assert load_from_checkpoint(Model, tmp_path / "b.ckpt").hparams["extra"] == extra
 

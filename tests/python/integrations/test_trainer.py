@@ -183,6 +183,13 @@ def test_damage_is_noted_before_training_goes_on_and_is_not_pruned(stopped):
     assert steps_in(stopped) == [5, 6]
 
 
+def test_the_output_folder_is_where_the_system_finds_it(tmp_path):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    tiny_trainer(tmp_path / "link/../out", max_steps=2).train()
+    assert steps_in(tmp_path / "real/out") == [2]
+
+
 def test_a_missing_optimizer_is_an_error(plain, tmp_path):
     shutil.copytree(plain[0] / "checkpoint-4", tmp_path / "checkpoint-4")
     (tmp_path / "checkpoint-4/optimizer.pt").unlink()
