@@ -73,9 +73,21 @@ def test_a_template_that_rewrites_the_prompt_once_answered_puts_no_loss_on_it(lo
     assert shown(load([CHAT], tokenizer), tokenizer) == ["(Why?)[the tide é<|end|>](And?)[end<|end|>]"]
 
 
-def test_a_template_that_prints_the_date_prints_the_same_one_every_day(load):
-    tokenizer = tiny_tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHATML)
-    assert shown(load([CHAT], tokenizer), tokenizer)[0].startswith("2025-01-01")
+@pytest.mark.parametrize(
+    ("opening", "printed"),
+    [
+        ("{{ strftime_now('%Y-%m-%d') }}", "2025-01-01"),
+        ("{{ strftime_now('%A, %B %-d at %H:%M, 5%%d %') }}", "Wednesday, January 1 at 00:00, 5%d %"),
+        ("{% if strftime_now is defined %}{{ strftime_now('%d ' ~ '%b') }}{% endif %}", "01 Jan"),
+        ("{% macro year() %}{{ strftime_now(format='%Y') | int - 1 }}{% endmacro %}{{ year() }}", "2024"),
+        ("\n{{ strftime_now('%y') }}", "\n25"),
+        ("  {% set day = strftime_now('%j') %}{{ day }}", "001"),
+    ],
+)
+@pytest.mark.parametrize("named", [False, True])
+def test_a_template_that_prints_the_date_prints_the_same_one_every_day(load, opening, printed, named):
+    tokenizer = tiny_tokenizer({"default": opening + CHATML} if named else opening + CHATML)
+    assert shown(load([CHAT], tokenizer), tokenizer)[0].startswith(printed + "<|start|>")
 
 
 def test_a_template_that_refuses_a_row_names_it(load):

@@ -1,7 +1,9 @@
 """Writes pairs and chats out as the text that the model sees, and finds the answers in it."""
 
 import datetime
+import json
 import os.path
+import string
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,8 +21,17 @@ PLAIN_TEMPLATE = (
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
 
-# Some templates print today's date, which would change a run's data from one day to the next.
-_TEMPLATE_DATE = datetime.datetime(2025, 1, 1)
+# Some templates print today's date, which would change a run's data from one day to the next. Newer versions
+# of transformers pass a template only plain data, never a function, so the fixed clock is written in Jinja.
+_CODES = [flag + letter for flag in ("", *"-_0^#EO") for letter in string.ascii_letters]
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set codes = "
+    + json.dumps({code: datetime.datetime(2025, 1, 1).strftime(f"%{code}") for code in _CODES})
+    + " %}{% for part in format.split('%%') %}{{ '%' if not loop.first }}{% for text in part.split('%') %}"
+    "{% set n = 2 if text[:2] in codes else 1 %}"
+    "{{ text if loop.first else codes.get(text[:n], '%' ~ text[:n]) ~ text[n:] }}"
+    "{% endfor %}{% endfor %}{% endmacro %}\n"
+)
 
 
 class Rendered(NamedTuple):
@@ -61,16 +72,10 @@ def render_chat(chat: Chat, tokenizer: Any, template: str | None) -> Iterator[Re
 
     def render(messages: list[Message], *, prompt: bool = False) -> str:
         try:
-            return str(
-                tokenizer.apply_chat_template(
-                    messages,
-                    tools=chat.tools,
-                    chat_template=template,
-                    add_generation_prompt=prompt,
-                    tokenize=False,
-                    strftime_now=_TEMPLATE_DATE.strftime,
-                )
-            )
+            source = tokenizer.get_chat_template(template, chat.tools)
+            source = _FIXED_CLOCK + source if "strftime_now" in source else source
+            options = {"tools": chat.tools, "chat_template": source, "add_generation_prompt": prompt}
+            return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # A template is a program, and can raise anything.
             raise DataError(chat.where, f"the chat template refuses this row: {error}") from None
 
