@@ -17,12 +17,8 @@ SavedPath = Annotated[
 Threads = Annotated[
     int | None, typer.Option(min=1, max=256, metavar="N", help="[default: the cores, up to 9]")
 ]
-
-
-class UsageError(typer.TyperException):
-    """Flags that do not go together."""
-
-    exit_code = 2
+# Click's UsageError, which exits 2. Typer does not export it, and newer versions carry their own Click.
+UsageError: Any = typer.BadParameter.__base__
 
 
 def default(text: str) -> Any:

@@ -15,6 +15,7 @@ from typing import Annotated
 import typer
 
 from tidemill import Error
+from tidemill._cli.flags import UsageError
 from tidemill._cli.terminal import note, one_line, warn
 
 _COMMANDS = ("train", "inspect", "verify", "pack", "unpack", "export", "plan", "cost")
@@ -63,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: warn(one_line(message))
         try:
             return _run(sys.argv[1:] if arguments is None else arguments)
-        except typer.TyperException as error:
+        except UsageError as error:
             return _fail(error.format_message(), error.exit_code)
         except Error as error:
             return _fail(error)
