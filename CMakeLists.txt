@@ -19,6 +19,7 @@ if(TIDEMILL_SANITIZE)
   add_link_options(-fsanitize=${TIDEMILL_SANITIZE})
 endif()
 
+include(cmake/ccache.cmake)
 include(cmake/dependencies.cmake)
 
 add_library(tidemill STATIC)

@@ -16,7 +16,8 @@ check_cpp() {
   cmake --install build/dev --prefix "$work/staged" --component cpp >/dev/null
   mv "$work/staged" "$work/prefix" # An installed copy can be moved.
   cp -r examples/cpp "$work/example"
-  cmake -S "$work/example" -B "$work/example/build" -G Ninja -DCMAKE_PREFIX_PATH="$work/prefix" >/dev/null
+  cmake -S "$work/example" -B "$work/example/build" -G Ninja -DCMAKE_PREFIX_PATH="$work/prefix" \
+    -DCMAKE_PROJECT_INCLUDE="$root/cmake/ccache.cmake" -DTIDEMILL_CCACHE_BASEDIR="$work" >/dev/null
   cmake --build "$work/example/build"
   local resume=$work/example/build/resume straight resumed
   straight=$("$resume" "$work/straight" 30)
@@ -97,7 +98,11 @@ if [[ ${1:-} == --full ]]; then
   scripts/wheel.sh "$root" "$work"
   for source in "$work"/tidemill-*-manylinux*.whl "$sdist" "git+file://$root"; do install_and_train "$source"; done
 else
+  # ccache finds earlier builds only if the sources, the build and .venv's headers lie as they did then.
+  rm -rf build/sdist && mkdir build/sdist
+  tar xf "$sdist" -C build/sdist --strip-components=1
   PATH=$root/.venv/bin:$PATH CMAKE_ARGS=-DCMAKE_CXX_FLAGS_RELEASE=-O0 \
-    scripts/wheel.sh "$sdist" "$work" --no-build-isolation
+    scripts/wheel.sh "$root/build/sdist" "$work" --no-build-isolation --config-settings=build-dir=build \
+    --config-settings=cmake.define.TIDEMILL_CCACHE_BASEDIR="$root"
   install_and_train "$work"/tidemill-*-manylinux*.whl
 fi
