@@ -11,6 +11,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+
+from tidemill._engine.hf import versions  # First, since it refuses an old transformers.
+
+# isort: split
 from transformers import PreTrainedConfig
 
 from tidemill import _core, _gpu
@@ -220,7 +224,10 @@ class Engine:
             self._restoring = True
 
     def _vet(self, router_loss: bool) -> Findings:
-        if families.is_tested(self.config):
+        doubt = versions.untested()
+        if not families.is_tested(self.config):
+            doubt = f"{self.config.model_type} is not among the families that tidemill tests"
+        if not doubt:
             return Findings()
 
         def probe(config: PreTrainedConfig, findings: Findings, weights: dict[str, torch.Tensor]) -> Engine:
@@ -230,11 +237,8 @@ class Engine:
             return engine
 
         findings = check_family(self.config, router_loss, probe)
-        warnings.warn(
-            f"{self.config.model_type} is not among the families that tidemill tests. Its only check was "
-            "just now: on a shrunken copy in float32, loss and gradients matched autograd's.",
-            stacklevel=2,
-        )
+        passed = "on a shrunken copy in float32, loss and gradients matched autograd's"
+        warnings.warn(f"{doubt}. Its only check was just now: {passed}.", stacklevel=2)
         return findings
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Holds the Engine against autograd, on a shrunken model, for a family that the test suite does not cover."""
+"""Holds the Engine against autograd, on a shrunken model, for an untested family or transformers."""
 
 import copy
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from tidemill._core import Error
 from tidemill._engine import state
+from tidemill._engine.hf import versions
 from tidemill._engine.hf.skeleton import Skeleton, build_model, find_layers
 from tidemill._engine.hf.source import first_line
 
@@ -44,7 +45,8 @@ def check_family(config: PreTrainedConfig, router_loss: bool, probe: Probe) -> F
 
 
 def _refusal(config: PreTrainedConfig, reason: str) -> Error:
-    return Error(f"cannot train {config.model_type} a layer at a time: {reason}")
+    cure = f"; {doubt}, so try {versions.CURE}" if (doubt := versions.untested()) else ""
+    return Error(f"cannot train {config.model_type} a layer at a time: {reason}{cure}")
 
 
 def _parameter_count(config: PreTrainedConfig) -> int:
@@ -58,7 +60,7 @@ def _shrunken(config: PreTrainedConfig) -> PreTrainedConfig:
     small = copy.deepcopy(config)
     _narrow(small)
     if _parameter_count(small) > _MOST_PARAMETERS:
-        raise _refusal(config, "it is not a tested family, and its config could not be shrunk to check it")
+        raise _refusal(config, "it is untested, and its config could not be shrunk to check it")
     return small
 
 
@@ -68,6 +70,8 @@ def _narrow(config: PreTrainedConfig) -> None:
     if isinstance(heads, int) and heads > 2:
         # Heads keep their size, which rotary settings refer to.
         config.hidden_size = 2 * (config.hidden_size // heads)
+        if settings.get("head_dim"):  # Then any width will do, and experts' kernels need rows of 16 bytes.
+            config.hidden_size += -config.hidden_size % 4
         config.num_attention_heads = 2
         for key in ("num_key_value_heads", "num_kv_heads"):
             if isinstance(settings.get(key), int):
@@ -126,4 +130,11 @@ def _compare(config: PreTrainedConfig, router_loss: bool, probe: Probe) -> Findi
             theirs = torch.zeros_like(ours) if gradients[name] is None else gradients[name]
             if not (ours - theirs).norm() <= 1e-3 * theirs.norm() + 1e-6 * result.grad_norm:
                 raise _refusal(config, f"on a shrunken copy the gradient of {name} differs from autograd's")
+    if engine.supports_packing:
+        # Two examples in a row. Only the second has labels, so changing the first must not move the loss.
+        first, row = torch.arange(12)[None] < 8, ids[:1]
+        packed = {"position_ids": torch.arange(12)[None] % 8, "labels": row.masked_fill(first, -100)}
+        losses = [engine.evaluate([packed | {"input_ids": each}]).loss for each in (row, row * ~first)]
+        if not abs(losses[0] - losses[1]) <= 1e-5 * losses[0]:
+            raise _refusal(config, "on a shrunken copy, examples packed into one row see each other")
     return findings

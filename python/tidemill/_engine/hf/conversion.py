@@ -1,7 +1,6 @@
 """Between a model's own parameters and the tensors in its Hugging Face files, a few at a time.
 
-The two differ: transformers fuses experts, for one. This is the only file that uses its internal
-weight-conversion API, which is why pyproject.toml bounds its version.
+The two differ: transformers fuses experts, for one. Only this file imports its private conversion API.
 """
 
 import copy
@@ -15,18 +14,21 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    PrefixChange,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
 from tidemill._core import Error
 from tidemill._engine.hf.source import first_line
+from tidemill._engine.hf.versions import importing_internals
+
+with importing_internals():
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import (
+        PrefixChange,
+        WeightConverter,
+        WeightRenaming,
+        dot_natural_key,
+        rename_source_key,
+        revert_weight_conversion,
+    )
 
 
 def read_pretrained(model: Any, files: Sequence[Path]) -> Iterator[tuple[str, torch.Tensor]]:

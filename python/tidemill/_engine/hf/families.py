@@ -3,25 +3,10 @@
 from transformers import PreTrainedConfig
 
 # The test suite holds each of these equal to plain PyTorch. Any other is checked when it is loaded.
-TESTED = frozenset(
-    {
-        "deepseek_v3",
-        "gemma2",
-        "gemma3_text",
-        "gpt2",
-        "gpt_neox",
-        "gpt_oss",
-        "llama",
-        "mistral",
-        "mixtral",
-        "olmo2",
-        "phi3",
-        "qwen2",
-        "qwen3",
-        "qwen3_moe",
-        "qwen3_next",
-    }
-)
+TESTED = frozenset({
+    "deepseek_v3", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "mistral", "mixtral",
+    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_next",
+})  # fmt: skip
 
 # gpt-oss builds its mask without the positions, and Qwen3-Next's recurrent layers run across examples.
 _LEAK_WHEN_PACKED = frozenset({"gpt_oss", "qwen3_next"})
