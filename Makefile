@@ -7,18 +7,24 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python tsan asan wheel package-check ptx ptx-check lint format bench
+.PHONY: build demo test test-cpp test-python test-newest test-oldest tsan asan wheel package-check
+.PHONY: ptx ptx-check lint style types tidy format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
-.venv/.ready: pyproject.toml requirements-dev.txt scripts/system-packages.sh
+.venv/.created: scripts/system-packages.sh
 	scripts/system-packages.sh
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	touch $@
+
+.venv/.ready: .venv/.created pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --no-build-isolation --config-settings=wheel.cmake=false -e .
 	touch $@
 
-.venv/.checkers: .venv/.ready
+# Without the rest of .venv, so that `make style` need not wait for PyTorch.
+.venv/.checkers: .venv/.created requirements-dev.txt
 	scripts/system-packages.sh checkers
+	$(BIN)/pip install --quiet $$(grep ^ruff requirements-dev.txt)
 	touch $@
 
 build/tsan/build.ninja build/asan/build.ninja: | .venv/.checkers
@@ -40,6 +46,11 @@ test-cpp: build
 test-python: build
 	scripts/s3-server.sh
 	$(BIN)/pytest -q
+
+# The Python tests with the newest and the oldest dependencies. ARGS goes to pytest.
+test-newest test-oldest: test-%: build
+	scripts/s3-server.sh
+	scripts/test-versions.sh $* $(ARGS)
 
 tsan: build/tsan/build.ninja
 	cmake --build build/tsan -j $(JOBS)
@@ -67,11 +78,19 @@ ptx:
 ptx-check: .venv/.ready
 	scripts/ptx.sh --check
 
-lint: build .venv/.checkers
+lint: style types tidy
+
+style: .venv/.checkers
 	clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+
+# mypy reads the extension's stub, which is made from the built extension.
+types: .venv/.ready build/dev/build.ninja
+	cmake --build build/dev -j $(JOBS) --target core_stub
 	$(BIN)/mypy
+
+tidy: .venv/.ready .venv/.checkers
 	scripts/tidy.sh
 
 format: .venv/.checkers
@@ -95,7 +114,8 @@ gpu-sim-build: build/gpu-sim/build.ninja
 	cmake --build build/gpu-sim -j $(JOBS)
 
 build/gpu-sim/build.ninja: | .venv/.ready
-	cmake -S tests/gpu_sim -B build/gpu-sim -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python
+	cmake -S tests/gpu_sim -B build/gpu-sim -G Ninja -DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python \
+	  -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/cmake/ccache.cmake
 
 # Every stage of gpu-check on the simulated GPU, at small sizes.
 gpu-rehearsal: build gpu-sim-build

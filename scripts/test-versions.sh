@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# `make test-newest` and `make test-oldest`: the Python tests with other versions of the dependencies, in
+# build/newest or build/oldest. Both use the extension that `make build` made, which does not link PyTorch.
+#
+# uv links an environment's files to its cache, so a machine downloads and stores each CUDA wheel only once.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+job=${1:?Usage: $0 newest|oldest [arguments for pytest]}
+shift
+env=$PWD/build/$job
+tests=tests/python
+
+# The checkout, as an editable install that compiles nothing.
+install() {
+  .venv/bin/uv pip install --quiet --python "$env" --config-settings-package=tidemill:wheel.cmake=false "$@"
+}
+
+run() {
+  .venv/bin/uv pip freeze --quiet --python "$env" |
+    grep -E '^(accelerate|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' | xargs
+  "$env/bin/pytest" -q -m 'not gpu' "$@"
+}
+
+.venv/bin/uv venv --quiet --clear --python .venv/bin/python "$env"
+install hypothesis pytest
+
+case $job in
+newest)
+  # Without the `lightning` and `trainer` extras, whose upper bounds a plain install does not have.
+  install --upgrade --editable '.[s3,tensorboard]' accelerate lightning
+  run "$@"
+  ;;
+oldest)
+  # Checkpoints and their commands, beside a transformers that is too old for training. The Hub's client and
+  # safetensors are the oldest that it takes.
+  oldest=(--resolution lowest-direct --upgrade --editable)
+  install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3
+  run $tests/{codec,checkpoint,ranks} $tests/cli/test_{cost,inspect,pack}.py \
+    $tests/integrations/test_{dcp,fsspec,lightning,s3}.py "$@" || failed=1
+
+  # Training and the Trainer, on the oldest transformers that they accept.
+  install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'
+  run $tests/finetune $tests/engine/test_{families,loading}.py $tests/integrations/test_trainer.py \
+    $tests/cli/test_{export,plan,train,train_mistakes}.py "$@"
+  exit "${failed:-0}"
+  ;;
+*)
+  echo "There is no job $job; there are newest and oldest." >&2
+  exit 2
+  ;;
+esac
