@@ -22,6 +22,9 @@ endif()
 include(cmake/ccache.cmake)
 include(cmake/dependencies.cmake)
 
+# Checks the annotations of src/base/mutex.h. It comes after the dependencies, whose locks are their own affair.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Werror=thread-safety>")
+
 add_library(tidemill STATIC)
 add_library(tidemill::tidemill ALIAS tidemill)
 target_compile_features(tidemill PUBLIC cxx_std_20)
@@ -35,7 +38,7 @@ add_library(tidemill_internal INTERFACE)
 target_include_directories(tidemill_internal INTERFACE src)
 target_link_libraries(tidemill_internal INTERFACE tidemill ${TIDEMILL_DEPENDENCIES})
 
-foreach(layer base device codec store snapshot archive engine plan)
+foreach(layer base device codec store snapshot archive engine)
   add_subdirectory(src/${layer})
 endforeach()
 

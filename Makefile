@@ -7,7 +7,7 @@ FUZZ_SECONDS ?= 15
 unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
 
-.PHONY: build demo test test-cpp test-python test-newest test-oldest tsan asan wheel package-check
+.PHONY: build demo test test-cpp test-python test-minio test-newest test-oldest tsan asan wheel package-check
 .PHONY: ptx ptx-check lint style types tidy format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
@@ -44,13 +44,16 @@ test-cpp: build
 	build/dev/tests/cpp/tidemill_tests --gtest_brief=1
 
 test-python: build
-	scripts/s3-server.sh
 	$(BIN)/pytest -q
 
 # The Python tests with the newest and the oldest dependencies. ARGS goes to pytest.
 test-newest test-oldest: test-%: build
-	scripts/s3-server.sh
 	scripts/test-versions.sh $* $(ARGS)
+
+# The S3 tests again, against a real server in place of moto.
+test-minio: build
+	scripts/minio.sh
+	$(BIN)/pytest -q --minio tests/python/storage/test_s3.py
 
 tsan: build/tsan/build.ninja
 	cmake --build build/tsan -j $(JOBS)

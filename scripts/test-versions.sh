@@ -16,13 +16,16 @@ install() {
 }
 
 run() {
-  .venv/bin/uv pip freeze --quiet --python "$env" |
-    grep -E '^(accelerate|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' | xargs
+  # The tests' own tools must not move the versions under test.
+  .venv/bin/uv pip freeze --quiet --python "$env" --exclude-editable >"$env/versions.txt"
+  grep -E '^(flask|hypothesis|moto|pytest)' requirements-dev.txt |
+    install --requirements - --constraints "$env/versions.txt"
+  grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' \
+    "$env/versions.txt" | xargs
   "$env/bin/pytest" -q -m 'not gpu' "$@"
 }
 
 .venv/bin/uv venv --quiet --clear --python .venv/bin/python "$env"
-install hypothesis pytest
 
 case $job in
 newest)
@@ -35,8 +38,10 @@ oldest)
   # safetensors are the oldest that it takes.
   oldest=(--resolution lowest-direct --upgrade --editable)
   install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3
-  run $tests/{codec,checkpoint,ranks} $tests/cli/test_{cost,inspect,pack}.py \
-    $tests/integrations/test_{dcp,fsspec,lightning,s3}.py "$@" || failed=1
+  # That PyTorch's DCP cannot save without collectives, so there is no refusal to test.
+  run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
+    $tests/integrations/test_{dcp,lightning}.py \
+    --deselect $tests/integrations/test_dcp.py::test_saving_without_collectives_is_refused "$@" || failed=1
 
   # Training and the Trainer, on the oldest transformers that they accept.
   install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'

@@ -15,6 +15,7 @@ from integration_ranks import CHECKS, whole
 from integration_support import assert_same
 from s3_server import free_port
 from tidemill._state.reader import open_reader, sizes
+from tidemill._storage.location import locate
 from tidemill.integrations.dcp import TidemillReader, TidemillWriter
 from tiny_trainer import tiny_trainer
 
@@ -22,9 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 @pytest.fixture(scope="module")
-def launch(tmp_path_factory, minio):
-    if not minio.running:
-        minio.start()
+def launch(tmp_path_factory, s3_server):
     folder, url = tmp_path_factory.mktemp("ranks"), f"s3://bucket/{uuid.uuid4().hex}"
     dcp.save(whole(3), storage_writer=TidemillWriter(folder / "from one"))
     torchrun = [
@@ -36,7 +35,7 @@ def launch(tmp_path_factory, minio):
     ]
     ended = subprocess.run(
         [*torchrun, f"--master-port={free_port()}", integration_ranks.__file__, folder, url],
-        env={**os.environ, **minio.environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **s3_server.environment, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -66,4 +65,6 @@ def test_the_trainers_replicas_are_stored_once_and_resume_in_one_process(launch,
     trainer = tiny_trainer(tmp_path)
     with pytest.warns(UserWarning, match="saved by 2 ranks and 1 are resuming"):
         trainer.train(str(saved))
-    assert sizes(open_reader(saved))[0] < 1.2 * sizes(open_reader(tmp_path / "checkpoint-8"))[0]
+    assert (
+        sizes(open_reader(locate(saved)))[0] < 1.2 * sizes(open_reader(locate(tmp_path / "checkpoint-8")))[0]
+    )
