@@ -3,6 +3,7 @@
 # build/newest or build/oldest. Both use the extension that `make build` made, which does not link PyTorch.
 #
 # uv links an environment's files to its cache, so a machine downloads and stores each CUDA wheel only once.
+# Do not add --upgrade, which downloads them again from some indexes. A new environment does not need it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 job=${1:?Usage: $0 newest|oldest [arguments for pytest]}
@@ -30,13 +31,13 @@ run() {
 case $job in
 newest)
   # Without the `lightning` and `trainer` extras, whose upper bounds a plain install does not have.
-  install --upgrade --editable '.[s3,tensorboard]' accelerate lightning
+  install --editable '.[s3,tensorboard]' accelerate lightning
   run "$@"
   ;;
 oldest)
   # Checkpoints and their commands, beside a transformers that is too old for training. The Hub's client and
   # safetensors are the oldest that it takes.
-  oldest=(--resolution lowest-direct --upgrade --editable)
+  oldest=(--resolution lowest-direct --editable)
   install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3
   # That PyTorch's DCP cannot save without collectives, so there is no refusal to test.
   run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
