@@ -19,6 +19,7 @@ if(TIDEMILL_SANITIZE)
   add_link_options(-fsanitize=${TIDEMILL_SANITIZE})
 endif()
 
+include(cmake/ccache.cmake)
 include(cmake/dependencies.cmake)
 
 # Checks the annotations of src/base/mutex.h. It comes after the dependencies, whose locks are their own affair.

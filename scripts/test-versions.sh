@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# `make test-newest` and `make test-oldest`: the Python tests with other versions of the dependencies, in
+# build/newest or build/oldest. Both use the extension that `make build` made, which does not link PyTorch.
+#
+# uv links an environment's files to its cache, so a machine downloads and stores each CUDA wheel only once.
+# Do not add --upgrade, which downloads them again from some indexes. A new environment does not need it.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+job=${1:?Usage: $0 newest|oldest [arguments for pytest]}
+shift
+env=$PWD/build/$job
+tests=tests/python
+
+# The checkout, as an editable install that compiles nothing.
+install() {
+  .venv/bin/uv pip install --quiet --python "$env" --config-settings-package=tidemill:wheel.cmake=false "$@"
+}
+
+run() {
+  # The tests' own tools must not move the versions under test.
+  .venv/bin/uv pip freeze --quiet --python "$env" --exclude-editable >"$env/versions.txt"
+  grep -E '^(flask|hypothesis|moto|pytest)' requirements-dev.txt |
+    install --requirements - --constraints "$env/versions.txt"
+  grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' \
+    "$env/versions.txt" | xargs
+  "$env/bin/pytest" -q -m 'not gpu' "$@"
+}
+
+.venv/bin/uv venv --quiet --clear --python .venv/bin/python "$env"
+
+case $job in
+newest)
+  # Without the `lightning` and `trainer` extras, whose upper bounds a plain install does not have.
+  install --editable '.[s3,tensorboard]' accelerate lightning
+  run "$@"
+  ;;
+oldest)
+  # Checkpoints and their commands, beside a transformers that is too old for training. The Hub's client and
+  # safetensors are the oldest that it takes.
+  oldest=(--resolution lowest-direct --editable)
+  install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3
+  # That PyTorch's DCP cannot save without collectives, so there is no refusal to test.
+  run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
+    $tests/integrations/test_{dcp,lightning}.py \
+    --deselect $tests/integrations/test_dcp.py::test_saving_without_collectives_is_refused "$@" || failed=1
+
+  # Training and the Trainer, on the oldest transformers that they accept.
+  install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'
+  run $tests/finetune $tests/engine/test_{families,loading}.py $tests/integrations/test_trainer.py \
+    $tests/cli/test_{export,plan,train,train_mistakes}.py "$@"
+  exit "${failed:-0}"
+  ;;
+*)
+  echo "There is no job $job; there are newest and oldest." >&2
+  exit 2
+  ;;
+esac
