@@ -38,6 +38,8 @@ enum class DType : uint8_t {
   kBits2x4 = 25,
   kBits4x2 = 26,
   // 27 to 33 are PyTorch's uint1 to uint7 and 34 to 40 its int1 to int7, each held in one byte.
+  kBComplex32 = 41,
+  kFloat8E5M3FNU = 42,
 };
 
 size_t element_size(DType dtype);

@@ -1,6 +1,7 @@
 """Restoring an optimizer, which may be fresh and so have no state to compare with or read into."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,7 +73,9 @@ def load(optimizer: Optimizer, state: dict[str, Any]) -> None:
         shielded = {i: {k: shield(parameters[i], v) for k, v in entry.items()} for i, entry in saved.items()}
         state = {**state, "state": {**state["state"], **shielded}}
     before = [dict(group) for group in inner.param_groups]
-    optimizer.load_state_dict(state)
+    # A newer PyTorch warns of its casts unless they are asked for. They are undone below.
+    with getattr(torch.optim, "preserve_state_dtype_on_load", nullcontext)(False):
+        optimizer.load_state_dict(state)
 
     # A rate that is a tensor keeps its device and address, which a captured graph relies on.
     for old, group in zip(before, inner.param_groups, strict=False):

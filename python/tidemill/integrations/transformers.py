@@ -1,6 +1,6 @@
 """Hugging Face's Trainer with lazy, compressed checkpoints. See docs/integrations.md.
 
-This overrides private methods of Trainer, which is why pyproject.toml bounds the version of transformers.
+This overrides private methods of Trainer, so it checks that they are still there in a newer transformers.
 """
 
 import json
@@ -12,6 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
+
+from tidemill._engine.hf import versions  # First, since it refuses an old transformers.
+
+# isort: split
 import transformers
 from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.utils import is_accelerate_available, is_sagemaker_mp_enabled
@@ -169,6 +173,9 @@ class TidemillTrainerMixin(_Base):
             self.state.best_model_checkpoint = stand_in = folder.best_stored()
             warnings.warn(f"the best checkpoint, {best}, was not saved; using {stand_in}", stacklevel=2)
         return super()._finalize_training(*args, **kwargs)
+
+
+versions.check_trainer(TidemillTrainerMixin)
 
 
 class TidemillTrainer(TidemillTrainerMixin, transformers.Trainer):
