@@ -20,14 +20,10 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory is exactly its values in row-major order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if it is dense, else a dense copy on the same device."""
-    return tensor if is_dense(tensor) else tensor.detach().resolve_conj().resolve_neg().contiguous()
+    """A tensor whose memory is exactly its values in row-major order: this one, or a copy on its device."""
+    is_dense = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor if is_dense else tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
 def view(tensor: torch.Tensor) -> TensorView:

@@ -1,9 +1,11 @@
-"""The header of a safetensors file. Its own package wants all of a file's tensors in memory at once."""
+"""Writes safetensors a tensor at a time. Its own package wants all of a file's in memory at once."""
 
 import json
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
 from tidemill._core import Error, element_size
 
@@ -29,8 +31,8 @@ def byte_size(dtype: str, shape: Sequence[int]) -> int:
     return element_size(dtype) * math.prod(shape)
 
 
-def header(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> bytes:
-    """What comes before the values of these tensors, each given by name, dtype and shape."""
+def write(path: Path, tensors: Iterable[tuple[str, str, Sequence[int]]], values: Iterable[Any]) -> None:
+    """Each tensor is given by name, dtype and shape, and then by a buffer or a torch tensor on the host."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, dtype, shape in tensors:
@@ -43,4 +45,14 @@ def header(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> bytes:
         offset = end
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
+    with path.open("xb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        for each in values:
+            file.write(each if isinstance(each, memoryview) else _bytes_of(each))
+            del each  # Before the next is made.
+
+
+def _bytes_of(tensor: Any) -> Any:
+    import torch
+
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data

@@ -40,10 +40,10 @@ class Prepared:
         """A lazy save reads the `owned` storages in place, and a `blocking` one, which is waited for, all."""
         self.request = _core.Request()
         self.request.metadata = metadata
-        self._leaves, self._owned, self._blocking = leaves, owned or set(), blocking
+        self._owned, self._blocking = owned or set(), blocking
         self._clone_budget = 0 if owned is None else _MOST_CLONED_BYTES
         self._watch = _Watch()
-        self._copies: list[object] = []
+        self._alive: list[object] = [leaves]
         self._devices: set[int] = set()
         for leaf in leaves:
             self._add(leaf.name, leaf.value)
@@ -65,7 +65,7 @@ class Prepared:
             self.request.add_host(name, value)
         else:
             array = np.asarray(value, order="C")
-            self._copies.append(array)
+            self._alive.append(array)
             self.request.add(name, *arrays.describe(array), False)
 
     def _add_tensor(self, name: str, given: torch.Tensor) -> None:

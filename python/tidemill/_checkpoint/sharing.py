@@ -1,5 +1,7 @@
 """Finds the tensors that several ranks hold, and gives each part to one rank to store."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -29,9 +31,24 @@ def share_out(flat: Flattened, ranks: Ranks) -> None:
             )
             placed.append((leaf, tuple(shape), (0,) * len(shape)))
             parts.append((getattr(value, "nbytes", 1), leaf.name, ranks.members))
-    writers = shards.choose_writers(parts)
+    writers = _choose_writers(parts)
     for leaf, whole, offset in placed:
         leaf.share = whole, offset, writers[leaf.name] == ranks.members[ranks.rank]
+
+
+def _choose_writers(parts: list[tuple[int, str, tuple[int, ...]]]) -> dict[str, int]:
+    """Gives each (bytes, name, replicas) to the replica with the least so far, the same on each."""
+    loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+    writers = {}
+    for size, name, replicas in sorted(parts, reverse=True):
+        if len(replicas) == 1:
+            writers[name] = replicas[0]
+            continue
+        load = loads[replicas]
+        writer = replicas[len(load)] if len(load) < len(replicas) else min(load, key=load.__getitem__)
+        load[writer] += size
+        writers[name] = writer
+    return writers
 
 
 def _data_parallel_storages(flat: Flattened, ranks: int) -> set[int]:

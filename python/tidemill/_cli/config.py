@@ -2,7 +2,7 @@
 
 import difflib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -47,7 +47,7 @@ def _entries(path: Path) -> list[tuple[str, str, list[str]]]:
 
 
 def _load(context: typer.Context, path: Path | None) -> Path | None:
-    known = {flag.name: flag for flag in context.command.params if flag.name and flag.name != "config"}
+    known = {flag.name: flag for flag in context.command.params if flag.name and not flag.is_eager}
     defaults: dict[str, Any] = {}
     for where, key, values in _entries(path) if path else []:
         name = key.strip().lstrip("-").lower().replace("-", "_")
@@ -69,10 +69,8 @@ def _load(context: typer.Context, path: Path | None) -> Path | None:
     return path
 
 
-def config_flag() -> Any:
-    return typer.Option(
-        metavar="FILE", is_eager=True, callback=_load, help="YAML with any of these flags, as `lr: 1e-5`."
-    )
+_HELP = "YAML with any of these flags, as `lr: 1e-5`."
+Flag = Annotated[Path | None, typer.Option(metavar="FILE", is_eager=True, callback=_load, help=_HELP)]
 
 
 def typed(context: typer.Context, name: str) -> bool:

@@ -43,7 +43,7 @@ class _Source:
         self.advance(size)
         return values
 
-    def tensor(self, name: str) -> Any:
+    def tensor(self, name: str, cast: str | None = None) -> Any:
         import torch
 
         from tidemill._tensors import torch_dtype
@@ -53,7 +53,7 @@ class _Source:
         weight, values = self.weights[name], self.read(name)
         dtype = torch_dtype(weight.dtype)
         flat = torch.frombuffer(values, dtype=dtype) if len(values) else torch.empty(0, dtype=dtype)
-        return flat.view(weight.shape)
+        return flat.view(weight.shape).to(torch_dtype(cast) if cast else dtype)
 
 
 def export(
@@ -123,19 +123,12 @@ def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
     }
     # Widest first leaves every tensor aligned for readers that map the file.
     names = sorted(dtypes, key=lambda name: -_core.element_size(dtypes[name]))
-    with path.open("xb") as file:
-        file.write(
-            safetensors_format.header((name, dtypes[name], source.weights[name].shape) for name in names)
-        )
-        for name in names:
-            same = dtypes[name] == source.weights[name].dtype
-            file.write(source.read(name) if same else _cast(source.tensor(name), dtypes[name]))
-
-
-def _cast(tensor: Any, dtype: str) -> Any:
-    import torch
-
-    return tensor.to(getattr(torch, dtype)).view(-1).view(torch.uint8).numpy().data
+    values = (
+        source.read(n) if dtypes[n] == source.weights[n].dtype else source.tensor(n, dtypes[n]) for n in names
+    )
+    safetensors_format.write(
+        path, ((name, dtypes[name], source.weights[name].shape) for name in names), values
+    )
 
 
 def _write_folder(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -39,16 +40,9 @@ def parsed(parse: Callable[[str], object], metavar: str, help: str) -> Any:
     return typer.Option(parser=parser, metavar=metavar, help=help)
 
 
-def size(help: str) -> Any:
-    return parsed(units.parse_size, "SIZE", help)
-
-
-def speed(help: str) -> Any:
-    return parsed(units.parse_speed, "SPEED", help)
-
-
-def duration(help: str) -> Any:
-    return parsed(units.parse_duration, "TIME", help)
+size = partial(parsed, units.parse_size, "SIZE")
+speed = partial(parsed, units.parse_speed, "SPEED")
+duration = partial(parsed, units.parse_duration, "TIME")
 
 
 def count(help: str, *, at_least: int = 1) -> Any:

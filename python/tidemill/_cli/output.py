@@ -37,10 +37,12 @@ def staged(out: Path, *, source: str | Path, folder: bool, force: bool) -> Itera
             publish.put(new, out)
             for parent in made:
                 publish.sync(parent.parent)
-    except BaseException:
+    except BaseException as error:
         for parent in made:
             if parent.is_dir() and not any(parent.iterdir()):
                 parent.rmdir()
+        if isinstance(error, UnicodeDecodeError):  # An error of the core, quoting a name that is not UTF-8.
+            raise Error(error.object[:4096].decode(errors="backslashreplace")) from None
         raise
 
 

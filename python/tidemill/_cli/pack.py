@@ -1,13 +1,13 @@
 """`tidemill pack`: compresses a file or a folder into an archive."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from tidemill._archive import packing
-from tidemill._cli import flags
-from tidemill._cli.terminal import print_json
+from tidemill import Error, _core
+from tidemill._archive import layout, members
+from tidemill._cli import flags, output
+from tidemill._cli.terminal import counting, print_json
 from tidemill._cli.units import format_size, plural
 
 
@@ -20,10 +20,31 @@ def pack(
     json: flags.Json = False,
 ) -> None:
     """Compress safetensors, PyTorch files or a whole folder, to come back byte for byte."""
-    done = packing.pack(source, out, codec=codec, threads=threads or 0, force=force)
-    ratio = done.raw_bytes / done.stored_bytes
+    root, target = output.local_path(source), output.local_path(out)
+    found = members.scan(root)
+    files = [item for item in found if item.member.kind == "file"]
+    if target in {item.source for item in files}:
+        raise Error(f"cannot write {target}: that would replace the input")
+    raw = sum(item.size for item in files)
+    with (
+        output.staged(target, source=root, folder=False, force=force) as new,
+        counting("packing", raw) as advance,
+    ):
+        packer = _core.Packer(new, codec, threads or 0)
+        for item in files:
+            spans = layout.spans(item.source, item.member.path or root.name, item.size)
+            packer.add(item.source, spans, advance)
+            item.member.tensors = len(spans)
+        for item in files:
+            now = item.source.stat()
+            if (now.st_size, now.st_mtime_ns) != (item.size, item.member.modified_ns):
+                raise Error(f"cannot pack {item.source}: it changed meanwhile; wait until it is written")
+        stored = packer.finish(members.to_text([item.member for item in found]))
+    ratio = raw / stored
     if json:
-        print_json(asdict(done) | {"ratio": ratio})
+        print_json(
+            {"path": target, "files": len(files), "raw_bytes": raw, "stored_bytes": stored, "ratio": ratio}
+        )
     else:
-        sizes = f"{format_size(done.raw_bytes)} to {format_size(done.stored_bytes)}"
-        print(f"{done.path}: {plural(done.files, 'file')}, {sizes}, ratio {ratio:.3f}")
+        sizes = f"{format_size(raw)} to {format_size(stored)}"
+        print(f"{target}: {plural(len(files), 'file')}, {sizes}, ratio {ratio:.3f}")

@@ -17,7 +17,6 @@ from tidemill._cli.terminal import print_json
 from tidemill._finetune.data.examples import check_start
 from tidemill._finetune.folder import RunFolder, check_writable
 from tidemill._finetune.options import Options, SaveEvery, Warmup
-from tidemill._finetune.summary import Summary
 
 # How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -70,7 +69,7 @@ def train(
         typer.Option(metavar="FILE", help="Text, JSONL, JSON, CSV or Parquet, gzipped or not. Repeatable."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for checkpoints, metrics and the model.")],
-    config: Annotated[Path | None, config_file.config_flag()] = None,
+    config: config_file.Flag = None,
     show_usage: Annotated[
         bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
     ] = False,
@@ -149,9 +148,9 @@ def train(
     _check_usage(options)
     _check_files(options)
 
-    from tidemill._finetune.run import run
+    from tidemill._finetune.run import Run
 
-    summary: Summary = run(options)
+    summary = Run(options).start()
     if json:
         print_json(summary.as_json())
     else:

@@ -1,6 +1,6 @@
 """The Engine's state by name: loading it, reading it, and the tree that checkpoints store.
 
-That tree is stored for ever, so docs/engine.md specifies it and `VERSION` names it.
+That tree is stored for ever, so docs/layouts.md specifies it and `VERSION` names it.
 """
 
 from collections.abc import Iterable, Mapping

@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tidemill._finetune.metrics import Metrics
 from tidemill._finetune.options import Options
 from tidemill._finetune.record import Record
 from tidemill._finetune.schedule import Schedule
-from tidemill._finetune.summary import Saved
+from tidemill._finetune.summary import FIGURES, Saved, size
 
 _MOST_SKIPS_IN_A_ROW = 20
 _ECHO_SECONDS = 0.5
@@ -155,8 +155,8 @@ class Loop:
         while self._writing and (wait or self._writing[0][1].done()):
             step, handle = self._writing.pop(0)
             handle.wait()
-            figures = {f.name: getattr(handle.stats, f.name) for f in fields(Saved) if f.name != "step"}
-            self.saved.append(saved := Saved(step=step, **figures))
+            figures = {name: getattr(handle.stats, name) for name in FIGURES}
+            self.saved.append({"step": step} | figures)
             self.metrics.add_checkpoint(step, figures)
-            durable, stall = format_duration(saved.durable_seconds), format_duration(saved.stall_seconds)
-            note(f"step {step} saved: {saved.size()}; durable after {durable}, stall {stall}")
+            durable, stall = (format_duration(figures[f"{name}_seconds"]) for name in ("durable", "stall"))
+            note(f"step {step} saved: {size(figures)}; durable after {durable}, stall {stall}")

@@ -26,11 +26,7 @@ from tidemill._finetune.summary import Saved, Summary
 from tidemill._tensors import dtype_name
 
 
-def run(options: Options) -> Summary:
-    return _Run(options).start()
-
-
-class _Run:
+class Run:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._folder = RunFolder(options.out)

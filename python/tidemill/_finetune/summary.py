@@ -6,19 +6,14 @@ from typing import Any
 
 from tidemill._cli.units import format_duration, format_size, plural
 
+# A checkpoint's "step", and these figures of its save.
+Saved = dict[str, Any]
+FIGURES = ("raw_bytes", "stored_bytes", "ratio", "stall_seconds", "durable_seconds")
 
-@dataclass(frozen=True, kw_only=True)
-class Saved:
-    step: int
-    raw_bytes: int
-    stored_bytes: int
-    ratio: float
-    stall_seconds: float
-    durable_seconds: float
 
-    def size(self) -> str:
-        raw, stored = format_size(self.raw_bytes), format_size(self.stored_bytes)
-        return f"{raw} stored in {stored}, ratio {self.ratio:.2f}"
+def size(saved: Saved) -> str:
+    raw, stored = format_size(saved["raw_bytes"]), format_size(saved["stored_bytes"])
+    return f"{raw} stored in {stored}, ratio {saved['ratio']:.2f}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,10 +45,11 @@ class Summary:
             print(f"Finished {plural(self.step, 'step')}{shown}.")
         if self.checkpoints:
             *earlier, last = self.checkpoints
-            stall = format_duration(sum(saved.stall_seconds for saved in earlier))
-            print(f"Checkpoint: {last.size()}.")
+            stall = format_duration(sum(saved["stall_seconds"] for saved in earlier))
+            print(f"Checkpoint: {size(last)}.")
             # No step follows the last one, so its stall would flatter: all of its write is waited for.
             during = f"{stall} for {plural(len(earlier), 'checkpoint')} on the way, and " if earlier else ""
-            print(f"Training stood still {during}{format_duration(last.durable_seconds)} for the final save.")
+            final = format_duration(last["durable_seconds"])
+            print(f"Training stood still {during}{final} for the final save.")
         if self.model:
             print(f"Model: {self.model}")

@@ -1,8 +1,6 @@
-"""Which part of a tensor this rank holds, and which rank stores a part that several hold."""
+"""Which part of a tensor this rank holds."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -55,18 +53,3 @@ def _placement(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> Pla
     return Placement(
         tuple(shape), tuple(offset), tuple(replicas.flatten().tolist()), int(mesh.mesh.min()), mesh.size()
     )
-
-
-def choose_writers(parts: Sequence[tuple[int, str, tuple[int, ...]]]) -> dict[str, int]:
-    """Gives each (bytes, name, replicas) to the replica with the least so far, the same on each."""
-    loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
-    writers = {}
-    for size, name, replicas in sorted(parts, reverse=True):
-        if len(replicas) == 1:
-            writers[name] = replicas[0]
-            continue
-        load = loads[replicas]
-        writer = replicas[len(load)] if len(load) < len(replicas) else min(load, key=load.__getitem__)
-        load[writer] += size
-        writers[name] = writer
-    return writers

@@ -8,6 +8,7 @@ import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 from tidemill._core import Error
@@ -29,12 +30,16 @@ class ObjectStore:
         seconds = options.pop("retry_seconds", _RETRY_SECONDS)
         if not isinstance(seconds, int | float) or not seconds >= 0:
             raise Error(f"retry_seconds must be a number, at least 0; found {seconds!r}")
-        self._backend = self.once("use", self.url, lambda: _backend(url, self.url, options))
+        self._backend = self._once("use", self.url, lambda: _backend(url, self.url, options))
         self._retry = Retry(seconds, self._backend.is_transient)
 
-    def create(self, path: str) -> "_WriteFile":
+    def create(self, path: str) -> Upload:
         upload = self._request("write", path, lambda: self._backend.create(path, self._retry))
-        return _WriteFile(self, path, upload)
+        return SimpleNamespace(
+            append=lambda data: self._once("write", path, lambda: upload.append(data)),
+            finish=lambda: self._once("write", path, upload.finish),
+            abandon=lambda: self._once("abandon", path, upload.abandon),
+        )
 
     def open(self, path: str) -> Download:
         file = self._request("read", path, lambda: self._backend.open(path))
@@ -57,9 +62,9 @@ class ObjectStore:
         return _Token(self, path)
 
     def _request(self, verb: str, path: str, action: Callable[[], T]) -> T:
-        return self.once(verb, path, lambda: self._retry(action))
+        return self._once(verb, path, lambda: self._retry(action))
 
-    def once(self, verb: str, path: str, action: Callable[[], T]) -> T:
+    def _once(self, verb: str, path: str, action: Callable[[], T]) -> T:
         try:
             return action()
         except FileNotFoundError:
@@ -71,20 +76,6 @@ class ObjectStore:
             for secret in self._secrets:
                 cause = cause.replace(secret, "***")
         raise Error(f"cannot {verb} {path}: {cause}") from None
-
-
-class _WriteFile:
-    def __init__(self, store: ObjectStore, path: str, upload: Upload) -> None:
-        self._store, self._path, self._upload = store, path, upload
-
-    def append(self, data: bytes) -> None:
-        self._store.once("write", self._path, lambda: self._upload.append(data))
-
-    def finish(self) -> None:
-        self._store.once("write", self._path, self._upload.finish)
-
-    def abandon(self) -> None:
-        self._store.once("abandon", self._path, self._upload.abandon)
 
 
 class _Token:

@@ -8,7 +8,7 @@ import os
 import warnings
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -36,10 +36,7 @@ __all__ = ["TidemillTrainer", "TidemillTrainerMixin"]
 
 _OPTIONS = ("check_on_device", "codec", "lazy", "level", "staging_bytes", "threads", "timeout")
 
-if TYPE_CHECKING:
-    _Base: Any = transformers.Trainer
-else:
-    _Base = object
+_Base: Any = object  # To the type checker, whichever Trainer comes after the mixin.
 
 
 class TidemillTrainerMixin(_Base):

@@ -51,6 +51,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(train, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("show-usage: true", "line 1: no flag 'show-usage'"),
         ("lr: 1\nbatchsize: 4", "line 2: no flag 'batchsize'; did you mean batch-size?"),
         ("lr: 1\nLR: 2", "line 2: LR is set twice"),
         ("keep: many", "line 1: keep: expected a whole number"),

@@ -87,21 +87,13 @@ def _write_weights(
     homes: dict[str, str] = {}
     for number, (layout, groups) in enumerate(shards, 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_safetensors(folder / file, layout, values(groups))
+        described = ((name, dtype_name(each.dtype), each.shape) for name, each in layout.items())
+        safetensors_format.write(folder / file, described, values(groups))
         homes |= dict.fromkeys(layout, file)
     if len(shards) > 1:
         total = sum(blank.nbytes for blank in blanks.values())
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         (folder / WEIGHTS_INDEX).write_text(json.dumps(index, indent=2))
-
-
-def _write_safetensors(path: Path, layout: Tensors, values: Iterator[torch.Tensor]) -> None:
-    header = safetensors_format.header((name, dtype_name(t.dtype), t.shape) for name, t in layout.items())
-    with path.open("wb") as file:
-        file.write(header)
-        for tensor in values:
-            file.write(tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-            del tensor
 
 
 def _commit(staging: Path, target: Path) -> None:
