@@ -70,7 +70,7 @@ double Block::sum_of_squares(ConstBytes gradient, size_t threads) const {
   parallel_for(sums.size(), threads, [&](size_t item, size_t) {
     const size_t begin = item * kItemElements;
     sums[item] = engine::sum_of_squares(gradient.data() + begin * element_bytes(), bfloat16_,
-                                       std::min(kItemElements, trainable_ - begin));
+                                        std::min(kItemElements, trainable_ - begin));
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/buffer.h"
-#include "snapshot/host_tensor.h"
 #include "engine/adamw.h"
+#include "snapshot/host_tensor.h"
 
 namespace tidemill::engine {
 

@@ -10,7 +10,7 @@ from typing import Any
 from tidemill import _core
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._checkpoint.options import warn_all
-from tidemill._core import TRAINER_STATE_NAME, CorruptionError, Error
+from tidemill._core import TRAINER_STATE_NAME, Attachment, CorruptionError, Error
 from tidemill._state import tree
 from tidemill._state.reader import open_reader, read_tree
 from tidemill._storage.location import locate
@@ -31,7 +31,7 @@ class TrainerFolder(Checkpointer):
         super().__init__(os.path.realpath(path), group=group, **options)
         self._given = path
         self._begun: set[int] = set()
-        self._description: list[_core.Attachment] = []
+        self._description: list[Attachment] = []
         self._bests: dict[str, int] = {}  # Each path that was named best, with its step, or -1 if elsewhere.
         self._ranks.together(self.lock)
 
@@ -59,14 +59,10 @@ class TrainerFolder(Checkpointer):
             if not self._description:
                 with tempfile.TemporaryDirectory() as scratch:
                     describe(folder := Path(scratch))
-                    for file in filter(Path.is_file, folder.rglob("*")):
-                        self._description.append(
-                            _core.Attachment(str(file.relative_to(folder)), file.read_bytes())
-                        )
-            self._attachments = [
-                *self._description,
-                _core.Attachment(TRAINER_STATE_NAME, state["trainer_state"].encode()),
-            ]
+                    files = {str(f.relative_to(folder)): f for f in folder.rglob("*") if f.is_file()}
+                    self._description = [Attachment(name, file.read_bytes()) for name, file in files.items()]
+            trainer_state = Attachment(TRAINER_STATE_NAME, state["trainer_state"].encode())
+            self._attachments = [*self._description, trainer_state]
         self._retention = _core.Retention(max(limit or 0, 0), best=[*self._bests.values()])
         self.save(step, state)
         self._begun.add(step)

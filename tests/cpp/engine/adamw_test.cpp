@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "base/halves.h"
-#include "tidemill/error.h"
 #include "engine/block.h"
 #include "engine/host_access.h"
+#include "tidemill/error.h"
 
 namespace tidemill::engine {
 namespace {
