@@ -4,6 +4,7 @@ What saved a tensor decides (a module, an optimizer, `Gradients`). In plain dict
 """
 
 import re
+from typing import TypeGuard
 
 from tidemill._state import tree
 from tidemill._state.tree import Dict, Node, Object, Stored
@@ -18,11 +19,15 @@ _KEYS = {
 }
 
 
+def is_tensor_or_array(node: Node) -> TypeGuard[Stored]:
+    return isinstance(node, Stored) and node.tag != "blob"
+
+
 def classify(node: Node) -> dict[str, str]:
     """The component of each stored name. Of tied tensors, the first decides."""
     found: dict[str, str] = {}
     for (component, _), each in tree.walk(node, ("other", False), _below):
-        if isinstance(each, Stored) and each.tag != "blob":
+        if is_tensor_or_array(each):
             found.setdefault(
                 each.name, "weights" if (each.tag, component) == ("parameter", "other") else component
             )

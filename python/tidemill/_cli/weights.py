@@ -1,15 +1,15 @@
 """Finds the weights in a saved state."""
 
 import warnings
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from tidemill import _core
 from tidemill._archive.safetensors_format import byte_size
-from tidemill._cli.components import classify
+from tidemill._cli.components import classify, is_tensor_or_array
 from tidemill._core import Error
 from tidemill._state import tree
 from tidemill._state.reader import read_tree
-from tidemill._state.tree import Dict, Node, Object, Stored, Value
+from tidemill._state.tree import Dict, Node, Object, Value
 
 Keys = tuple[str, ...]
 
@@ -26,10 +26,6 @@ class Weight(NamedTuple):
 
 def is_engine(node: Node) -> bool:
     return tree.children(node).keys() >= _ENGINE_KEYS
-
-
-def _is_tensor(node: Node) -> TypeGuard[Stored]:
-    return isinstance(node, Stored) and node.tag != "blob"
 
 
 def _parts(root: Node) -> dict[Keys, Node]:
@@ -51,13 +47,13 @@ def _models(parts: dict[Keys, Node]) -> list[Keys]:
         is_module = isinstance(inner, Dict) and inner.versions is not None
         if is_engine(node) or (below and (is_module or (keys and keys[-1] in _MODEL_KEYS))):
             passed = keys
-            if any(_is_tensor(child) for _, child in tree.paths(node)):
+            if any(is_tensor_or_array(child) for _, child in tree.paths(node)):
                 sure.append(keys)
         elif isinstance(node, Object) and node.kind == "RngState":
             passed = keys
         else:
-            direct = {components[child.name] for child in below.values() if _is_tensor(child)}
-            if direct & {"weights", "other"} or (_is_tensor(node) and not keys):
+            direct = {components[child.name] for child in below.values() if is_tensor_or_array(child)}
+            if direct & {"weights", "other"} or (is_tensor_or_array(node) and not keys):
                 possible.append(keys)
     return sure or possible
 
@@ -112,7 +108,7 @@ def _tensors(state: Node, root: Keys) -> dict[str, str]:
         if (keys := tuple(map(str, path)))[: len(root)] != root:
             continue
         name = ".".join(keys[len(root) :] or root) or "tensor"
-        if _is_tensor(node) and found.setdefault(name, node.name) != node.name:
+        if is_tensor_or_array(node) and found.setdefault(name, node.name) != node.name:
             raise Error(f"cannot export {name}: two tensors would have that name; choose one with --key")
         if isinstance(node, Value) and node.tag == "sparse":
             raise Error(f"cannot export {name}: safetensors holds no sparse tensors")

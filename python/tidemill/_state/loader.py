@@ -117,13 +117,9 @@ class Loader:
             fresh = self._fresh[node.name]
             if node.tag == "parameter":
                 return self._parameters.setdefault(node.name, torch.nn.Parameter(fresh, node.requires_grad))
-            return (
-                fresh.tobytes()
-                if node.tag == "blob"
-                else fresh.requires_grad_()
-                if node.requires_grad
-                else fresh
-            )
+            if node.tag == "blob":
+                return fresh.tobytes()
+            return fresh.requires_grad_() if node.requires_grad else fresh
         return self._build(node.state) if isinstance(node, Object) else node
 
     def _each(self, nodes: Iterable[Node]) -> list[Any]:
