@@ -53,7 +53,7 @@ test-newest test-oldest: test-%: build
 # The S3 tests again, against a real server in place of moto.
 test-minio: build
 	scripts/minio.sh
-	$(BIN)/pytest -q --minio tests/python/storage/test_s3.py
+	$(BIN)/pytest -q --minio tests/python/storage/test_s3.py tests/python/storage/test_s3_https.py
 
 tsan: build/tsan/build.ninja
 	cmake --build build/tsan -j $(JOBS)
@@ -102,7 +102,7 @@ format: .venv/.checkers
 	$(BIN)/ruff format --quiet
 
 # `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
-BENCH ?= codec.cpu codec.gpu checkpoint.saving checkpoint.ranks \
+BENCH ?= codec.cpu codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept \
   engine.cpu engine.memory engine.plan engine.real_model engine.gpu engine.gpu_train
 bench: build
 	$(BIN)/pip install --quiet -r requirements-bench.txt

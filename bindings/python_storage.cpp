@@ -12,8 +12,15 @@
 namespace tidemill::bindings {
 namespace {
 
-// A Python object that any thread may call and drop. Its exceptions become ours, so that the core never holds
-// one that needs the GIL.
+// Ctrl-C, or the exit of a signal handler. Python raises those only on the main thread.
+bool is_interruption(const nb::python_error& error) {
+  if (error.matches(PyExc_Exception)) return false;
+  const nb::object main = nb::module_::import_("threading").attr("main_thread")();
+  return nb::cast<uint64_t>(main.attr("ident")) == PyThread_get_thread_ident();
+}
+
+// A Python object that any thread may call and drop. Its exceptions become ours, so that the core never keeps
+// one that needs the GIL. An interruption stays what it is: as an Error it would be blamed on the store.
 class Callee {
  public:
   explicit Callee(nb::object object) : object_(std::move(object)) {}
@@ -30,6 +37,7 @@ class Callee {
     try {
       return body(object_);
     } catch (const nb::python_error& error) {
+      if (is_interruption(error)) throw;
       const std::string message = nb::str(error.value()).c_str();
       if (error.matches(PyExc_FileNotFoundError)) throw store::NotFound(message);
       throw Error(message);
@@ -55,8 +63,12 @@ class ObjectWriteFile : public store::WriteFile {
   ~ObjectWriteFile() override {
     try {
       if (!finished_) file_.call([](nb::handle file) { file.attr("abandon")(); });
-    } catch (const Error&) {  // The failure that led here is the one to report.
+    } catch (const std::exception&) {  // The failure that led here is the one to report.
     }
+  }
+
+  void expect_at_most(uint64_t bytes) override {
+    file_.call([&](nb::handle file) { file.attr("expect_at_most")(bytes); });
   }
 
   void append(std::span<const ConstBytes> blocks) override {
@@ -99,18 +111,6 @@ class ObjectReadFile : public store::ReadFile {
   Callee file_;
 };
 
-class ObjectLock : public store::Lock {
- public:
-  explicit ObjectLock(nb::object lock) : lock_(std::move(lock)) {}
-
-  void check() override {
-    lock_.call([](nb::handle lock) { lock.attr("check")(); });
-  }
-
- private:
-  Callee lock_;
-};
-
 class ObjectStorage : public store::Storage {
  public:
   explicit ObjectStorage(nb::object implementation) : store_(std::move(implementation)) {}
@@ -131,8 +131,9 @@ class ObjectStorage : public store::Storage {
     return store_.call([&](nb::handle store) {
       std::vector<store::Listed> entries;
       for (const nb::handle entry : store.attr("list")(folder)) {
-        auto [name, is_folder, size] = nb::cast<std::tuple<std::string, bool, uint64_t>>(entry);
-        entries.push_back({std::move(name), is_folder, size});
+        const auto [name, is_folder, size] = nb::cast<std::tuple<nb::str, bool, uint64_t>>(entry);
+        // Somebody else's file may have a name that is not UTF-8.
+        entries.push_back({from_python(name.attr("encode")("utf-8", "backslashreplace")), is_folder, size});
       }
       return entries;
     });
@@ -154,11 +155,6 @@ class ObjectStorage : public store::Storage {
 
   bool remove_folder(const std::string& folder) override {
     return store_.call([&](nb::handle store) { return nb::cast<bool>(store.attr("remove_folder")(folder)); });
-  }
-
-  std::unique_ptr<store::Lock> lock(const std::string& path) override {
-    return store_.call(
-        [&](nb::handle store) { return std::make_unique<ObjectLock>(store.attr("lock")(path)); });
   }
 
  private:

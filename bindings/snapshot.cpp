@@ -10,6 +10,7 @@
 #include <cstdio>
 
 #include "base/fail.h"
+#include "base/termination.h"
 #include "bindings.h"
 #include "handles.h"
 #include "python_storage.h"
@@ -44,6 +45,7 @@ void bind_requests(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("metadata", &Request::metadata)
       .def_rw("streams", &Request::streams)
+      .def("make_eager", &Request::make_eager)
       .def("watch",
            [](Request& self, nb::object check) { self.find_changed = python_check(std::move(check)); })
       .def("add",
@@ -110,6 +112,9 @@ void bind_saving(nb::module_& module) {
           "storage"_a, "path"_a, "even_if_failed"_a, ReleaseGil())
       .def("take_warnings", &Save::take_warnings);
 
+  module.def("heed_termination_from_parent_only", &heed_termination_from_parent_only);
+
+  module.def("default_staging_bytes", &default_staging_bytes, "least_ranks"_a);
   module.attr("BLOCKING_STAGING_BYTES") = kBlockingStagingBytes;
   nb::class_<PythonSnapshotter>(module, "Snapshotter")
       .def(
@@ -124,7 +129,10 @@ void bind_saving(nb::module_& module) {
       .def(
           "save",
           [](PythonSnapshotter& self, Request& request, SinkHandle& sink, bool eager) {
-            return self.save(std::move(request), std::move(sink.get), eager);
+            std::shared_ptr<void> delay = delay_termination();
+            std::shared_ptr<Save> save = self.save(std::move(request), std::move(sink.get), eager);
+            save->then([delay = std::move(delay)](bool /*durable*/) {});
+            return save;
           },
           "request"_a, "sink"_a, "eager"_a, ReleaseGil())
       .def(
@@ -133,6 +141,7 @@ void bind_saving(nb::module_& module) {
             return self.save_failure(cause, std::move(sink.get));
           },
           "cause"_a, "sink"_a, ReleaseGil())
+      .def("digests", &Snapshotter::digests, "request"_a, ReleaseGil())
       .def("staging_allocated", &Snapshotter::staging_allocated)
       .def("take_warnings", &Snapshotter::take_warnings, ReleaseGil());
 }

@@ -97,7 +97,10 @@ void bind_folder(nb::module_& module) {
           },
           "folder"_a, "step"_a.none(), nb::keep_alive<1, 2>())
       .def("next", &Fallback::next, ReleaseGil())
-      .def("damaged", &Fallback::damaged, "cause"_a, ReleaseGil());
+      .def("damaged", &Fallback::damaged, "cause"_a, ReleaseGil())
+      .def("gone", &Fallback::gone, "cause"_a);
+
+  nb::class_<Patience>(module, "Patience").def(nb::init<>()).def("spend", &Patience::spend, "cause"_a);
 }
 
 struct RankPartHandle {
@@ -136,6 +139,8 @@ void bind_reader(nb::module_& module) {
             return Reader::open_folder(storage.get, path);
           },
           ReleaseGil())
+      .def("expect_unchanged", &Reader::expect_unchanged, ReleaseGil())
+      .def("close", &Reader::close, ReleaseGil())
       .def_prop_ro("path", &Reader::path)
       .def_prop_ro("step", &Reader::step)
       .def_prop_ro("ranks", &Reader::ranks)
@@ -172,16 +177,30 @@ void bind_reader(nb::module_& module) {
 
 void bind_store(nb::module_& module) {
   const nb::exception<Discarded> discarded(module, "Discarded", module.attr("Error"));
+  const nb::exception<Gone> gone(module, "Gone", module.attr("Error"));
+  const nb::exception<Unreadable> unreadable(module, "Unreadable", module.attr("Error"));
 
   nb::class_<StorageHandle>(module, "Storage")
       .def(
           "names",
           [](const StorageHandle& self, const std::string& folder) {
-            std::vector<std::string> names;
-            for (Listed& entry : self.get->list(folder)) names.push_back(std::move(entry.name));
+            std::vector<Listed> entries;
+            {
+              const nb::gil_scoped_release released;
+              entries = self.get->list(folder);
+            }
+            std::vector<nb::str> names;
+            names.reserve(entries.size());
+            for (const Listed& entry : entries) {
+              names.emplace_back(
+                  nb::bytes(entry.name.data(), entry.name.size()).attr("decode")("utf-8", "surrogateescape"));
+            }
             return names;
           },
-          "folder"_a, ReleaseGil())
+          "folder"_a, "Bytes that are not UTF-8 become surrogates, as in os.listdir.")
+      .def(
+          "exists", [](const StorageHandle& self, const std::string& path) { return self.get->exists(path); },
+          "path"_a, ReleaseGil())
       .def(
           "is_checkpoint",
           [](const StorageHandle& self, const std::string& folder) {

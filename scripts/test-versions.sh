@@ -10,6 +10,7 @@ job=${1:?Usage: $0 newest|oldest [arguments for pytest]}
 shift
 env=$PWD/build/$job
 tests=tests/python
+torchao_tests=$tests/checkpoint/test_tensor_subclasses.py
 
 # The checkout, as an editable install that compiles nothing.
 install() {
@@ -19,11 +20,19 @@ install() {
 run() {
   # The tests' own tools must not move the versions under test.
   .venv/bin/uv pip freeze --quiet --python "$env" --exclude-editable >"$env/versions.txt"
-  grep -E '^(flask|hypothesis|moto|pytest)' requirements-dev.txt |
+  grep -E '^(flask|hypothesis|moto|omegaconf|pytest)' requirements-dev.txt |
     install --requirements - --constraints "$env/versions.txt"
   grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' \
     "$env/versions.txt" | xargs
-  "$env/bin/pytest" -q -m 'not gpu' "$@"
+  "$env/bin/pytest" -q -m 'not gpu' --ignore $torchao_tests "$@"
+}
+
+# transformers imports torchao if it is there, and each torchao suits only a few versions of PyTorch. So it is
+# installed for its own tests alone. pytest exits with 5 if the caller's arguments select none of them.
+run_with() {
+  install --no-deps "$1"
+  "$env/bin/pytest" -q -m 'not gpu' $torchao_tests "${@:2}" || [ $? = 5 ] || failed=1
+  .venv/bin/uv pip uninstall --quiet --python "$env" torchao
 }
 
 .venv/bin/uv venv --quiet --clear --python .venv/bin/python "$env"
@@ -32,7 +41,9 @@ case $job in
 newest)
   # Without the `lightning` and `trainer` extras, whose upper bounds a plain install does not have.
   install --editable '.[s3,tensorboard]' accelerate lightning
-  run "$@"
+  run "$@" || failed=1
+  run_with torchao "$@"
+  exit "${failed:-0}"
   ;;
 oldest)
   # Checkpoints and their commands, beside a transformers that is too old for training. The Hub's client and
@@ -43,6 +54,7 @@ oldest)
   run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
     $tests/integrations/test_{dcp,lightning}.py \
     --deselect $tests/integrations/test_dcp.py::test_saving_without_collectives_is_refused "$@" || failed=1
+  run_with torchao==0.12.0 "$@"
 
   # Training and the Trainer, on the oldest transformers that they accept.
   install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'

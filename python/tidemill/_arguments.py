@@ -1,9 +1,12 @@
 """Checks on the arguments that users give."""
 
 import operator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeAlias
 
 from tidemill._core import Error
+
+AcceptedChanges: TypeAlias = bool | str | Iterable[str]
 
 _LARGEST = 2**63 - 1
 
@@ -27,3 +30,13 @@ def zstd_level(level: Any) -> int:
 def thread_count(threads: Any) -> int:
     """0, for None, leaves the choice to the core."""
     return 0 if threads is None else whole_number("threads", threads, least=1, most=4096)
+
+
+def accepted_changes(value: Any) -> bool | tuple[str, ...]:
+    """`accept_changes=`, as all, none, or the names of settings."""
+    if isinstance(value, bool):
+        return value
+    names = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(name, str) for name in names):
+        raise Error(f"accept_changes must be True, False or the names of settings, not {value!r}")
+    return names

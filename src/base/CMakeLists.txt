@@ -1,1 +1,2 @@
-target_sources(tidemill PRIVATE buffer.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp thread_pool.cpp)
+target_sources(tidemill PRIVATE
+  buffer.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp termination.cpp thread_pool.cpp)

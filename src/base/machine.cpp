@@ -1,11 +1,14 @@
 #include "base/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
 #include <optional>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -50,6 +53,17 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
   return folders;
 }
 
+// The largest count in a variable such as "8", or SLURM's "8(x3),4", which lists every host. 0 if it is
+// unset.
+size_t most_in(const char* variable) {
+  const char* text = std::getenv(variable);
+  std::istringstream counts(text == nullptr ? "" : text);
+  long most = 0;
+  for (std::string count; std::getline(counts, count, ',');)
+    most = std::max(most, std::strtol(count.c_str(), nullptr, 10));
+  return most;
+}
+
 }  // namespace
 
 size_t available_cores(const fs::path& root) {
@@ -83,6 +97,31 @@ uint64_t available_memory(const fs::path& root) {
     bytes = std::min(bytes, *limit - std::min(*limit, used));
   }
   return bytes;
+}
+
+uint64_t address_space_left() {
+  uint64_t left = UINT64_MAX;
+  for (const auto& [resource, key] : {std::pair{RLIMIT_AS, "VmSize:"}, std::pair{RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    const uint64_t used = read_number("/proc/self/status", key).value_or(0) * 1024;
+    left = std::min(left, limit.rlim_cur - std::min<uint64_t>(limit.rlim_cur, used));
+  }
+  return left;
+}
+
+size_t ranks_on_host() {
+  // The step's count comes first, since the job may have been granted more tasks than srun starts.
+  size_t ranks = 0;
+  for (const char* variable :
+       {"SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE", "SLURM_TASKS_PER_NODE"}) {
+    if (ranks == 0) ranks = most_in(variable);
+  }
+  for (const char* variable : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                               "MV2_COMM_WORLD_LOCAL_SIZE", "PMI_LOCAL_SIZE", "PALS_LOCAL_SIZE"}) {
+    ranks = std::max(ranks, most_in(variable));
+  }
+  return std::max<size_t>(ranks, 1);
 }
 
 }  // namespace tidemill

@@ -1,8 +1,8 @@
 target_sources(tidemill PRIVATE
   ans_decoder.cpp ans_encoder.cpp blob.cpp compress.cpp decoder.cpp device_blob.cpp device_codec.cpp
   elements.cpp encoder.cpp envelope.cpp options.cpp scalar_kernels.cpp simd_kernels.cpp tiling.cpp
-  batch/batch.cpp batch/cpu_backend.cpp batch/cuda_backend.cpp batch/nvcomp.cpp batch/self_check.cpp
-  batch/timing.cpp)
+  batch/batch.cpp batch/checksums.cpp batch/cpu_backend.cpp batch/cuda_backend.cpp batch/nvcomp.cpp
+  batch/self_check.cpp batch/timing.cpp)
 
 # The kernels are not compiled here: `make ptx` generates their PTX, and the GPU's driver compiles that.
 set(ptx ${CMAKE_CURRENT_SOURCE_DIR}/cuda/kernels.ptx)

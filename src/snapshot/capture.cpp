@@ -47,8 +47,7 @@ Capture::Capture(Request request, std::shared_ptr<StagingPool> pool, size_t thre
     }
     if (watched(source)) samples_[index] = sample(tensor);
 
-    const uint64_t count =
-        tilings_.emplace_back(codec::Tiling::choose(tensor.view.dtype, tensor.view.shape)).count();
+    const uint64_t count = tilings_.emplace_back(tensor.tiling()).count();
     for (uint32_t tile = 0; tile < count; ++tile) sets_[set].chunks.push_back({index, tile});
     chunk_count_ += count;
     if (!tensor.on_device()) unread_on_host_ += count;

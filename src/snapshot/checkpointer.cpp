@@ -89,7 +89,9 @@ std::optional<int64_t> Checkpointer::restore(const Tensors& state) {
     } catch (const CorruptionError& error) {
       candidates.damaged(error.what());
       state_->warn(folder.take_warnings());
-    } catch (const Error&) {
+    } catch (const store::Gone& error) {
+      candidates.gone(error.what());
+    } catch (const store::Unreadable&) {
       folder.note_unreadable(checkpoint->path);
       throw;
     }

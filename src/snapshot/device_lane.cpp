@@ -1,5 +1,7 @@
 #include "snapshot/device_lane.h"
 
+#include <set>
+
 namespace tidemill::snapshot {
 
 DeviceLane::DeviceLane(CodecOptions codec, bool check, OpenDevice open_device)
@@ -7,19 +9,25 @@ DeviceLane::DeviceLane(CodecOptions codec, bool check, OpenDevice open_device)
 
 DeviceLane::~DeviceLane() = default;
 
-void DeviceLane::start(const std::shared_ptr<Capture>& capture) {
-  const Request& request = capture->request();
-  Marks marks;
+std::vector<DeviceReader*> DeviceLane::readers(const Request& request) {
+  std::set<DeviceIndex> indices;
   for (const Source& source : request.sources) {
-    if (!source.tensor.on_device()) continue;
-    const DeviceIndex index = source.tensor.view.device;
-    const MutexLock lock(mutex_);
+    if (source.tensor.on_device()) indices.insert(source.tensor.view.device);
+  }
+  std::vector<DeviceReader*> found;
+  const MutexLock lock(mutex_);
+  for (const DeviceIndex index : indices) {
     if (!readers_.contains(index)) {
       readers_.emplace(index, std::make_unique<DeviceReader>(index, open_device_(index), codec_, check_));
     }
-    DeviceReader* reader = readers_[index].get();
-    if (!marks.contains(reader)) marks.emplace(reader, reader->mark(*capture));
+    found.push_back(readers_[index].get());
   }
+  return found;
+}
+
+void DeviceLane::start(const std::shared_ptr<Capture>& capture) {
+  Marks marks;
+  for (DeviceReader* reader : readers(capture->request())) marks.emplace(reader, reader->mark(*capture));
   if (marks.empty()) return;
   queue_.push([capture, marks = std::move(marks)] { run(*capture, marks); });
 }

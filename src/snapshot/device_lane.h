@@ -21,6 +21,9 @@ class DeviceLane {
   // One thread at a time. Marks the point in the caller's streams at which the tensors are to be read.
   void start(const std::shared_ptr<Capture>& capture);
 
+  // The same thread. Those of the devices that the request's tensors are on.
+  std::vector<DeviceReader*> readers(const Request& request);
+
   std::vector<std::string> take_warnings();
 
  private:

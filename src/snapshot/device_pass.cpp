@@ -14,11 +14,13 @@ constexpr size_t kRawGroupBytes = size_t{64} << 20;
 }  // namespace
 
 DevicePass::DevicePass(std::shared_ptr<device::Device> device, codec::DeviceCodec* codec,
-                       device::Stream& kernels, device::Stream& link, Capture& capture)
+                       device::Stream& kernels, device::Stream& link, Capture& capture,
+                       const DeviceWitness* witness)
     : codec_(codec),
       kernels_(kernels),
       link_(link),
       capture_(capture),
+      witness_(witness),
       downloads_(std::move(device), link, capture) {}
 
 DevicePass::~DevicePass() {
@@ -48,11 +50,8 @@ void DevicePass::finish() {
 
 codec::EncodeTask DevicePass::task_for(ChunkId id) const {
   const Source& source = capture_.request().sources[id.source];
-  const LiveTensor& tensor = source.tensor;
-  const codec::Tiling& tiling = capture_.tiling(id.source);
-  codec::EncodeTask task{codec::view_tile(tensor.view, tiling, id.tile)};
+  codec::EncodeTask task = source.tensor.task(capture_.tiling(id.source), id.tile);
   task.only_checksum = !source.stored();
-  if (!tensor.dense()) task.gather = tensor.gather(tiling, tiling.tile(id.tile));
   return task;
 }
 
@@ -76,6 +75,13 @@ size_t DevicePass::encode(std::span<const ChunkId> ids) {
   return done;
 }
 
+void DevicePass::compare(ChunkId id, uint64_t checksum) const {
+  // The checksums of faulty kernels prove nothing, and the samples remain.
+  if (witness_ == nullptr || !codec_->trusted()) return;
+  const Source& source = capture_.request().sources[id.source];
+  if (witness_->checksum(source, id.tile).value_or(checksum) != checksum) Capture::throw_changed(source.name);
+}
+
 void DevicePass::collect_oldest() {
   capture_.throw_if_failed();
   const std::vector<codec::Output> outputs = codec_->finish(running_.front().slot);
@@ -83,6 +89,7 @@ void DevicePass::collect_oldest() {
   running_.pop_front();
   downloads_.stage_groups(batch.groups_before);
   for (size_t i = 0; i < outputs.size(); ++i) {
+    compare(batch.ids[i], outputs[i].checksum);
     Captured chunk{batch.ids[i], {}, nullptr, outputs[i].form, outputs[i].checksum};
     if (chunk.form == codec::Form::kChecksum) {
       capture_.stage(std::move(chunk));

@@ -8,15 +8,17 @@
 #include <vector>
 
 #include "codec/device_codec.h"
+#include "snapshot/device_witness.h"
 #include "snapshot/downloads.h"
 
 namespace tidemill::snapshot {
 
 class DevicePass {
  public:
-  // Without a codec, raw bytes cross. If there is one, `kernels` is its stream.
+  // Without a codec, raw bytes cross. If there is one, `kernels` is its stream. Each tile that it reads must
+  // be as the `witness`, if there is one, noted it.
   DevicePass(std::shared_ptr<device::Device> device, codec::DeviceCodec* codec, device::Stream& kernels,
-             device::Stream& link, Capture& capture);
+             device::Stream& link, Capture& capture, const DeviceWitness* witness);
   ~DevicePass();
 
   // Reads these chunks after the event. Once `kernels` has caught up, the live tensors are no longer needed,
@@ -38,6 +40,7 @@ class DevicePass {
   codec::EncodeTask task_for(ChunkId id) const;
   // Returns how many it took, which is all unless the kernels prove faulty.
   size_t encode(std::span<const ChunkId> ids);
+  void compare(ChunkId id, uint64_t checksum) const;
   void collect_oldest();
   void copy_raw(std::span<const ChunkId> ids);
   void copy_strided(std::span<const ChunkId> ids);
@@ -46,6 +49,7 @@ class DevicePass {
   device::Stream& kernels_;
   device::Stream& link_;
   Capture& capture_;
+  const DeviceWitness* const witness_;
   Downloads downloads_;
   std::deque<Running> running_;
   size_t batches_ = 0;

@@ -1,43 +1,11 @@
 #include "snapshot/device_reader.h"
 
 #include <algorithm>
-#include <bit>
-#include <cstring>
 
 #include "base/dtype.h"
-#include "codec/batch/transfer.h"
 #include "snapshot/device_scratch.h"
 
 namespace tidemill::snapshot {
-namespace {
-
-void download_samples(device::Stream& stream, const std::vector<const Source*>& sources, std::byte* out) {
-  for (const Source* source : sources) {
-    const SamplePoints points(source->tensor);
-    const size_t size = element_size(source->tensor.view.dtype);
-    if (points.count > 0)
-      stream.download({out, source->tensor.address(0), size, points.count, size, points.spacing * size});
-    out += SamplePoints::kMaxBytes;
-  }
-}
-
-}  // namespace
-
-// Pinned room for two samples of each tensor: one from when it was saved, one from after it was read.
-struct DeviceReader::Samples {
-  Samples(device::Device& device, size_t tensors)
-      : capacity(tensors),
-        memory(2 * tensors * SamplePoints::kMaxBytes),
-        pinning(device.pin(memory.bytes())) {}
-
-  std::byte* before() const { return memory.data(); }
-  std::byte* after() const { return memory.data() + memory.size() / 2; }
-
-  size_t capacity;
-  Buffer memory;
-  device::Memory pinning;
-  std::atomic<bool> in_use = false;
-};
 
 DeviceReader::DeviceReader(DeviceIndex index, std::shared_ptr<device::Device> device, CodecOptions codec,
                            bool check)
@@ -49,12 +17,9 @@ DeviceReader::DeviceReader(DeviceIndex index, std::shared_ptr<device::Device> de
 
 DeviceReader::~DeviceReader() = default;
 
-std::vector<const Source*> DeviceReader::watched(const Request& request) const {
-  std::vector<const Source*> sources;
-  for (const Source& source : request.sources) {
-    if (source.lazy && source.tensor.view.device == index_) sources.push_back(&source);
-  }
-  return sources;
+std::unique_ptr<device::Stream> DeviceReader::caller_stream(const Request& request) const {
+  const auto handle = request.streams.find(index_);
+  return device_->caller_stream(handle == request.streams.end() ? 0 : handle->second);
 }
 
 void DeviceReader::prepare(const Capture& capture) {
@@ -73,30 +38,44 @@ void DeviceReader::prepare(const Capture& capture) {
   capture.pool().pin_ahead(codec_ ? stored_bytes : bytes, device_);
 }
 
+std::shared_ptr<DeviceWitness> DeviceReader::note(const Request& request, device::Stream& stream) {
+  std::vector<const Source*> sources;
+  for (const Source& source : request.sources) {
+    if (watches(source)) sources.push_back(&source);
+  }
+  if (sources.empty()) return nullptr;
+  const auto found = std::ranges::find_if(witnesses_, [](const Reused& each) { return !each.in_use; });
+  Reused& reused = found == witnesses_.end() ? witnesses_.emplace_back(*device_) : *found;
+  reused.in_use = true;
+  std::shared_ptr<DeviceWitness> witness(&reused.witness,
+                                         [&reused](DeviceWitness*) { reused.in_use = false; });
+  const bool has_kernels = codec_ && codec_->trusted();
+  witness->note(std::move(sources), has_kernels ? &codec_->backend() : nullptr, stream);
+  return witness;
+}
+
 DeviceReader::Mark DeviceReader::mark(const Capture& capture) {
   prepare(capture);
-  const Request& request = capture.request();
-  const auto handle = request.streams.find(index_);
-  const auto caller = device_->caller_stream(handle == request.streams.end() ? 0 : handle->second);
+  const auto caller = caller_stream(capture.request());
   ++marks_;
   Mark mark{.codec = {codec_.get(), [this](codec::DeviceCodec*) { --marks_; }}};
-  if (const auto sources = watched(request); !sources.empty()) {
-    auto found = std::find_if(samples_.begin(), samples_.end(), [&](const std::shared_ptr<Samples>& samples) {
-      return !samples->in_use && samples->capacity >= sources.size();
-    });
-    if (found == samples_.end()) {
-      found = samples_.insert(found, std::make_shared<Samples>(*device_, std::bit_ceil(sources.size())));
-    }
-    (*found)->in_use = true;
-    mark.samples = {found->get(), [](Samples* samples) { samples->in_use = false; }};
-    download_samples(*caller, sources, mark.samples->before());
-  }
+  mark.witness = note(capture.request(), *caller);
   mark.event = caller->record();
   return mark;
 }
 
+void DeviceReader::digest(const Request& request, std::span<uint64_t> digests) {
+  const auto caller = caller_stream(request);
+  const std::shared_ptr<DeviceWitness> witness = note(request, *caller);
+  caller->record()->synchronize();
+  for (size_t i = 0; i < digests.size(); ++i) {
+    if (watches(request.sources[i])) digests[i] = witness->digest(request.sources[i]);
+  }
+}
+
 std::unique_ptr<DevicePass> DeviceReader::begin(Capture& capture, const Mark& mark) {
-  return std::make_unique<DevicePass>(device_, mark.codec.get(), *kernels_, *link_, capture);
+  return std::make_unique<DevicePass>(device_, mark.codec.get(), *kernels_, *link_, capture,
+                                      mark.witness.get());
 }
 
 void DeviceReader::read(DevicePass& pass, Capture& capture, Capture::SetId set, const Mark& mark) {
@@ -106,24 +85,8 @@ void DeviceReader::read(DevicePass& pass, Capture& capture, Capture::SetId set, 
   });
   if (ids.empty()) return;
   pass.read(ids, mark.event);
-  if (set == Capture::kLazyOnDevice) {
-    compare_samples(capture.request(), *mark.samples);
-  } else {
-    kernels_->synchronize();
-  }
-}
-
-void DeviceReader::compare_samples(const Request& request, const Samples& samples) {
-  const auto sources = watched(request);
-  codec::drained(*kernels_, [&] { download_samples(*kernels_, sources, samples.after()); });
-  kernels_->synchronize();
-  for (size_t i = 0; i < sources.size(); ++i) {
-    const LiveTensor& tensor = sources[i]->tensor;
-    const size_t at = i * SamplePoints::kMaxBytes;
-    const size_t size = SamplePoints(tensor).count * element_size(tensor.view.dtype);
-    if (std::memcmp(samples.before() + at, samples.after() + at, size) != 0)
-      Capture::throw_changed(sources[i]->name);
-  }
+  if (set != Capture::kLazyOnDevice) return kernels_->synchronize();
+  if (const Source* changed = mark.witness->resample(*kernels_)) Capture::throw_changed(changed->name);
 }
 
 }  // namespace tidemill::snapshot

@@ -1,9 +1,10 @@
-// What lasts from one save of a device's tensors to the next: its side streams, its codec, and room for the
-// samples that show a write around the fence. The thread that saves calls `mark`, and the device lane's
-// thread calls the rest.
+// What lasts from one save of a device's tensors to the next: its side streams, its codec, and the witnesses
+// that show a write around the fence. The device lane's thread calls `begin` and `read`, and the thread that
+// saves calls the rest.
 #pragma once
 
 #include <atomic>
+#include <deque>
 #include <memory>
 #include <vector>
 
@@ -13,12 +14,11 @@ namespace tidemill::snapshot {
 
 class DeviceReader {
  public:
-  struct Samples;
-  // A point in the caller's stream, samples of the lazy tensors' values at that point, and the codec if the
+  // A point in the caller's stream, what the lazy tensors held at that point, and the codec if the
   // device can have one.
   struct Mark {
     std::shared_ptr<device::Event> event = nullptr;
-    std::shared_ptr<Samples> samples = nullptr;
+    std::shared_ptr<DeviceWitness> witness = nullptr;
     std::shared_ptr<codec::DeviceCodec> codec = nullptr;
   };
 
@@ -33,12 +33,24 @@ class DeviceReader {
   // Reads this device's chunks of the set. On return, even by an exception, their live memory is free.
   void read(DevicePass& pass, Capture& capture, Capture::SetId set, const Mark& mark);
 
+  // Waits for the caller's stream, and sets the digests of the request's lazy tensors on this device.
+  void digest(const Request& request, std::span<uint64_t> digests);
+
   device::Device& device() const { return *device_; }
 
  private:
-  std::vector<const Source*> watched(const Request& request) const;
+  struct Reused {
+    explicit Reused(device::Device& device) : witness(device) {}
+
+    DeviceWitness witness;
+    std::atomic<bool> in_use = false;
+  };
+
+  std::unique_ptr<device::Stream> caller_stream(const Request& request) const;
+  bool watches(const Source& source) const { return source.lazy && source.tensor.view.device == index_; }
   void prepare(const Capture& capture);
-  void compare_samples(const Request& request, const Samples& samples);
+  // Null if the request has no lazy tensor here.
+  std::shared_ptr<DeviceWitness> note(const Request& request, device::Stream& stream);
 
   const DeviceIndex index_;
   const std::shared_ptr<device::Device> device_;
@@ -47,7 +59,7 @@ class DeviceReader {
   const std::unique_ptr<device::Stream> link_;
   // Both are reused, because freeing device memory and unpinning wait for the whole device.
   std::unique_ptr<codec::DeviceCodec> codec_;
-  std::vector<std::shared_ptr<Samples>> samples_;
+  std::deque<Reused> witnesses_;
   // Marks that are alive. While there is one, the lane may be using the codec and the streams.
   std::atomic<size_t> marks_ = 0;
 };

@@ -56,12 +56,15 @@ std::byte* LiveTensor::address(uint64_t element) const {
   return static_cast<std::byte*>(view.data) + element * element_size(view.dtype);
 }
 
-codec::Gather LiveTensor::gather(const codec::Tiling& tiling, const codec::Tile& tile) const {
+codec::EncodeTask LiveTensor::task(const codec::Tiling& tiling, uint32_t index) const {
+  codec::EncodeTask task{codec::view_tile(view, tiling, index)};
+  if (dense()) return task;
   if (strides.size() > codec::kMaxGatherDims) {
     fail("a tensor on a GPU that is not contiguous may have {} dimensions, not {}", codec::kMaxGatherDims,
          strides.size());
   }
-  codec::Gather where{};
+  const codec::Tile tile = tiling.tile(index);
+  codec::Gather& where = task.gather.emplace();
   where.tensor = address(0);
   where.first = tile.row * tiling.cols + tile.col;
   where.row_elements = tiling.cols;
@@ -70,7 +73,7 @@ codec::Gather LiveTensor::gather(const codec::Tiling& tiling, const codec::Tile&
   where.dims = strides.size();
   std::ranges::copy(view.shape, where.shape);
   std::ranges::copy(strides, where.strides);
-  return where;
+  return task;
 }
 
 void LiveTensor::read(uint64_t start, uint64_t count, std::byte* out) const {
@@ -126,6 +129,10 @@ uint64_t sample(const LiveTensor& tensor) {
   alignas(16) std::array<std::byte, SamplePoints::kMaxBytes> values{};
   for (uint64_t i = 0; i < points.count; ++i) tensor.read(i * points.spacing, 1, &values[i * size]);
   return XXH3_64bits(values.data(), points.count * size);
+}
+
+uint64_t digest_term(uint64_t content_checksum, uint32_t tile) {
+  return XXH3_64bits_withSeed(&content_checksum, sizeof content_checksum, tile);
 }
 
 }  // namespace tidemill::snapshot

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "codec/batch/job.h"
+#include "codec/batch/task.h"
 #include "codec/tiling.h"
 #include "snapshot/host_tensor.h"
 
@@ -18,8 +18,9 @@ struct LiveTensor : HostTensor {
   // That many elements on from the first, in memory.
   std::byte* address(uint64_t element) const;
 
-  // Strided tensors only: where a tile lies.
-  codec::Gather gather(const codec::Tiling& tiling, const codec::Tile& tile) const;
+  codec::Tiling tiling() const { return codec::Tiling::choose(view.dtype, view.shape); }
+  // Device tensors only: where a tile lies.
+  codec::EncodeTask task(const codec::Tiling& tiling, uint32_t index) const;
 
   // Host tensors only. The buffers are aligned for the element type.
   void read(uint64_t start, uint64_t count, std::byte* out) const;
@@ -41,5 +42,8 @@ struct SamplePoints {
 
 // A hash of a host tensor's sample.
 uint64_t sample(const LiveTensor& tensor);
+
+// A tensor's digest is the sum of these over its tiles, so that they may be taken in any order.
+uint64_t digest_term(uint64_t content_checksum, uint32_t tile);
 
 }  // namespace tidemill::snapshot

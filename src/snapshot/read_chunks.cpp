@@ -22,7 +22,7 @@ void ChunkRead::decode(codec::Decoder& decoder, std::byte* data, size_t stride) 
     fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged ({})", file->path, tile_index,
                           entry->name, error.what());
   } catch (const Error& error) {
-    fail("cannot read {} in {}: {}", entry->name, file->path, error.what());
+    fail<store::Unreadable>("cannot read {} in {}: {}", entry->name, file->path, error.what());
   }
 }
 

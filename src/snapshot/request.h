@@ -40,6 +40,12 @@ struct Request {
   // Called at most once, on any thread, after the lazy tensors are read and before the fence returns. It
   // gives the name of one that was written to meanwhile, or "".
   std::function<std::string()> find_changed;
+
+  // Leaves only the tensors with a Region to be read after `save` returns.
+  void make_eager() {
+    for (Source& source : sources) source.lazy = false;
+    find_changed = nullptr;
+  }
 };
 
 // Gives the device that an index names. Tests put the CPU device behind an index.

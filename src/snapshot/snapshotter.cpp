@@ -10,6 +10,7 @@
 #include "device/work_queue.h"
 #include "snapshot/capture.h"
 #include "snapshot/device_lane.h"
+#include "snapshot/digests.h"
 #include "snapshot/threads.h"
 #include "snapshot/write_file.h"
 
@@ -111,6 +112,10 @@ std::vector<std::string> Save::take_warnings() {
   return std::exchange(warnings_, {});
 }
 
+uint64_t default_staging_bytes(size_t least_ranks) {
+  return std::min(available_memory() / std::max(least_ranks, ranks_on_host()), address_space_left()) / 2;
+}
+
 struct Snapshotter::Job {
   std::shared_ptr<Capture> capture;
   std::shared_ptr<store::Sink> sink;
@@ -123,7 +128,7 @@ struct Snapshotter::State {
       : options(std::move(given)),
         threads(threads_or_default(options.threads)),
         pool(std::make_shared<StagingPool>(options.staging_bytes ? *options.staging_bytes
-                                                                 : available_memory() / 2)),
+                                                                 : default_staging_bytes())),
         lane(options.codec, options.check_on_device, options.open_device) {}
 
   const pid_t process = getpid();
@@ -158,15 +163,15 @@ void Snapshotter::wait() {
 
 std::shared_ptr<Save> Snapshotter::save(Request request, std::unique_ptr<store::Sink> sink, bool eager) {
   auto save = std::make_shared<Save>();
-  for (Source& source : request.sources) {
+  for (const Source& source : request.sources) {
     const TensorView& view = source.tensor.view;
     const auto& shard = source.shard;
     if (shard && !(store::Box{shard->offset, view.shape}.within(shard->global_shape))) {
       fail("cannot save {}: its shard does not lie within {}", source.name,
            describe(view.dtype, shard->global_shape));
     }
-    if (eager) source.lazy = false;
   }
+  if (eager) request.make_eager();
   const auto capture = std::make_shared<Capture>(std::move(request), state_->pool, state_->threads);
   return submit(capture, std::move(sink), std::move(save), eager);
 }
@@ -244,6 +249,13 @@ void Snapshotter::run(Job job) {
     save->stats_.durable_seconds = durable_seconds;
   }
   save->end(std::move(error));
+}
+
+std::vector<uint64_t> Snapshotter::digests(const Request& request) {
+  std::vector<uint64_t> digests = host_digests(request.sources, state_->threads);
+  const MutexLock lock(state_->submit_mutex);
+  for (DeviceReader* reader : state_->lane.readers(request)) reader->digest(request, digests);
+  return digests;
 }
 
 uint64_t Snapshotter::staging_allocated() const {

@@ -61,9 +61,13 @@ class Save {
 // For a save that its caller waits for. No fence copies anything, so this only keeps the disk busy.
 inline constexpr uint64_t kBlockingStagingBytes = uint64_t{20} << 20;
 
+// Half of this process's share of the memory that is available now, where the host has at least that many
+// ranks, or of the address space that it has left.
+uint64_t default_staging_bytes(size_t least_ranks = 1);
+
 struct SnapshotOptions {
   CodecOptions codec = {};
-  // The most to stage. By default the smaller of the state and half the memory available at the start.
+  // The most to stage. By default the smaller of the state and default_staging_bytes().
   std::optional<uint64_t> staging_bytes = {};
   // 0 for the cores available, up to 8.
   size_t threads = 0;
@@ -87,6 +91,10 @@ class Snapshotter {
 
   // A save that fails in its turn, so that the other ranks of a group hear of it instead of waiting.
   std::shared_ptr<Save> save_failure(const std::string& cause, std::unique_ptr<store::Sink> sink);
+
+  // A hash of each whole lazy tensor, for a caller that has yet to learn whether lazy saves are safe. It
+  // waits for the caller's streams. On a device that cannot run the kernels, only samples are hashed.
+  std::vector<uint64_t> digests(const Request& request);
 
   // Until every save so far has ended.
   void wait();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/machine.h"
 #include "codec/chunk.h"
 #include "codec/tiling.h"
 #include "store/storage.h"
@@ -13,6 +14,8 @@ namespace {
 // A block is some whole tiles and a page more, which leaves room for the headers of as many chunks.
 constexpr size_t kMostTilesPerBlock = 4;
 constexpr size_t kMostBlocksPerSlab = 64;
+// Under a limit on address space, this is left for the threads and buffers of the save itself.
+constexpr uint64_t kSpareAddressSpace = uint64_t{256} << 20;
 constexpr std::array<size_t, 3> kReserve = {0, 1, 4};
 constexpr size_t kAllReserves = std::accumulate(kReserve.begin(), kReserve.end(), size_t{0});
 
@@ -55,11 +58,14 @@ void StagingPool::make_room_for(uint64_t bytes) {
   changed_.notify_all();
 }
 
-bool StagingPool::available(Use use, bool reserve_only) const {
+bool StagingPool::available(Use use, bool reserve_only) {
   if (used_[use] < kReserve[use]) return true;
   size_t shared = 0;
   for (size_t each = 0; each < used_.size(); ++each)
     shared += used_[each] - std::min(used_[each], kReserve[each]);
+  // The reserves must stay mapped beside the shared blocks, in case no more can be.
+  if (!reserve_only && shared < limit_ && places_.size() <= shared + kAllReserves)
+    add_slab(limit_ + kAllReserves);
   return !reserve_only && shared < limit_;
 }
 
@@ -83,7 +89,16 @@ Block StagingPool::try_acquire(Use use) {
 }
 
 void StagingPool::add_slab(size_t blocks_wanted) {
-  const size_t count = std::min(kMostBlocksPerSlab, blocks_wanted - places_.size());
+  const uint64_t left = address_space_left();
+  // One shared block and the reserves are the least that a save can do with.
+  const size_t least = kAllReserves + 1 - std::min(kAllReserves + 1, places_.size());
+  const size_t fit = std::max<size_t>(least, (left - std::min(left, kSpareAddressSpace)) / block_bytes_);
+  const size_t count = std::min({kMostBlocksPerSlab, blocks_wanted - places_.size(), fit});
+  if (count == 0) {
+    // A save then waits for the writer, as when the pool is full.
+    limit_ = places_.size() - kAllReserves;
+    return;
+  }
   Buffer memory(count * block_bytes_);
   memory.keep_from_children();
   Slab& slab = slabs_.emplace_back(Slab{std::move(memory), places_.size() + count});
@@ -124,6 +139,7 @@ void StagingPool::pin_ahead(uint64_t bytes, const std::shared_ptr<device::Device
   const size_t wanted = std::min<size_t>(ceil_div(bytes, block_bytes_), limit_) + kAllReserves;
   for (size_t index = 0; index < wanted; index = places_[index].slab->end) {
     if (index == places_.size()) add_slab(wanted);
+    if (index == places_.size()) break;
     start_pinning(*places_[index].slab, device);
   }
 }

@@ -70,7 +70,7 @@ class StagingPool {
   };
   struct Lease;
 
-  bool available(Use use, bool reserve_only) const REQUIRES(mutex_);
+  bool available(Use use, bool reserve_only) REQUIRES(mutex_);
   void add_slab(size_t blocks_wanted) REQUIRES(mutex_);
   void start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device) REQUIRES(mutex_);
   Lease take(Use use) REQUIRES(mutex_);

@@ -1,7 +1,6 @@
 #include "snapshot/write_file.h"
 
-#include <xxhash.h>
-
+#include "base/dtype.h"
 #include "base/fail.h"
 #include "base/parallel.h"
 #include "codec/device_codec.h"
@@ -39,7 +38,7 @@ class FileContents {
                                   : chunk->checksum
                                       ? *chunk->checksum
                                       : codec::content_checksum(shape, bytes.data(), shape.row_bytes());
-        digests_[id.source] += XXH3_64bits_withSeed(&checksum, sizeof checksum, id.tile);
+        digests_[id.source] += digest_term(checksum, id.tile);
       }
       if (!source.stored()) continue;
       if (chunk->checksum && !codec::arrived_whole(bytes, chunk->form, *chunk->checksum)) {
@@ -82,9 +81,19 @@ class FileContents {
   std::vector<std::atomic<uint64_t>> digests_;
 };
 
+// As if nothing compressed, and the index were as large as the format allows.
+uint64_t most_file_bytes(const Capture& capture) {
+  uint64_t bytes = store::kHeaderBytes + store::kMaxIndexBytes + store::kFooterBytes;
+  for (const Source& source : capture.request().sources) {
+    if (source.stored()) bytes += byte_size(source.tensor.view.dtype, source.tensor.view.shape);
+  }
+  return bytes + capture.chunk_count() * codec::kMaxChunkOverhead;
+}
+
 }  // namespace
 
 store::RankReport write_file(Capture& capture, store::WriteFile& file, CodecOptions options, size_t threads) {
+  file.expect_at_most(most_file_bytes(capture));
   Flush flush(file, capture.pool());
   const std::string header = store::make_header(store::FileKind::kTensors);
   flush.append(std::as_bytes(std::span(header)));

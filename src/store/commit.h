@@ -1,5 +1,6 @@
-// The ways in which a checkpoint appears in its folder whole, and leaves it whole. A strategy keeps no state,
-// so any thread may read through it. Folder owns one, and lets only its one writer change anything.
+// The ways in which a checkpoint appears in its folder whole, and leaves it whole. Any thread may read
+// through a strategy, which then changes nothing. Folder owns one, and lets only its one writer change
+// anything.
 #pragma once
 
 #include <cstdint>
@@ -12,19 +13,31 @@
 
 namespace tidemill::store {
 
+enum class Health {
+  kNotOurs,
+  kUnfinished,  // It is being written, or its save was cut off.
+  kGone,        // It is being removed, or has been.
+  kDamaged,
+  kUnreadable,
+  kGood,
+};
+
+inline bool is_committed(Health health) {
+  return health >= Health::kDamaged;
+}
+
 struct Checkpoint {
   uint64_t sequence = 0;
   int64_t step = 0;
   std::string path;
   // It belongs to whoever made the link: it is read, and never removed.
   bool is_link = false;
+  Health health = Health::kGood;  // Until somebody has looked.
 };
 
 inline bool committed_before(const Checkpoint& a, const Checkpoint& b) {
   return std::pair(a.sequence, a.step) < std::pair(b.sequence, b.step);
 }
-
-enum class Health { kNotOurs, kUnfinished, kDamaged, kUnreadable, kGood };
 
 class CommitStrategy {
  public:
@@ -33,6 +46,8 @@ class CommitStrategy {
     std::vector<std::string> drafts;
     uint64_t last_sequence = 0;
   };
+  // Throws if another writer has taken the folder over.
+  using CheckLock = std::function<void()>;
   struct Draft {
     std::string path;
     std::string committed_path;
@@ -47,12 +62,14 @@ class CommitStrategy {
 
   virtual Scan scan() const;
   // As much as the names of a checkpoint's files tell.
-  virtual Health look(const std::vector<Listed>& files) const = 0;
+  virtual Health look(const std::string& checkpoint, const std::vector<Listed>& files) const = 0;
 
   // Where the drafts and the writer's lock are.
   virtual std::string work_folder() const { return path_; }
-  // Completes what a killed writer had already committed.
-  virtual void recover() {}
+  // A new writer finds out what the storage can do. Throws if no save could work.
+  virtual void prepare() {}
+  // Completes what a killed writer had already committed. Calls `check_lock` between looking and acting.
+  virtual void recover(const CheckLock& /*check_lock*/) {}
   // The saves that were cut off.
   virtual std::vector<std::string> leftovers(const Scan& scan) const { return scan.drafts; }
 
@@ -60,11 +77,14 @@ class CommitStrategy {
   // Calls `write_manifest` at the right moment. Returns the checkpoint's path, once that is durable.
   virtual std::string commit(const std::string& draft, const std::function<void()>& write_manifest) = 0;
   virtual void abandon(const std::string& draft) { remove_our_files(draft); }
-  virtual void remove(const std::string& checkpoint) = 0;
+  // `check_lock` has just passed. A strategy whose names come round again must ask once more.
+  virtual void remove(const std::string& checkpoint, const CheckLock& check_lock) = 0;
 
  protected:
   // Returns whether the folder went too, which it does not if it holds somebody else's files.
   bool remove_our_files(const std::string& folder);
+  // Tries it, in the work folder.
+  bool renames_folders();
 
   const std::shared_ptr<Storage> storage_;
   const std::string path_;
@@ -73,10 +93,12 @@ class CommitStrategy {
 // For a file system: the checkpoint is written under a draft's name, and a rename commits it.
 std::unique_ptr<CommitStrategy> commit_by_rename(std::shared_ptr<Storage> storage, std::string path);
 
-// For an object store: it is written under its own name, and the manifest, written last, commits it.
+// For an object store or a mounted bucket: it is written under its own name, and the manifest, written last,
+// commits it.
 std::unique_ptr<CommitStrategy> commit_by_manifest(std::shared_ptr<Storage> storage, std::string path);
 
-// Whichever of those two the storage allows.
+// Whichever of those two the storage allows. On a file system the first writer that cannot rename a folder
+// leaves a mark, which all later writers and readers follow.
 std::unique_ptr<CommitStrategy> usual_commit(std::shared_ptr<Storage> storage, std::string path);
 
 // For a Hugging Face Trainer's output folder: by rename in a hidden folder, and from there to `checkpoint-N`.

@@ -2,6 +2,7 @@
 
 #include <xxhash.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -59,12 +60,36 @@ Trailer make_trailer(std::string index, uint64_t index_offset) {
   return {std::move(index), identity};
 }
 
+bool may_be_container(const ReadFile& file) {
+  const uint64_t size = file.size();
+  Buffer scratch;
+  const ConstBytes start = file.read(0, std::min<uint64_t>(size, kHeaderBytes), scratch);
+  // A crash may leave an empty file, or one of zeros.
+  if (std::ranges::all_of(start, [](std::byte each) { return each == std::byte{0}; })) return true;
+  const size_t compared = std::min(start.size(), kMagic.size());
+  size_t alike = 0;
+  for (size_t i = 0; i < compared; ++i) alike += char(start[i]) == kMagic[i] ? 1 : 0;
+  if (2 * alike > compared) return true;
+  if (size < kHeaderBytes + kFooterBytes) return false;
+  auto header = read_struct<Header>(file, 0, scratch);
+  header.magic = kMagic;
+  const auto footer = read_struct<Footer>(file, size - kFooterBytes, scratch);
+  return header.checksum == header.expected() || footer.checksum == footer.expected();
+}
+
+FileIdentity read_identity(const ReadFile& file) {
+  const uint64_t size = file.size();
+  Buffer scratch;
+  return {size,
+          size < kFooterBytes ? 0 : read_struct<Footer>(file, size - kFooterBytes, scratch).index_checksum};
+}
+
 Container read_container(const ReadFile& file, FileKind kind) {
   const uint64_t size = file.size();
   if (size < kHeaderBytes) fail<CorruptionError>("it is cut short, at {} bytes", size);
   Buffer scratch;
   const auto header = read_struct<Header>(file, 0, scratch);
-  if (header.magic != kMagic) fail<CorruptionError>("it is not a tidemill file, or its start is damaged");
+  if (header.magic != kMagic) fail<CorruptionError>("its start is damaged");
   if (header.checksum != header.expected()) fail<CorruptionError>("its header is damaged");
   if (header.version != kFormatVersion) {
     fail("it has format version {}, and this release reads version {}; upgrade tidemill", header.version,

@@ -43,4 +43,10 @@ struct Container {
 // an intact file of a newer version or another kind. The messages leave the path to the caller.
 Container read_container(const ReadFile& file, FileKind kind);
 
+// Whether enough of a header or a footer is left to take this for a tidemill file, however damaged.
+bool may_be_container(const ReadFile& file);
+
+// What the footer claims, unchecked.
+FileIdentity read_identity(const ReadFile& file);
+
 }  // namespace tidemill::store

@@ -1,7 +1,8 @@
-// The order in which a restore tries a folder's checkpoints: newest first, going back only past proven
-// damage. The folder outlives it, and may have a writer in another process meanwhile.
+// The order in which a reader tries a folder's checkpoints: newest first, going back only past proven damage,
+// and starting again whenever the folder's writer removes the one being read. The folder outlives it.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <set>
 #include <string>
@@ -9,6 +10,17 @@
 #include "store/folder.h"
 
 namespace tidemill::store {
+
+// How long a reader goes on when what it reads keeps being removed or replaced.
+class Patience {
+ public:
+  // Counts one such attempt, and throws once there is no point in another.
+  void spend(const std::string& cause);
+
+ private:
+  size_t attempts_ = 0;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 class Fallback {
  public:
@@ -20,15 +32,20 @@ class Fallback {
   // one has proved damaged, so that a run never starts from scratch by mistake.
   std::optional<Checkpoint> next();
 
-  // About the checkpoint that `next` gave last. Leaves a warning with the folder.
+  // Reading the checkpoint that `next` gave last threw CorruptionError. Leaves a warning with the folder.
   void damaged(const std::string& cause);
+  // It threw Gone.
+  void gone(const std::string& cause);
 
  private:
   Folder& folder_;
   std::optional<int64_t> step_;
+  std::optional<CommitStrategy::Scan> left_;
   Checkpoint current_;
-  std::set<std::string> tried_;
+  std::set<std::string> damaged_;
   std::string first_cause_;
+  bool lost_one_ = false;
+  Patience patience_;
 };
 
 }  // namespace tidemill::store

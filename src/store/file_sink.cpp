@@ -1,7 +1,4 @@
-#include <filesystem>
-#include <random>
-
-#include "base/fail.h"
+#include "store/names.h"
 #include "store/sink.h"
 
 namespace tidemill::store {
@@ -10,22 +7,31 @@ namespace {
 class FileSink : public Sink {
  public:
   FileSink(std::shared_ptr<Storage> storage, std::string path)
-      : storage_(std::move(storage)), path_(std::move(path)) {}
+      : storage_(std::move(storage)), path_(std::move(path)), folder_(folder_of(path_)) {}
 
   std::unique_ptr<WriteFile> open() override {
     if (!storage_->renames()) return storage_->create(path_);
-    const std::filesystem::path path(path_);
-    folder_ = path.has_parent_path() ? path.parent_path() : ".";
     storage_->make_folder(folder_);
-    std::random_device random;
-    draft_ = formatted("{}/.tidemill-{:08x}{:08x}.partial", folder_, random(), random());
-    return storage_->create(draft_);
+    if (renames_files()) {
+      draft_ = scratch_path(folder_);
+      return storage_->create(draft_);
+    }
+    if (storage_->exists(path_)) {
+      fail(
+          "cannot replace {}: its file system cannot rename a file, so a failed save would destroy the old "
+          "one; "
+          "save under a new name, or give the bucket's URL",
+          path_);
+    }
+    auto file = storage_->create(path_);
+    draft_ = path_;
+    return file;
   }
 
   std::string commit(RankReport /*report*/) override {
     if (draft_.empty()) return path_;
     try {
-      storage_->rename(draft_, path_);
+      if (draft_ != path_) storage_->rename(draft_, path_);
     } catch (...) {
       abandon(std::current_exception());
       throw;
@@ -43,6 +49,22 @@ class FileSink : public Sink {
   }
 
  private:
+  // Tried before the file is written, which may take an hour. `abandon` cleans up if it throws.
+  bool renames_files() {
+    draft_ = scratch_path(folder_);
+    storage_->overwrite(draft_, "");
+    bool renames = true;
+    try {
+      std::string moved = scratch_path(folder_);
+      storage_->rename(draft_, moved);
+      draft_ = std::move(moved);
+    } catch (const Unsupported&) {
+      renames = false;
+    }
+    storage_->remove_file(draft_);
+    return renames;
+  }
+
   std::shared_ptr<Storage> storage_;
   std::string path_;
   std::string folder_;

@@ -1,13 +1,28 @@
 #include "store/folder.h"
 
+#include <array>
+
 #include "store/names.h"
 #include "store/reader.h"
 
 namespace tidemill::store {
+namespace {
 
-// As much as the names of the files tell, and what restores have found out.
+// A prune examines this many of the checkpoints that count towards a limit, and as many of those that it had
+// to leave before. It takes the rest as they were last seen, so that its cost does not grow with the folder.
+constexpr size_t kMostExamined = 64;
+
+// Other programs may change a folder all the time.
+constexpr int kMostRescans = 8;
+
+uint64_t newest_sequence(const CommitStrategy::Scan& scan) {
+  return scan.named.empty() ? 0 : scan.named.back().sequence;
+}
+
+}  // namespace
+
 Health Folder::look(const std::string& path, const std::vector<Listed>& files) const {
-  if (const Health health = strategy_->look(files); health != Health::kGood) return health;
+  if (const Health health = strategy_->look(path, files); health != Health::kGood) return health;
   const MutexLock guard(mutex_);
   if (unreadable_.contains(path)) return Health::kUnreadable;
   return has(files, kDamageNote) || damaged_.contains(path) ? Health::kDamaged : Health::kGood;
@@ -25,29 +40,66 @@ Health Folder::examine(const std::string& path) const {
   }
 }
 
-std::vector<Checkpoint> Folder::list() const {
-  for (;;) {
-    const std::vector<Checkpoint> named = strategy_->scan().named;
-    std::vector<Checkpoint> committed;
-    for (const Checkpoint& checkpoint : named) {
-      const Health health = look(checkpoint.path, storage()->list(checkpoint.path));
-      if (health != Health::kNotOurs && health != Health::kUnfinished) committed.push_back(checkpoint);
+// A large folder is listed in parts and in no order, so a listing can miss both a checkpoint that is
+// committed meanwhile and the one that is pruned for it. A newer one that only a later listing shows was
+// committed during this call.
+CommitStrategy::Scan Folder::scan() const {
+  uint64_t stamp = storage()->stamp(path());
+  CommitStrategy::Scan first = strategy_->scan();
+  for (int i = 0; i < kMostRescans; ++i) {
+    const uint64_t before = std::exchange(stamp, storage()->stamp(path()));
+    if (before == stamp) break;
+    CommitStrategy::Scan again = strategy_->scan();
+    if (newest_sequence(again) > newest_sequence(first)) return again;
+  }
+  return first;
+}
+
+Health Folder::health(const std::string& checkpoint) const {
+  return look(checkpoint, storage()->list(checkpoint));
+}
+
+// A checkpoint that has gone was pruned for a newer one, which this search may have missed. With no new
+// sequence number over two searches, only one commit can have happened, and the second search saw it.
+std::optional<Checkpoint> Folder::take_newest(CommitStrategy::Scan& left,
+                                              const std::function<bool(const Checkpoint&)>& wanted) const {
+  for (bool unchanged_before = false;;) {
+    std::optional<Checkpoint> found;
+    bool any_gone = false;
+    for (; !found && !left.named.empty(); left.named.pop_back()) {
+      Checkpoint& each = left.named.back();
+      if (!wanted(each)) continue;
+      each.health = health(each.path);
+      if (is_committed(each.health)) found = each;
+      any_gone = any_gone || (!found && each.health != Health::kUnfinished);
     }
-    // A writer may have replaced everything that the scan saw, and "none" would restart a run from scratch.
-    if (!committed.empty() || named.empty()) return committed;
-    const std::vector<Checkpoint> again = strategy_->scan().named;
-    if (again.empty() || again.back().path == named.back().path) return committed;
+    if (found && !any_gone) return found;
+    CommitStrategy::Scan again = scan();
+    const bool unchanged = again.last_sequence == left.last_sequence;
+    if (unchanged && unchanged_before) return found;
+    unchanged_before = unchanged;
+    left = std::move(again);
   }
 }
 
+std::vector<Checkpoint> Folder::list() const {
+  CommitStrategy::Scan left = scan();
+  std::optional<Checkpoint> newest = take_newest(left, [](const Checkpoint&) { return true; });
+  if (!newest) return {};
+  for (Checkpoint& each : left.named) each.health = health(each.path);
+  std::erase_if(left.named, [](const Checkpoint& each) { return !is_committed(each.health); });
+  left.named.push_back(std::move(*newest));
+  return std::move(left.named);
+}
+
 std::vector<int64_t> Folder::steps() const {
+  const std::vector<Checkpoint> all = list();
+  std::unordered_set<int64_t> seen;
   std::vector<int64_t> steps;
-  for (const Checkpoint& checkpoint : strategy_->scan().named) {
-    const Health health = look(checkpoint.path, storage()->list(checkpoint.path));
-    if (health != Health::kGood && health != Health::kUnreadable) continue;
-    std::erase(steps, checkpoint.step);
-    steps.push_back(checkpoint.step);
+  for (auto it = all.rbegin(); it != all.rend(); ++it) {
+    if (it->health != Health::kDamaged && seen.insert(it->step).second) steps.push_back(it->step);
   }
+  std::ranges::reverse(steps);
   return steps;
 }
 
@@ -62,45 +114,62 @@ void Folder::note_unreadable(const std::string& path) {
 }
 
 void Folder::lock() {
-  if (const MutexLock guard(mutex_); locked_) return;
-  const std::string folder = strategy_->work_folder();
-  storage()->make_folder(folder);
-  std::shared_ptr<Lock> lock = storage()->lock(join(folder, kLockName));
-  if (!lock)
-    warn(formatted("the file system of {} has no locks, so a second writer would go unnoticed", path()));
-  strategy_->recover();
+  const MutexLock one_at_a_time(locking_);
+  if (const MutexLock guard(mutex_); lock_) return;
+  const MutexLock writing(writing_);
+  storage()->make_folder(strategy_->work_folder());
+  auto lock = std::make_shared<WriterLock>(storage(), strategy_->work_folder());
+  strategy_->prepare();
+  strategy_->recover([&] { lock->check(); });
+  catalog_.forget();
   const MutexLock guard(mutex_);
   lock_ = std::move(lock);
-  locked_ = true;
 }
 
 void Folder::unlock() {
-  std::shared_ptr<Lock> released;
+  const MutexLock one_at_a_time(locking_);
+  std::shared_ptr<WriterLock> released;
   const MutexLock guard(mutex_);
   released = std::move(lock_);
-  locked_ = false;
 }
 
 void Folder::check_lock() {
   MutexLock guard(mutex_);
-  const std::shared_ptr<Lock> lock = lock_;
+  const std::shared_ptr<WriterLock> lock = lock_;
   guard.unlock();
   if (lock) lock->check();
 }
 
+bool Folder::holds_lock() {
+  try {
+    check_lock();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 void Folder::record_damage() noexcept {
+  const MutexLock writing(writing_);
+  write_damage_notes();
+}
+
+void Folder::write_damage_notes() noexcept {
   try {
     MutexLock guard(mutex_);
+    if (damaged_.size() == noted_.size()) return;
     const auto damaged = damaged_;
     guard.unlock();
+    catalog_.forget();  // A strategy may leave these out of its scan.
     for (const auto& [path, cause] : damaged) {
+      if (noted_.contains(path)) continue;
       const std::vector<Listed> files = storage()->list(path);
-      const Health health = strategy_->look(files);
-      if (files.empty() || health == Health::kNotOurs || health == Health::kUnfinished ||
-          has(files, kDamageNote))
-        continue;
-      write_whole(*storage(), join(path, kDamageNote), cause + "\n");
-      storage()->sync_folder(path);
+      if (!files.empty() && is_committed(strategy_->look(path, files)) && !has(files, kDamageNote)) {
+        write_whole(*storage(), join(path, kDamageNote), cause + "\n");
+        storage()->sync_folder(path);
+      }
+      noted_.insert(path);
+      doubtful_.insert(path);
     }
   } catch (const std::exception& error) {
     warn(formatted("a damaged checkpoint could not be marked: {}", error.what()));
@@ -109,17 +178,41 @@ void Folder::record_damage() noexcept {
 
 std::string Folder::begin(int64_t step) {
   lock();
-  check_lock();
-  strategy_->recover();
-  const CommitStrategy::Scan found = strategy_->scan();
-  for (const std::string& leftover : strategy_->leftovers(found)) abandon(leftover);
-  CommitStrategy::Draft draft = strategy_->begin(found.last_sequence + 1, step);
-  check_lock();
+  const MutexLock writing(writing_);
+  strategy_->recover([&] { check_lock(); });
+  CommitStrategy::Scan& found = catalog_.current();
+  remove_leftovers(found);
+  CommitStrategy::Draft draft;
+  catalog_.change([&] {
+    draft = strategy_->begin(++found.last_sequence, step);
+    check_lock();
+  });
+  begun_ = {found.last_sequence, step, draft.committed_path};
   // A name comes round again if the user has deleted a checkpoint, or if it is made from the step alone.
+  last_commit_.clear();
+  noted_.erase(begun_.path);
+  doubtful_.erase(begun_.path);
   const MutexLock guard(mutex_);
-  damaged_.erase(draft.committed_path);
-  unreadable_.erase(draft.committed_path);
+  damaged_.erase(begun_.path);
+  unreadable_.erase(begun_.path);
   return std::move(draft.path);
+}
+
+void Folder::remove_leftovers(CommitStrategy::Scan& found) {
+  const std::vector<std::string> leftovers = strategy_->leftovers(found);
+  check_lock();  // Or else they could be the drafts of a writer that has taken over.
+  // A leftover's name is not used again, because its writer may still be running on another node.
+  found.last_sequence = std::max(found.last_sequence, last_leftover_);
+  if (!leftovers.empty()) last_leftover_ = found.last_sequence;
+  found.drafts.clear();
+  for (const std::string& leftover : leftovers) {
+    try {
+      catalog_.change([&] { strategy_->abandon(leftover); });
+      catalog_.remove(leftover);
+    } catch (const std::exception& error) {
+      warn(formatted("an unfinished checkpoint stays until the next save: {}", error.what()));
+    }
+  }
 }
 
 void Folder::attach(const std::string& draft, const Attachment& attachment) {
@@ -132,39 +225,85 @@ void Folder::attach(const std::string& draft, const Attachment& attachment) {
 
 std::string Folder::commit(const std::string& draft, const Manifest& manifest,
                            const Attachments& attachments) {
+  const MutexLock writing(writing_);
   for (const auto& attachment : attachments) attach(draft, *attachment);
-  return strategy_->commit(draft, [&] {
-    check_lock();
-    const Trailer trailer = make_trailer(encode_manifest(manifest), kHeaderBytes);
-    write_whole(*storage(), join(draft, kManifestName), make_header(FileKind::kManifest) + trailer.bytes);
+  std::string path;
+  catalog_.change([&] {
+    path = strategy_->commit(draft, [&] {
+      check_lock();
+      const Trailer trailer = make_trailer(encode_manifest(manifest), kHeaderBytes);
+      write_whole(*storage(), join(draft, kManifestName), make_header(FileKind::kManifest) + trailer.bytes);
+    });
   });
+  // A writer that took over meanwhile may have taken this for a leftover, so it must not be reported as
+  // durable. Or it may count on it, so it must not be abandoned either.
+  last_commit_ = draft;
+  check_lock();
+  catalog_.add(begun_);
+  return path;
 }
 
 void Folder::abandon(const std::string& draft) noexcept {
+  const MutexLock writing(writing_);
+  catalog_.forget();
   try {
-    strategy_->abandon(draft);
+    if (draft == last_commit_) return;
+    if (holds_lock()) {
+      strategy_->abandon(draft);
+      // This draft alone showed that a leftover's name is taken. An empty one tells the next writer so.
+      if (last_leftover_ != 0 && begun_.sequence == last_leftover_ + 1) {
+        strategy_->begin(begun_.sequence, begun_.step);
+      }
+    } else if (strategy_->look(draft, storage()->list(draft)) == Health::kGone) {
+      strategy_->abandon(draft);  // In any other state it may be a later writer's, under the same name.
+    }
   } catch (const std::exception& error) {
     warn(formatted("an unfinished checkpoint stays until the next save: {}", error.what()));
   }
 }
 
-void Folder::prune(const Retention& retention) noexcept {
-  record_damage();
-  try {
-    const std::vector<Checkpoint> named = strategy_->scan().named;
-    Census census;
-    for (const Checkpoint& checkpoint : named) ++census.copies[checkpoint.step];
-    for (auto it = named.rbegin(); it != named.rend(); ++it) {
-      const Keep keep = census.kept.contains(it->step) ? Keep::kNo : retention(it->step, census);
-      // A run may keep thousands of these, and nothing depends on their health.
-      if (keep == Keep::kYes && census.copies[it->step] == 1) continue;
+std::vector<std::string> Folder::choose_to_remove(const Retention& retention) {
+  const std::vector<Checkpoint>& named = catalog_.current().named;
+  Census census;
+  census.copies.reserve(named.size());
+  census.kept.reserve(named.size());
+  for (const Checkpoint& checkpoint : named) ++census.copies[checkpoint.step];
+  std::vector<std::string> chosen;
+  std::array<size_t, 2> retried{};  // Of those that stay, and of those that should go.
+  for (auto it = named.rbegin(); it != named.rend(); ++it) {
+    const Keep keep = census.kept.contains(it->step) ? Keep::kNo : retention(it->step, census);
+    const bool only_copy = census.copies[it->step] == 1;
+    // Nothing depends on the health of these.
+    if ((keep == Keep::kYes && only_copy) || (keep == Keep::kNo && it->is_link)) continue;
+    const bool doubtful = doubtful_.contains(it->path);
+    if (doubtful && ++retried[keep == Keep::kNo ? 1 : 0] > kMostExamined) continue;
+    if (keep == Keep::kCounted && only_copy && !doubtful && census.kept.size() >= kMostExamined) {
+      census.kept.insert(it->step);
+      continue;
+    }
 
-      const Health health = examine(it->path);
-      if (health == Health::kNotOurs || health == Health::kUnreadable) continue;
-      if (keep != Keep::kNo && health == Health::kGood) census.kept.insert(it->step);
-      if (it->is_link || (keep != Keep::kNo && health != Health::kUnfinished)) continue;
+    const Health health = examine(it->path);
+    if (health == Health::kGood) {
+      doubtful_.erase(it->path);
+    } else {
+      doubtful_.insert(it->path);
+    }
+    if (health == Health::kNotOurs || health == Health::kUnreadable) continue;
+    if (keep != Keep::kNo && health == Health::kGood) census.kept.insert(it->step);
+    if (!it->is_link && (keep == Keep::kNo || !is_committed(health))) chosen.push_back(it->path);
+  }
+  return chosen;
+}
+
+void Folder::prune(const Retention& retention) noexcept {
+  const MutexLock writing(writing_);
+  write_damage_notes();
+  try {
+    for (const std::string& path : choose_to_remove(retention)) {
       check_lock();
-      strategy_->remove(it->path);
+      catalog_.change([&] { strategy_->remove(path, [&] { check_lock(); }); });
+      catalog_.remove(path);
+      doubtful_.erase(path);
     }
   } catch (const std::exception& error) {
     warn(formatted("old checkpoints stay until the next save: {}", error.what()));

@@ -4,16 +4,20 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
 
 #include "base/mutex.h"
+#include "store/catalog.h"
 #include "store/commit.h"
 #include "store/manifest.h"
 #include "store/retention.h"
+#include "store/writer_lock.h"
 
 namespace tidemill::store {
 
@@ -26,7 +30,8 @@ using Attachments = std::vector<std::shared_ptr<const Attachment>>;
 
 class Folder {
  public:
-  explicit Folder(std::unique_ptr<CommitStrategy> strategy) : strategy_(std::move(strategy)) {}
+  explicit Folder(std::unique_ptr<CommitStrategy> strategy)
+      : strategy_(std::move(strategy)), catalog_(*strategy_) {}
   Folder(std::shared_ptr<Storage> storage, std::string path)
       : Folder(usual_commit(std::move(storage), std::move(path))) {}
 
@@ -38,6 +43,15 @@ class Folder {
   // Each step once, in commit order, without those known to be damaged.
   std::vector<int64_t> steps() const;
 
+  // For a reader: it holds the checkpoint that was the newest when the call began, or a newer one.
+  CommitStrategy::Scan scan() const;
+  // As much as the names of a checkpoint's files tell, and what restores have found out.
+  Health health(const std::string& checkpoint) const;
+  // Takes checkpoints off the end of `left`, up to the newest committed one that is wanted. It lists the
+  // folder again as needed, so that a writer who prunes meanwhile never makes it give an older one, or none.
+  std::optional<Checkpoint> take_newest(CommitStrategy::Scan& left,
+                                        const std::function<bool(const Checkpoint&)>& wanted) const;
+
   // What a restore found out. A damaged checkpoint no longer counts as kept; one that could not be read for
   // another reason is never removed by this writer.
   void note_damaged(const std::string& path, const std::string& cause);
@@ -45,7 +59,7 @@ class Folder {
   // Lets later runs know of the damage too. For the writer; `prune` does it first.
   void record_damage() noexcept;
 
-  // Makes the folder and becomes its one writer. Later calls do nothing.
+  // Makes the folder and becomes its one writer. Later calls do nothing, and concurrent ones wait.
   void lock();
   void unlock();
 
@@ -66,12 +80,25 @@ class Folder {
   Health examine(const std::string& path) const;
   void attach(const std::string& draft, const Attachment& attachment);
   void check_lock();
+  bool holds_lock();
+  void remove_leftovers(CommitStrategy::Scan& found) REQUIRES(writing_);
+  void write_damage_notes() noexcept REQUIRES(writing_);
+  std::vector<std::string> choose_to_remove(const Retention& retention) REQUIRES(writing_);
 
   const std::unique_ptr<CommitStrategy> strategy_;
 
+  // These two are held during storage operations. They are taken in this order, and `mutex_` last.
+  Mutex locking_;
+  Mutex writing_;
+  Catalog catalog_ GUARDED_BY(writing_);
+  uint64_t last_leftover_ GUARDED_BY(writing_) = 0;  // A sequence number.
+  Checkpoint begun_ GUARDED_BY(writing_);
+  std::string last_commit_ GUARDED_BY(writing_);         // Its draft.
+  std::set<std::string> noted_ GUARDED_BY(writing_);     // The damaged ones that need no note any more.
+  std::set<std::string> doubtful_ GUARDED_BY(writing_);  // Those that were not good when last examined.
+
   mutable Mutex mutex_;
-  bool locked_ GUARDED_BY(mutex_) = false;
-  std::shared_ptr<Lock> lock_ GUARDED_BY(mutex_);
+  std::shared_ptr<WriterLock> lock_ GUARDED_BY(mutex_);
   std::map<std::string, std::string> damaged_ GUARDED_BY(mutex_);
   std::set<std::string> unreadable_ GUARDED_BY(mutex_);
   std::vector<std::string> warnings_ GUARDED_BY(mutex_);

@@ -1,18 +1,23 @@
 // Storage on a POSIX file system. Large transfers use direct I/O, which saves a copy and keeps checkpoints
 // from pushing training data out of the page cache; wherever that is refused, they quietly go buffered.
+#include <dirent.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <unistd.h>
+#include <xxhash.h>
 
 #include <algorithm>
+#include <array>
 #include <climits>
 #include <filesystem>
 #include <system_error>
 
 #include "base/fail.h"
+#include "store/names.h"
 #include "store/storage.h"
 
 namespace tidemill::store {
@@ -23,10 +28,19 @@ namespace fs = std::filesystem;
 // Of those whose nanoseconds fit in 64 bits.
 constexpr int64_t kLastSecond = INT64_MAX / 1'000'000'000 - 1;
 
+bool is_unsupported(int code) {
+  return code == ENOSYS || code == EOPNOTSUPP || code == EPERM;
+}
+
 [[noreturn]] void fail_io(std::string_view action, const std::string& path, int code = errno) {
-  const std::string cause = std::generic_category().message(code);
-  if (code == ENOENT) fail<NotFound>("cannot {} {}: {}", action, path, cause);
-  fail("cannot {} {}: {}", action, path, cause);
+  const std::string message =
+      formatted("cannot {} {}: {}", action, path, std::generic_category().message(code));
+  // ESTALE is how NFS says that another host has removed it.
+  if (code == ENOENT || code == ESTALE) throw NotFound(message);
+  if (code == EMFILE || code == ENFILE) throw OutOfDescriptors(message);
+  if (code == EACCES) throw Denied(message);
+  if (is_unsupported(code)) throw Unsupported(message);
+  throw Error(message);
 }
 
 class Descriptor {
@@ -51,8 +65,8 @@ class Descriptor {
 
 class LocalWriteFile : public WriteFile {
  public:
-  explicit LocalWriteFile(const std::string& path)
-      : path_(path), fd_(path, O_WRONLY | O_CREAT | O_EXCL, "create"), direct_(fd_.set_direct(true)) {}
+  explicit LocalWriteFile(const std::string& path, int flags = O_EXCL)
+      : path_(path), fd_(path, O_WRONLY | O_CREAT | flags, "create"), direct_(fd_.set_direct(true)) {}
 
   void append(std::span<const ConstBytes> blocks) override {
     const auto unaligned = std::find_if(blocks.begin(), blocks.end(), [](ConstBytes block) {
@@ -66,6 +80,10 @@ class LocalWriteFile : public WriteFile {
 
   void finish() override {
     if (fsync(fd_.get()) != 0) fail_io("sync", path_);
+    close();
+  }
+
+  void close() {
     if (fd_.close() != 0 && errno != EINTR) fail_io("close", path_);
   }
 
@@ -144,7 +162,7 @@ class LocalReadFile : public ReadFile {
 // kept from children.
 class LocalLock : public Lock {
  public:
-  explicit LocalLock(const std::string& path) : fd_(path, O_RDWR | O_CREAT, "create") {}
+  explicit LocalLock(const std::string& path) : fd_(path, O_RDWR, "open") {}
   ~LocalLock() override {
     if (mapping_ != MAP_FAILED && getpid() == owner_) munmap(mapping_, 1);
   }
@@ -191,12 +209,62 @@ class LocalStorage : public Storage {
       } else if (const int code = errno; is_link || it->is_directory(ignored)) {
         // A loop or a dead mount troubles only whoever looks inside, not the entries beside it.
         entries.push_back({it->path().filename(), true, 0, is_link});
-      } else if (code != ENOENT) {
+      } else if (code != ENOENT && code != ESTALE) {
         fail_io("examine", it->path(), code);
       }
     }
-    if (error && error.value() != ENOENT) fail_io("list", folder, error.value());
+    if (error && error.value() != ENOENT && error.value() != ESTALE) fail_io("list", folder, error.value());
     return entries;
+  }
+
+  // A run may keep thousands, so this asks nothing about an entry that the listing already tells.
+  std::vector<Listed> list_folders(const std::string& folder) override {
+    const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
+    std::vector<Listed> folders;
+    while (const dirent* entry = listing ? (errno = 0, readdir(listing.get())) : nullptr) {
+      const std::string_view name = entry->d_name;
+      if (name == "." || name == "..") continue;
+      std::error_code ignored;
+      const bool is_link =
+          entry->d_type == DT_UNKNOWN ? fs::is_symlink(join(folder, name), ignored) : entry->d_type == DT_LNK;
+      struct stat status {};
+      if (entry->d_type == DT_DIR ||
+          (entry->d_type != DT_REG &&
+           (stat(join(folder, name).c_str(), &status) != 0 || S_ISDIR(status.st_mode)))) {
+        folders.push_back({std::string(name), true, 0, is_link});
+      }
+    }
+    if (errno != 0 && errno != ENOENT) fail_io("list", folder);
+    return folders;
+  }
+
+  bool exists(const std::string& path) override {
+    struct stat status {};
+    if (lstat(path.c_str(), &status) == 0) return true;
+    if (errno != ENOENT && errno != ESTALE) fail_io("examine", path);
+    return false;
+  }
+
+  // The time alone may be too coarse.
+  uint64_t stamp(const std::string& folder) override {
+    struct stat status {};
+    if (stat(folder.c_str(), &status) != 0) return 0;
+    const std::array<int64_t, 4> facts = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_size,
+                                          int64_t(status.st_nlink)};
+    return XXH3_64bits(facts.data(), sizeof facts);
+  }
+
+  size_t most_open_files() const override {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return std::clamp<rlim_t>(limit.rlim_cur / 8, 1, 128);
+  }
+
+  void overwrite(const std::string& path, std::string_view contents) override {
+    const ConstBytes bytes = std::as_bytes(std::span(contents));
+    LocalWriteFile file(path, O_TRUNC);
+    file.append({&bytes, 1});
+    file.close();
   }
 
   void make_folder(const std::string& folder) override {
@@ -214,16 +282,25 @@ class LocalStorage : public Storage {
 
   void sync_folder(const std::string& folder) override {
     const Descriptor fd(folder, O_RDONLY | O_DIRECTORY, "open the folder");
-    // EINVAL comes from network file systems that have no such operation and need none.
-    if (fsync(fd.get()) != 0 && errno != EINVAL) fail_io("sync the folder", folder);
+    // Network file systems and mounted buckets may have no such operation, and need none.
+    if (fsync(fd.get()) != 0 && errno != EINVAL && !is_unsupported(errno)) fail_io("sync the folder", folder);
   }
 
   void rename(const std::string& from, const std::string& to) override {
-    if (::rename(from.c_str(), to.c_str()) != 0) fail_io("rename " + from + " to", to);
+    if (::rename(from.c_str(), to.c_str()) == 0) return;
+    const int code = errno;
+    // gcsfuse says EMFILE of a folder with more files than its --rename-dir-limit.
+    fail_io("rename " + from + " to", to,
+            code == EXDEV || code == EINVAL || code == EMFILE ? EOPNOTSUPP : code);
   }
 
   void remove_file(const std::string& path) override {
-    if (unlink(path.c_str()) != 0 && errno != ENOENT) fail_io("remove", path);
+    if (unlink(path.c_str()) == 0 || errno == ENOENT) return;
+    if (const int code = errno; is_unsupported(code)) {
+      fail("cannot remove {}: {}; if this is a mounted bucket, allow deletes (--allow-delete for Mountpoint)",
+           path, std::generic_category().message(code));
+    }
+    fail_io("remove", path);
   }
 
   bool remove_folder(const std::string& folder) override {
@@ -233,13 +310,20 @@ class LocalStorage : public Storage {
   }
 
   std::unique_ptr<Lock> lock(const std::string& path) override {
-    auto lock = std::make_unique<LocalLock>(path);
+    std::unique_ptr<LocalLock> lock;
+    try {
+      // Made apart, because a mounted bucket lets nobody else use a file while its creator has it open.
+      if (!exists(path)) Descriptor(path, O_WRONLY | O_CREAT, "create").close();
+      lock = std::make_unique<LocalLock>(path);
+    } catch (const Unsupported&) {
+      return nullptr;
+    }
     const int code = lock->acquire();
     if (code == 0) return lock;
-    if (code == ENOSYS || code == ENOLCK || code == EOPNOTSUPP) return nullptr;
+    if (code == ENOLCK || code == EINVAL || is_unsupported(code)) return nullptr;
     if (code != EWOULDBLOCK) fail_io("lock", path, code);
     fail("cannot write to {}: another writer is using it; close that one or choose another folder",
-         fs::path(path).parent_path().string());
+         folder_of(path));
   }
 };
 

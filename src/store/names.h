@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdint>
+#include <optional>
+#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,9 +20,14 @@ inline constexpr std::string_view kDamageNote = "damaged.txt";
 inline constexpr std::string_view kLockName = ".lock";
 // On a file system, a checkpoint carries this suffix while it is written and while it is removed.
 inline constexpr std::string_view kDraftSuffix = ".partial";
-// An object store shows nothing of a checkpoint until a file is finished. This empty object holds its place,
-// so that a writer who takes over never picks the same name, and a save that was cut off can be found.
+// Without renames, this empty file marks a checkpoint that is being written. It also holds the folder's place
+// on an object store, so that a writer who takes over never picks the same name.
 inline constexpr std::string_view kClaimName = ".begun";
+// This empty file says that a folder on a file system is committed by manifest.
+inline constexpr std::string_view kByManifestName = ".commit-by-manifest";
+// Starts the name of a file that is being written, and of a folder that tests the file system.
+inline constexpr std::string_view kScratchPrefix = ".tidemill-";
+inline constexpr std::string_view kProbePrefix = ".tidemill-probe-";
 
 // In the output folder of a Hugging Face Trainer.
 inline constexpr std::string_view kTrainerPrefix = "checkpoint-";
@@ -30,6 +37,24 @@ inline constexpr std::string_view kTrainerStateName = "trainer_state.json";
 
 inline std::string join(std::string_view folder, std::string_view name) {
   return formatted("{}/{}", folder, name);
+}
+
+inline std::string folder_of(std::string_view path) {
+  const size_t slash = path.rfind('/');
+  return slash == std::string_view::npos ? "." : std::string(path.substr(0, std::max<size_t>(slash, 1)));
+}
+
+inline std::string_view name_of(std::string_view path) {
+  return path.substr(path.rfind('/') + 1);
+}
+
+inline std::string random_digits() {
+  std::random_device random;
+  return formatted("{:08x}{:08x}", random(), random());
+}
+
+inline std::string scratch_path(std::string_view folder, std::string_view prefix = kScratchPrefix) {
+  return formatted("{}/{}{}{}", folder, prefix, random_digits(), kDraftSuffix);
 }
 
 inline std::string rank_file_name(size_t rank) {
@@ -49,6 +74,12 @@ inline int64_t number_after(std::string_view name, std::string_view prefix) {
     std::from_chars(name.data() + at + prefix.size(), name.data() + name.size(), value);
   }
   return std::max<int64_t>(value, 0);
+}
+
+// The sequence and the step, if `checkpoint_name` makes this name.
+inline std::optional<std::pair<uint64_t, int64_t>> parse_checkpoint_name(std::string_view name) {
+  const std::pair<uint64_t, int64_t> parsed(number_after(name, ""), number_after(name, "-step-"));
+  return name == checkpoint_name(parsed.first, parsed.second) ? std::optional(parsed) : std::nullopt;
 }
 
 // Whether this is one of the files that make up a checkpoint.

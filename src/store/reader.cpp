@@ -1,7 +1,9 @@
 #include "store/reader.h"
 
 #include "base/fail.h"
+#include "store/commit.h"
 #include "store/names.h"
+#include "store/other_formats.h"
 
 namespace tidemill::store {
 namespace {
@@ -27,30 +29,63 @@ std::unique_ptr<ReadFile> open_member(Storage& storage, const std::string& path)
   }
 }
 
-std::unique_ptr<RankFile> parse_file(const std::string& path, std::unique_ptr<ReadFile> file,
-                                     const FileIdentity* expected) {
+std::pair<Manifest, FileIdentity> parse_manifest(Storage& storage, const std::string& folder) {
+  const std::string path = join(folder, kManifestName);
+  const auto file = open_member(storage, path);
   return naming(path, [&] {
-    const Container container = read_container(*file, FileKind::kTensors);
-    if (expected != nullptr && container.identity != *expected) {
-      fail<CorruptionError>("it is not the file that the manifest names");
-    }
-    auto parsed = std::make_unique<RankFile>();
-    parsed->path = path;
-    parsed->file = std::move(file);
-    parsed->index = decode_index(container.index, container.index_offset);
-    for (size_t i = 0; i < parsed->index.tensors.size(); ++i) {
-      parsed->entry_by_name.emplace(parsed->index.tensors[i].name, i);
-    }
-    return parsed;
+    const Container container = read_container(*file, FileKind::kManifest);
+    return std::pair(decode_manifest(container.index), container.identity);
   });
+}
+
+// Call it while an Error is being handled.
+[[noreturn]] void rethrow_as_the_checkpoints_fault() {
+  try {
+    throw;
+  } catch (const CorruptionError&) {
+    throw;
+  } catch (const OutOfDescriptors&) {
+    throw;
+  } catch (const Error& error) {
+    throw Unreadable(error.what());
+  }
+}
+
+bool is_pruned(const std::shared_ptr<Storage>& storage, const std::string& folder) {
+  try {
+    const Health health = usual_commit(storage, folder_of(folder))->look(folder, storage->list(folder));
+    return !is_committed(health) && (health != Health::kNotOurs || parse_checkpoint_name(name_of(folder)));
+  } catch (const Error&) {
+    rethrow_as_the_checkpoints_fault();
+  }
+}
+
+[[noreturn]] void fail_as_pruned(const std::string& checkpoint) {
+  fail<Gone>("cannot read {}: that checkpoint has been pruned, or was never finished", checkpoint);
 }
 
 }  // namespace
 
+class Reader::Member : public ReadFile {
+ public:
+  Member(Reader& reader, size_t rank, uint64_t size) : reader_(reader), rank_(rank), size_(size) {}
+
+  uint64_t size() const override { return size_; }
+
+  ConstBytes read(uint64_t offset, size_t size, Buffer& scratch) const override {
+    ConstBytes bytes;
+    reader_.use_file(rank_, [&](const ReadFile& file) { bytes = file.read(offset, size, scratch); });
+    return bytes;
+  }
+
+ private:
+  Reader& reader_;
+  size_t rank_;
+  uint64_t size_;
+};
+
 Manifest read_manifest(Storage& storage, const std::string& folder) {
-  const std::string path = join(folder, kManifestName);
-  const auto file = open_member(storage, path);
-  return naming(path, [&] { return decode_manifest(read_container(*file, FileKind::kManifest).index); });
+  return parse_manifest(storage, folder).first;
 }
 
 bool looks_whole(Storage& storage, const std::string& folder, const std::vector<Listed>& files) {
@@ -69,16 +104,99 @@ bool looks_whole(Storage& storage, const std::string& folder, const std::vector<
 
 std::unique_ptr<Reader> Reader::open_file(std::shared_ptr<Storage> storage, const std::string& path) {
   std::unique_ptr<Reader> reader(new Reader(std::move(storage), path));
-  reader->files_.push_back(parse_file(path, reader->storage_->open(path), nullptr));
+  const auto open = [&] {
+    try {
+      return reader->storage_->open(path);
+    } catch (const NotFound&) {
+      if (parse_checkpoint_name(name_of(path))) fail_as_pruned(path);
+      throw;
+    }
+  };
+  // On an object store, a file that is replaced meanwhile can look damaged. It then differs each time.
+  std::optional<FileIdentity> failed_before;
+  for (int attempt = 1; reader->files_.empty(); ++attempt) {
+    reader->open_files_.use(0, open, [&](const ReadFile& file) {
+      try {
+        reader->identity_ = {file.size(), 0};
+        reader->identity_ = read_identity(file);
+        naming(path, [&] { refuse_other_format(file); });
+        reader->files_.push_back(reader->parse(0, file));
+      } catch (const Error&) {
+        if (attempt == 10 || std::exchange(failed_before, reader->identity_) == reader->identity_) throw;
+      }
+    });
+    if (reader->files_.empty()) reader->close();
+  }
   return reader;
 }
 
 std::unique_ptr<Reader> Reader::open_folder(std::shared_ptr<Storage> storage, const std::string& folder) {
   std::unique_ptr<Reader> reader(new Reader(std::move(storage), folder));
-  const Manifest& manifest = reader->manifest_.emplace(read_manifest(*reader->storage_, folder));
-  reader->files_.resize(manifest.files.size());
-  for (const TensorPieces& tensor : manifest.shared) reader->shared_.emplace(tensor.name, &tensor);
+  // A second attempt, because the checkpoint may have been committed or replaced during the first.
+  for (bool last = false; !reader->manifest_; last = true) {
+    try {
+      std::tie(reader->manifest_, reader->identity_) = parse_manifest(*reader->storage_, folder);
+    } catch (const Error&) {
+      if (is_pruned(reader->storage_, folder)) fail_as_pruned(folder);
+      if (last) rethrow_as_the_checkpoints_fault();
+    }
+  }
+  reader->files_.resize(reader->manifest_->files.size());
+  for (const TensorPieces& tensor : reader->manifest_->shared) reader->shared_.emplace(tensor.name, &tensor);
   return reader;
+}
+
+void Reader::expect_unchanged() const {
+  try {
+    if (read_identity(*storage_->open(manifest_ ? join(path_, kManifestName) : path_)) == identity_) return;
+  } catch (const NotFound&) {
+    fail<Gone>("cannot read {}: it was {} while it was being read", path_, manifest_ ? "pruned" : "removed");
+  } catch (const Error&) {
+    if (!manifest_) throw;
+    rethrow_as_the_checkpoints_fault();
+  }
+  fail<Gone>("cannot read {}: it was replaced while it was being read", path_);
+}
+
+std::string Reader::file_path(size_t rank) const {
+  return manifest_ ? join(path_, rank_file_name(rank)) : path_;
+}
+
+// The first time, `parse` compares the file, and has more to say of one that differs.
+std::unique_ptr<ReadFile> Reader::open_rank(size_t rank) const {
+  auto file = open_member(*storage_, file_path(rank));
+  if (files_[rank] && read_identity(*file) != (manifest_ ? manifest_->files[rank] : identity_)) {
+    fail<CorruptionError>("cannot read {}: it is not the file that the manifest names", file_path(rank));
+  }
+  return file;
+}
+
+void Reader::use_file(size_t rank, const std::function<void(const ReadFile&)>& action) {
+  try {
+    open_files_.use(
+        rank, [&] { return open_rank(rank); }, action);
+  } catch (const Error&) {
+    expect_unchanged();
+    if (!manifest_) throw;
+    rethrow_as_the_checkpoints_fault();
+  }
+}
+
+std::unique_ptr<RankFile> Reader::parse(size_t rank, const ReadFile& file) {
+  auto parsed = std::make_unique<RankFile>();
+  parsed->path = file_path(rank);
+  parsed->file = std::make_unique<Member>(*this, rank, file.size());
+  parsed->index = naming(parsed->path, [&] {
+    const Container container = read_container(file, FileKind::kTensors);
+    if (manifest_ && container.identity != manifest_->files[rank]) {
+      fail<CorruptionError>("it is not the file that the manifest names");
+    }
+    return decode_index(container.index, container.index_offset);
+  });
+  for (size_t i = 0; i < parsed->index.tensors.size(); ++i) {
+    parsed->entry_by_name.emplace(parsed->index.tensors[i].name, i);
+  }
+  return parsed;
 }
 
 std::optional<int64_t> Reader::step() const {
@@ -87,10 +205,7 @@ std::optional<int64_t> Reader::step() const {
 
 const RankFile& Reader::rank_file(size_t rank) {
   if (rank >= ranks()) fail("{} has no rank {}: it was saved by {}", path_, rank, ranks());
-  if (!files_[rank]) {
-    const std::string path = join(path_, rank_file_name(rank));
-    files_[rank] = parse_file(path, open_member(*storage_, path), &manifest_->files[rank]);
-  }
+  if (!files_[rank]) use_file(rank, [&](const ReadFile& file) { files_[rank] = parse(rank, file); });
   return *files_[rank];
 }
 

@@ -1,7 +1,9 @@
 // Opens one file, or one checkpoint's folder, and finds its tensors. A rank's file is opened when first
-// needed. One thread at a time; what it returns lives as long as the reader, and any thread may use that.
+// needed, and only some stay open. One thread at a time; what it returns lives as long as the reader, and any
+// thread may use that.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,13 +12,26 @@
 
 #include "store/index.h"
 #include "store/manifest.h"
+#include "store/open_files.h"
 #include "store/storage.h"
 
 namespace tidemill::store {
 
+// What was being read has been pruned or replaced. That is neither damage nor a fault.
+class Gone : public Error {
+ public:
+  using Error::Error;
+};
+
+// A checkpoint that may be sound cannot be read: its storage fails, or it has a newer format.
+class Unreadable : public Error {
+ public:
+  using Error::Error;
+};
+
 struct RankFile {
   std::string path;
-  std::unique_ptr<ReadFile> file;
+  std::unique_ptr<ReadFile> file;  // It opens the real one again when it has to.
   Index index;
   std::unordered_map<std::string_view, uint64_t> entry_by_name;
 };
@@ -48,12 +63,28 @@ class Reader {
   // Checked against what the manifest says of it.
   const TensorEntry& entry_of(const TensorPieces& tensor, const Piece& piece);
 
+  // Throws Gone if the file or checkpoint is no longer the one that was opened. The reader asks this itself
+  // when it fails, but a store without versions may also hand out the chunks of a file's successor.
+  void expect_unchanged() const;
+  // Closes every file. A later read opens it again.
+  void close() { open_files_.close(); }
+
  private:
+  class Member;
+
   Reader(std::shared_ptr<Storage> storage, std::string path)
-      : storage_(std::move(storage)), path_(std::move(path)) {}
+      : storage_(std::move(storage)), path_(std::move(path)), open_files_(storage_->most_open_files()) {}
+
+  std::string file_path(size_t rank) const;
+  std::unique_ptr<ReadFile> open_rank(size_t rank) const;
+  // Any thread. Sorts failures into Gone, CorruptionError and Unreadable.
+  void use_file(size_t rank, const std::function<void(const ReadFile&)>& action);
+  std::unique_ptr<RankFile> parse(size_t rank, const ReadFile& file);
 
   std::shared_ptr<Storage> storage_;
   std::string path_;
+  FileIdentity identity_;  // Of the lone file, or of the manifest.
+  OpenFiles open_files_;
   std::optional<Manifest> manifest_;
   std::unordered_map<std::string_view, const TensorPieces*> shared_;
   std::vector<std::unique_ptr<RankFile>> files_;

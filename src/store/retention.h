@@ -4,8 +4,8 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <set>
+#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 namespace tidemill::store {
@@ -18,8 +18,8 @@ enum class Keep {
 };
 
 struct Census {
-  std::map<int64_t, size_t> copies;  // How many checkpoints each step has.
-  std::set<int64_t> kept;            // The good ones that stay, among those newer than the one asked about.
+  std::unordered_map<int64_t, size_t> copies;  // How many checkpoints each step has.
+  std::unordered_set<int64_t> kept;  // The good ones that stay, among those newer than the one asked about.
 };
 
 using Retention = std::function<Keep(int64_t step, const Census& census)>;

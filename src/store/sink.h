@@ -42,7 +42,7 @@ class Group {
   virtual std::string broadcast(const std::string& message) = 0;
 };
 
-// One file, which replaces any old one atomically.
+// One file, which replaces any old one atomically. Where a mount cannot do that, only a new name is accepted.
 std::unique_ptr<Sink> file_sink(std::shared_ptr<Storage> storage, std::string path);
 
 // One checkpoint in a folder, which is then pruned. With a group, it commits only if every rank's file is

@@ -18,6 +18,22 @@ class NotFound : public Error {
   using Error::Error;
 };
 
+// The file system has no such operation, as a mounted bucket has no renames.
+class Unsupported : public Error {
+ public:
+  using Error::Error;
+};
+
+class Denied : public Error {
+ public:
+  using Error::Error;
+};
+
+class OutOfDescriptors : public Error {
+ public:
+  using Error::Error;
+};
+
 // Blocks whose address and size are multiples of this can go to a disk without passing the page cache.
 inline constexpr size_t kDirectAlignment = 4096;
 
@@ -25,6 +41,8 @@ inline constexpr size_t kDirectAlignment = 4096;
 class WriteFile {
  public:
   virtual ~WriteFile() = default;
+  // Before the first append: the file will be no longer than this. An object store sizes its parts by it.
+  virtual void expect_at_most(uint64_t /*bytes*/) {}
   virtual void append(std::span<const ConstBytes> blocks) = 0;
   // The contents are durable on return. The name is not until its folder is synced.
   virtual void finish() = 0;
@@ -39,12 +57,10 @@ class ReadFile {
   virtual ConstBytes read(uint64_t offset, size_t size, Buffer& scratch) const = 0;
 };
 
-// The right to write in a folder, held until destroyed.
+// Held until destroyed.
 class Lock {
  public:
   virtual ~Lock() = default;
-  // Throws if another writer has taken over, which only happens where a store has no real locks.
-  virtual void check() {}
 };
 
 struct Listed {
@@ -61,6 +77,7 @@ class Storage {
   virtual ~Storage() = default;
 
   // False for object stores. There a file appears whole, when finished, and `rename` is never called.
+  // A mounted bucket says true, and its `rename` throws Unsupported.
   virtual bool renames() const = 0;
 
   // The path is new, or else this is an object store, where it is replaced.
@@ -70,6 +87,17 @@ class Storage {
   // Empty if there is no such folder.
   virtual std::vector<Listed> list(const std::string& folder) = 0;
 
+  // Only the folders among them, which may lack sizes and times.
+  virtual std::vector<Listed> list_folders(const std::string& folder);
+  // Of a file, a folder or a link.
+  virtual bool exists(const std::string& path);
+  // Changes when an entry is added to the folder or removed, if the storage can tell.
+  virtual uint64_t stamp(const std::string& /*folder*/) { return 0; }
+  // How many files one reader may hold open.
+  virtual size_t most_open_files() const { return SIZE_MAX; }
+
+  // Writes a small file in place, neither atomically nor durably. Other hosts see it on return.
+  virtual void overwrite(const std::string& path, std::string_view contents);
   // With its parents, durably.
   virtual void make_folder(const std::string& folder) = 0;
   virtual void sync_folder(const std::string& folder) = 0;
@@ -79,8 +107,8 @@ class Storage {
   // Leaves a folder that is not empty, and returns false.
   virtual bool remove_folder(const std::string& folder) = 0;
 
-  // Throws if another writer holds it. Null if the file system has no locks.
-  virtual std::unique_ptr<Lock> lock(const std::string& path) = 0;
+  // Throws if another writer holds it. Null if the storage has no locks.
+  virtual std::unique_ptr<Lock> lock(const std::string& /*path*/) { return nullptr; }
 };
 
 std::shared_ptr<Storage> local_storage();
@@ -88,6 +116,7 @@ std::shared_ptr<Storage> local_storage();
 inline void write_whole(Storage& storage, const std::string& path, std::string_view contents) {
   const ConstBytes bytes = std::as_bytes(std::span(contents));
   const auto file = storage.create(path);
+  file->expect_at_most(bytes.size());
   file->append({&bytes, 1});
   file->finish();
 }

@@ -1,7 +1,7 @@
 // Scripts resume from any `checkpoint-N` that they find, so one is never there in part. It is committed in a
 // hidden folder first, and whatever was committed there is published, by this writer or else by the next.
 #include <nlohmann/json.hpp>
-#include <random>
+#include <set>
 
 #include "store/commit.h"
 #include "store/names.h"
@@ -20,18 +20,26 @@ class ForTrainer : public CommitStrategy {
 
   // A checkpoint with a note of damage is left out, so that it is neither counted nor pruned.
   Scan scan() const override {
+    std::set<std::string> vanished;  // A mount's cached listing may go on showing these.
+    return scan(vanished);
+  }
+
+  Scan scan(std::set<std::string>& vanished) const {
     Scan found;
     std::vector<Dated> ours;
     std::vector<Dated> plain;
-    for (const Listed& entry : storage_->list(path_)) {
+    for (const Listed& entry : storage_->list_folders(path_)) {
       const int64_t step = number_after(entry.name, kTrainerPrefix);
       const std::string folder = published_path(step);
-      if (!entry.is_folder || join(path_, entry.name) != folder) continue;
+      if (join(path_, entry.name) != folder) continue;
       const std::vector<Listed> files = storage_->list(folder);
       const Listed* order = find_named(files, kTrainerOrderName);
       // The plain Trainer writes its state last.
       const Listed* last = order != nullptr ? order : find_named(files, kTrainerStateName);
       const uint64_t sequence = order != nullptr ? read_sequence(folder) : 0;
+      if (sequence == 0 && !storage_->exists(folder) && vanished.insert(folder).second) {
+        return scan(vanished);  // It was pruned, for a newer one.
+      }
       found.last_sequence = std::max(found.last_sequence, sequence);
       if (last == nullptr || has(files, kDamageNote)) continue;
       (order != nullptr ? ours : plain)
@@ -48,27 +56,38 @@ class ForTrainer : public CommitStrategy {
     return found;
   }
 
-  Health look(const std::vector<Listed>& files) const override {
+  Health look(const std::string& /*checkpoint*/, const std::vector<Listed>& files) const override {
     if (has(files, kTrainerOrderName)) return has(files, kManifestName) ? Health::kGood : Health::kDamaged;
     return has(files, kTrainerStateName) ? Health::kGood : Health::kNotOurs;
   }
 
   std::string work_folder() const override { return hidden_->path(); }
 
-  void recover() override {
-    for (const Checkpoint& committed : hidden_->scan().named) {
+  void prepare() override {
+    if (renames_folders()) return;
+    fail(
+        "cannot save in {}: its file system cannot rename a folder, so a checkpoint-N could be seen in part; "
+        "put output_dir on another file system, or mount a bucket that has a hierarchical namespace",
+        path_);
+  }
+
+  void recover(const CheckLock& check_lock) override {
+    const std::vector<Listed> left = storage_->list_folders(work_folder());
+    if (left.empty()) return;
+    const Scan hidden = hidden_->scan();
+    check_lock();
+    last_hidden_ = std::max(last_hidden_, hidden.last_sequence);
+    for (const Checkpoint& committed : hidden.named) {
       const std::vector<Listed> files = storage_->list(committed.path);
       // What a removal or a copy left in part must not take the place of a good checkpoint.
       if (!looks_whole(*storage_, committed.path, files)) continue;
       if (has(files, kTrainerOrderName) || upgrade(committed)) publish(committed.path);
     }
-    for (const Listed& entry : storage_->list(work_folder())) {
-      if (entry.is_folder) remove_if_possible(join(work_folder(), entry.name));
-    }
+    for (const Listed& entry : left) remove_if_possible(join(work_folder(), entry.name));
   }
 
   Draft begin(uint64_t sequence, int64_t step) override {
-    const std::string draft = hidden_->begin(sequence, step).path;
+    const std::string draft = hidden_->begin(std::max(sequence, last_hidden_ + 1), step).path;
     write_sequence(join(draft, kTrainerOrderName), sequence);
     return {draft, published_path(step)};
   }
@@ -80,8 +99,14 @@ class ForTrainer : public CommitStrategy {
   void abandon(const std::string& draft) override { remove_tree(draft); }
 
   // With all that callbacks have added, as Trainer does it.
-  void remove(const std::string& checkpoint) override {
+  void remove(const std::string& checkpoint, const CheckLock& check_lock) override {
     const std::string aside = move_aside(checkpoint);
+    try {
+      check_lock();
+    } catch (const Error&) {
+      storage_->rename(aside, checkpoint);  // A writer that took over may have saved this step again.
+      throw;
+    }
     storage_->sync_folder(path_);
     remove_if_possible(aside);
   }
@@ -145,9 +170,15 @@ class ForTrainer : public CommitStrategy {
   std::string publish(const std::string& committed) {
     const std::string name = committed.substr(work_folder().size());
     std::string published = published_path(number_after(name, "-step-"));
-    const bool replaces = has(storage_->list(path_), published.substr(path_.size() + 1));
+    // A writer that took over may have published it already.
+    const bool replaces = storage_->exists(published) && storage_->exists(committed);
     const std::string aside = replaces ? move_aside(published) : "";
-    storage_->rename(committed, published);
+    try {
+      storage_->rename(committed, published);
+    } catch (const NotFound&) {
+      if (replaces) storage_->rename(aside, published);
+      throw;
+    }
     storage_->sync_folder(path_);
     storage_->sync_folder(work_folder());
     if (replaces) remove_if_possible(aside);
@@ -155,8 +186,7 @@ class ForTrainer : public CommitStrategy {
   }
 
   std::string move_aside(const std::string& checkpoint) {
-    std::random_device random;
-    std::string aside = formatted("{}/scratch-{:08x}{:08x}", work_folder(), random(), random());
+    std::string aside = formatted("{}/scratch-{}", work_folder(), random_digits());
     storage_->rename(checkpoint, aside);
     return aside;
   }
@@ -171,9 +201,8 @@ class ForTrainer : public CommitStrategy {
 
   // Never follows a link.
   void remove_tree(const std::string& path) {
-    const size_t slash = path.rfind('/');
-    const std::vector<Listed> siblings = storage_->list(path.substr(0, slash));
-    if (const Listed* entry = find_named(siblings, path.substr(slash + 1))) remove_entry(path, *entry);
+    const std::vector<Listed> siblings = storage_->list(folder_of(path));
+    if (const Listed* entry = find_named(siblings, name_of(path))) remove_entry(path, *entry);
   }
 
   void remove_entry(const std::string& path, const Listed& entry) {
@@ -183,6 +212,8 @@ class ForTrainer : public CommitStrategy {
   }
 
   const std::unique_ptr<CommitStrategy> hidden_;
+  // A leftover's name is not used again, because its writer may still be running on another node.
+  uint64_t last_hidden_ = 0;
 };
 
 }  // namespace

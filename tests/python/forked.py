@@ -1,26 +1,28 @@
 """Real child processes that start in milliseconds, from a server that has only done the imports."""
 
-import multiprocessing
+import multiprocessing.forkserver
+import os
+from unittest import mock
 
-# A process has only one fork server, so every test shares this list.
-SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(
-    [
-        "pytest",
-        "pydantic.fields",
-        "pydantic.type_adapter",
-        "tidemill._cli.train",
-        "tidemill._finetune.run",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+_SERVER = multiprocessing.get_context("forkserver")
+_SERVER.set_forkserver_preload(["fork_server"])
+
+
+def launch(target, *args):
+    """Runs target(*args), and returns the process."""
+    # The server does not inherit sys.path.
+    folders = filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)])
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
+        multiprocessing.forkserver.ensure_running()
+    process = _SERVER.Process(target=target, args=args)
+    process.start()
+    return process
 
 
 def start(target, *args):
     """Runs target(*args, channel), and returns the process and the channel's other end."""
-    ours, theirs = SERVER.Pipe()
-    process = SERVER.Process(target=target, args=(*args, theirs))
-    process.start()
+    ours, theirs = _SERVER.Pipe()
+    process = launch(target, *args, theirs)
     theirs.close()
     return process, ours
 

@@ -8,17 +8,19 @@ import torch
 
 from tidemill import _core
 from tidemill._arguments import whole_number
-from tidemill._checkpoint import pending
+from tidemill._checkpoint import hooks, pending, steps  # noqa: F401 (hooks installs itself)
+from tidemill._checkpoint.dynamo import untraced
 from tidemill._checkpoint.options import Encoding
 from tidemill._checkpoint.request import save_now
 from tidemill._core import Error
-from tidemill._state import tree
+from tidemill._state import stale, tree
 from tidemill._state.flatten import Flattened
 from tidemill._state.loader import Loader
-from tidemill._state.reader import open_reader, read_tree
+from tidemill._state.reader import open_reader, read, read_tree
 from tidemill._storage.location import PathLike, locate
 
 
+@untraced
 def save(
     obj: object,
     path: PathLike,
@@ -42,7 +44,11 @@ def save(
     location = locate(path, storage_options)
     if location.local and os.path.exists(location.path) and not os.path.isfile(location.path):
         raise Error(f"cannot save to {location.path}: it exists, and is not a regular file")
-    encoding, flat = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads), Flattened(obj)
+    stepping = steps.unfinished()
+    encoding = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads)
+    with stale.Saving(calls=1).up_to_date(obj):
+        flat = Flattened(obj)
+    steps.includes(flat, stepping, location.path)
     pending.join_all(location.path)
     save_now(flat.text, flat.leaves, encoding, _core.Sink.file(location.storage, location.path))
 
@@ -72,7 +78,8 @@ def load(
     """
     location = locate(path, storage_options)
     pending.join_all(location.path)
-    return load_from(open_reader(location), device, only, rank)
+    parts = only if only is None or isinstance(only, str) else list(only)
+    return read(lambda: open_reader(location), lambda reader: load_from(reader, device, parts, rank))
 
 
 def load_from(

@@ -1,6 +1,5 @@
 """The options of a save."""
 
-import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,9 +24,9 @@ class Encoding:
     def __post_init__(self) -> None:
         self.snapshotter()  # Refuses bad options now.
 
-    def snapshotter(self) -> _core.Snapshotter:
+    def snapshotter(self, ranks_on_host: int = 1) -> _core.Snapshotter:
         if self.staging_bytes is None:
-            staging = _core.available_memory() // 2 // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            staging = _core.default_staging_bytes(ranks_on_host)
         else:
             staging = whole_number("staging_bytes", self.staging_bytes, least=0)
         level, threads = zstd_level(self.level), thread_count(self.threads)

@@ -6,22 +6,23 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from typing import NoReturn, Protocol
-
-import torch
 
 from tidemill import _core
 
 
 class Queue(Protocol):
-    def settled(self) -> bool: ...
-    def fence(self) -> None: ...
+    def forget_if_settled(self) -> None: ...
+    def fence(self, loop: bool) -> None: ...
     def join(self, place: str | None) -> None: ...
     def close(self) -> None: ...
 
 
 # Keeps each queue alive until the outcome of all its saves has been seen.
 unsettled: set[Queue] = set()
+# Those that wait for the next fence even so, to learn what the loop has written by then.
+on_probation: weakref.WeakSet[Queue] = weakref.WeakSet()
 _guarded: set[int] = set()
 
 
@@ -33,19 +34,15 @@ def track(queue: Queue) -> None:
 
 def _forget_settled() -> None:
     """Lets a Checkpointer that was dropped without `close` give up its staging memory."""
-    unsettled.difference_update([queue for queue in tuple(unsettled) if queue.settled()])
-
-
-def fence_all() -> None:
-    if unsettled:
-        _fence_each()
-
-
-@torch._disable_dynamo  # torch.compile(optimizer.step) traces through the hook.
-def _fence_each() -> None:
-    _forget_settled()
     for queue in tuple(unsettled):
-        queue.fence()
+        queue.forget_if_settled()
+
+
+def fence_all(*, loop: bool = False) -> None:
+    """`loop` says that this is where the training loop's own fence comes."""
+    _forget_settled()
+    for queue in {*unsettled, *on_probation}:
+        queue.fence(loop)
 
 
 def join_all(place: str | None = None) -> None:

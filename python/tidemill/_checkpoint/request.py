@@ -42,11 +42,14 @@ class Prepared:
         self.request.metadata = metadata
         self._owned, self._blocking = owned or set(), blocking
         self._clone_budget = 0 if owned is None else _MOST_CLONED_BYTES
+        # The name of a tensor in each owned storage that is read in place.
+        self.lazy: dict[int, str] = {}
         self._watch = _Watch()
         self._alive: list[object] = [leaves]
         self._devices: set[int] = set()
         for leaf in leaves:
-            self._add(leaf.name, leaf.value)
+            add = self._add_tensor if isinstance(leaf.value, torch.Tensor) else self._add_other
+            add(leaf.name, leaf.value)
             if leaf.share:
                 self.request.share_last(*leaf.share)
         self.request.streams = _gpu.current_streams(self._devices)
@@ -58,10 +61,8 @@ class Prepared:
         """Appends the save to `started` with no bytecode in between, so Ctrl-C cannot lose track of it."""
         started.extend(map(engine.save, [self.request], [sink], [eager]))
 
-    def _add(self, name: str, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            self._add_tensor(name, value)
-        elif isinstance(value, _core.HostTensor):
+    def _add_other(self, name: str, value: Any) -> None:
+        if isinstance(value, _core.HostTensor):
             self.request.add_host(name, value)
         else:
             array = np.asarray(value, order="C")
@@ -70,32 +71,37 @@ class Prepared:
 
     def _add_tensor(self, name: str, given: torch.Tensor) -> None:
         tensor = shards.local(given)
-        size = tensor.nbytes
-        storage = tensor.untyped_storage()
+        size, storage = tensor.nbytes, tensor.untyped_storage()
         if storage.nbytes() == 0 and size:
             raise _core.Error(f"cannot save {name}: its memory has been freed")
-        on_gpu = _gpu.holds(tensor)
-        in_place = _tensors.readable(tensor)
-        lazy = (
-            in_place
-            and (on_gpu or size >= _SMALLEST_LAZY_BYTES)
-            and (self._blocking or storage.data_ptr() in self._owned)
-        )
-        cloned = on_gpu and not lazy and size <= self._clone_budget
-        if cloned:
-            self._clone_budget -= size
-            tensor = tensor.detach().clone() if in_place else _tensors.dense(tensor)
-        elif not in_place:
-            tensor = _tensors.on_host(tensor)
-        if cloned or not in_place:
+        address = storage.data_ptr()
+        lazy = self._blocking or address in self._owned
+        if tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg():
+            lazy = lazy and size >= _SMALLEST_LAZY_BYTES
+            copy = None
+        else:
+            copy = self._copy(tensor, lazy)
+            self._devices.add((tensor if copy is None else copy).get_device())
+        if copy is not None:
             # Nobody else can change the copy, so it need not be staged as well.
-            given, storage, lazy = tensor, tensor.untyped_storage(), True
-        self._devices.add(tensor.get_device())
+            given = tensor = copy
+            storage, lazy = copy.untyped_storage(), True
+            address = storage.data_ptr()
+        elif lazy:
+            self.lazy[address] = name
         if lazy:
             # An inference tensor has no version; any tensor on the same storage keeps that alive.
             watched = _UNCHANGING if given.is_inference() else given
-            self._watch.entries.append((name, watched, watched._version, storage, storage.data_ptr()))
+            self._watch.entries.append((name, watched, watched._version, storage, address))
         self.request.add(name, *_tensors.describe(tensor), lazy)
+
+    def _copy(self, tensor: torch.Tensor, lazy: bool) -> torch.Tensor | None:
+        """None if it is to be read where it lies."""
+        in_place = _tensors.readable(tensor)
+        if _gpu.holds(tensor) and not (in_place and lazy) and tensor.nbytes <= self._clone_budget:
+            self._clone_budget -= tensor.nbytes
+            return tensor.detach().clone() if in_place else _tensors.dense(tensor)
+        return None if in_place else _tensors.on_host(tensor)
 
 
 def save_now(metadata: str, leaves: list[Leaf], encoding: Encoding, sink: _core.Sink) -> None:

@@ -18,11 +18,13 @@ def share_out(flat: Flattened, ranks: Ranks) -> None:
     placed, parts = [], []
     for leaf in flat.leaves:
         value = leaf.value
-        if where := leaf.placement:
-            placed.append((leaf, where.shape, where.offset))
+        if (where := leaf.placement) and len(where.replicas) == 1:
+            leaf.share = where.shape, where.boxes[0].offset, True
+        elif where:
+            placed.append((leaf, where.shape, where.boxes[0].offset))
             parts.append((shards.local(value).nbytes, leaf.name, where.replicas))
         elif leaf.replicated or (
-            torch.is_tensor(value) and value.untyped_storage().data_ptr() in data_parallel
+            data_parallel and torch.is_tensor(value) and value.untyped_storage().data_ptr() in data_parallel
         ):
             shape = (
                 arrays.stored_as(value.dtype, value.shape)[1]
@@ -41,9 +43,6 @@ def _choose_writers(parts: list[tuple[int, str, tuple[int, ...]]]) -> dict[str, 
     loads: defaultdict[tuple[int, ...], defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
     writers = {}
     for size, name, replicas in sorted(parts, reverse=True):
-        if len(replicas) == 1:
-            writers[name] = replicas[0]
-            continue
         load = loads[replicas]
         writer = replicas[len(load)] if len(load) < len(replicas) else min(load, key=load.__getitem__)
         load[writer] += size
@@ -58,6 +57,8 @@ def _data_parallel_storages(flat: Flattened, ranks: int) -> set[int]:
         inner = getattr(module, "_orig_mod", module)
         if isinstance(inner, DistributedDataParallel) and inner.process_group.size() == ranks:
             replicated.update(inner._module_parameters)
+    if not replicated:
+        return set()
     found = optimizers.storages(replicated)
     stepped = {each for optimizer in flat.optimizers for each in optimizers.parameters(optimizer)}
     # Optimizers that leave some out may be this rank's share, as under ZeRO.

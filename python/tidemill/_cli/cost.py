@@ -7,7 +7,7 @@ import typer
 from tidemill import Error
 from tidemill._cli import flags, units
 from tidemill._cli.estimates import Job, SavePath
-from tidemill._cli.terminal import print_json, print_table
+from tidemill._cli.terminal import print_json, print_table, say
 from tidemill._cli.units import format_duration, format_size, format_speed
 from tidemill._state import reader
 from tidemill._storage.location import locate
@@ -39,7 +39,7 @@ _ROWS = (
 
 
 def _measure(path: str) -> tuple[int, int]:
-    raw, stored = reader.sizes(reader.open_reader(locate(path)))
+    raw, stored = reader.read(lambda: reader.open_reader(locate(path)), reader.sizes)
     if not raw:
         raise Error(f"{path} holds no tensors, so it has no ratio")
     return raw, stored
@@ -116,5 +116,5 @@ def cost(
         ],
         align="<>>>",
     )
-    print(f"\nLazy saves are compressed too. The {bottleneck} sets the pace of a compressed write.")
+    say("", f"Lazy saves are compressed too. The {bottleneck} sets the pace of a compressed write.")
     flags.print_assumptions((name, show(value)) for name, value, show in assumptions if value is not None)

@@ -11,15 +11,34 @@ import typer
 from tidemill import _core
 from tidemill._archive import safetensors_format
 from tidemill._cli import flags, model_flags, output, saved, weights
-from tidemill._cli.terminal import counting, note, print_json
+from tidemill._cli.terminal import counting, note, print_json, say
 from tidemill._cli.units import plural
 from tidemill._cli.weights import Weight
 from tidemill._core import Error
-from tidemill._state.reader import read_tree
+from tidemill._state.reader import open_newest, read, read_tree
 from tidemill._state.tree import children
 from tidemill._storage import publish
 
 _CASTABLE = ("float16", "bfloat16", "float32", "float64")
+# Not any suffix, since folders have names such as llama-3.1-8b.
+_OTHER_FORMATS = {
+    *(".bin", ".ckpt", ".distcp", ".ggml", ".gguf", ".h5", ".hdf5", ".joblib", ".json", ".keras", ".msgpack"),
+    *(
+        ".nemo",
+        ".npy",
+        ".npz",
+        ".onnx",
+        ".pb",
+        ".pickle",
+        ".pkl",
+        ".pt",
+        ".pt2",
+        ".pte",
+        ".pth",
+        ".safetensor",
+    ),
+    *(".tflite", ".tide", ".torch", ".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,12 +97,38 @@ def export(
 ) -> None:
     """Write a checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder."""
     target = output.local_path(out)
-    reader = _open(source, step)
+    done = read(
+        lambda: _open(source, step),
+        lambda reader: _export(reader, out, key, rank, dtype, tokenizer, force),
+    )
+    if json:
+        print_json({"path": target} | done)
+    else:
+        part = done["key"] and f"{done['key']} in "
+        say(f"{target}: {plural(done['tensors'], 'tensor')} from {part}{done['source']}")
+
+
+def _export(
+    reader: _core.Reader,
+    out: str,
+    key: str | None,
+    rank: int | None,
+    dtype: str | None,
+    tokenizer: str | None,
+    force: bool,
+) -> dict[str, Any]:
+    target = output.local_path(out)
     keys, chosen = weights.choose(read_tree(reader, rank or 0), key, reader.path)
     engine = weights.is_engine(chosen)
     ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
     found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
-    folder = engine and target.suffix != ".safetensors"
+    folder = engine and target.suffix.lower() != ".safetensors"
+    if target.suffix.lower() in _OTHER_FORMATS and not (folder and out.endswith("/")):
+        or_folder = f", or {target.with_suffix('')} for a Hugging Face folder" if engine else ""
+        raise Error(
+            f"cannot write {target}: export makes no {target.suffix} files; "
+            f"give {target.with_suffix('.safetensors')}{or_folder}"
+        )
     if tokenizer and not folder:
         raise Error("--tokenizer goes only with an Engine's checkpoint that is exported to a folder")
 
@@ -98,20 +143,18 @@ def export(
         else:
             _write_file(new, tensors, dtype)
         publish.sync_tree(new)
-    key, kind = "/".join(keys), "transformers" if folder else "safetensors"
-    if json:
-        place = {"path": target, "source": reader.path, "step": reader.step, "key": key}
-        print_json(place | {"tensors": len(found), "format": kind})
-    else:
-        print(f"{target}: {plural(len(found), 'tensor')} from {key and f'{key} in '}{reader.path}")
+    place = {"source": reader.path, "step": reader.step, "key": "/".join(keys)}
+    return place | {"tensors": len(found), "format": "transformers" if folder else "safetensors"}
 
 
 def _open(path: str, step: int | None) -> _core.Reader:
-    found = saved.find(path)
-    if len(found) > 1 and found[0].is_file:
+    *others, last = saved.find(path)
+    if others and last.is_file:
         raise Error(f"{path} holds several files; name one of them")
-    reader = ([each for each in found if each.step == step] or found)[-1].open()
+    newest = open_newest(last.storage, last.folder, step) if last.folder and not last.is_file else None
+    reader = newest or last.open()
     if step not in (None, reader.step):
+        reader.close()
         raise Error(f"{path} has no checkpoint of step {step}; `tidemill inspect` lists its steps")
     return reader
 

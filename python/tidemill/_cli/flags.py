@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tidemill._cli import units
-from tidemill._cli.terminal import print_table
+from tidemill._cli.terminal import print_table, say
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace OUT if it exists.")]
@@ -71,7 +71,7 @@ def number(help: str, *, zero: bool = False, below: float = math.inf) -> Any:
 
 
 def print_assumptions(values: Iterable[tuple[str, str]]) -> None:
-    print("\nAssumptions")
+    say("", "Assumptions")
     print_table(((f"  --{name.replace('_', '-')}", value) for name, value in values), align="<<")
 
 

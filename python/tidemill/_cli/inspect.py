@@ -10,8 +10,8 @@ from tidemill import Error, _core
 from tidemill._archive import members
 from tidemill._cli import flags
 from tidemill._cli.components import COMPONENTS, classify
-from tidemill._cli.saved import Saved, find
-from tidemill._cli.terminal import note, print_json, print_table, printable
+from tidemill._cli.saved import Saved, find, visit
+from tidemill._cli.terminal import note, print_json, print_table, say
 from tidemill._cli.units import format_size, plural
 from tidemill._state import tree
 from tidemill._state.reader import read_tree, sizes
@@ -57,9 +57,8 @@ def _files(reader: _core.Reader) -> Iterator[Facts]:
             yield {"name": name} | _total(_sizes(raw, stored) for *_, raw, stored in own)
 
 
-def describe(saved: Saved) -> Facts:
-    reader = saved.open()
-    facts = {"path": saved.path, "step": reader.step, "ranks": reader.ranks} | _sizes(*sizes(reader))
+def _describe(reader: _core.Reader) -> Facts:
+    facts = {"path": reader.path, "step": reader.step, "ranks": reader.ranks} | _sizes(*sizes(reader))
     if tree.is_archive(reader.metadata(0)):
         return facts | {"kind": "archive", "files": list(_files(reader))}
     tensors = _tensors(reader)
@@ -67,7 +66,7 @@ def describe(saved: Saved) -> Facts:
     for component in COMPONENTS:
         if own := [tensor for tensor in tensors if tensor["component"] == component]:
             components[component] = {"tensors": len(own)} | _total(own)
-    kind = "file" if saved.is_file else "checkpoint"
+    kind = "file" if reader.step is None else "checkpoint"
     return facts | {"kind": kind, "components": components, "tensors": tensors}
 
 
@@ -84,14 +83,14 @@ def _print_steps(summaries: list[Facts]) -> None:
             ("" if facts["step"] is None else str(facts["step"]), *cells, facts["path"].rpartition("/")[2])
         )
     print_table(rows, align=">>>><")
-    print()
+    say()
 
 
 def _print_contents(facts: Facts, everything: bool) -> None:
     step = (
         f": step {facts['step']}, {plural(facts['ranks'], 'rank')}" if facts["kind"] == "checkpoint" else ""
     )
-    print(f"{facts['path']}{step}\n")
+    say(f"{facts['path']}{step}", "")
     noun = "file" if facts["kind"] == "archive" else "tensor"
     items = facts[f"{noun}s"]
     rows = [
@@ -102,17 +101,17 @@ def _print_contents(facts: Facts, everything: bool) -> None:
     print_table([("", f"{noun}s", *_SIZE_TITLES), *rows, total], align="<>>>>")
 
     shown = items if everything else sorted(items, key=lambda item: -item["raw_bytes"])[:_LARGEST]
-    print()
+    say()
     print_table(
         [(noun, "", *_SIZE_TITLES)]
         + [
-            (printable(item["name"]), f"{item.get('dtype', '')}{item.get('shape', '')}", *_size_cells(item))
+            (item["name"], f"{item.get('dtype', '')}{item.get('shape', '')}", *_size_cells(item))
             for item in shown
         ],
         align="<<>>>",
     )
     if len(shown) < len(items):
-        print(f"and {len(items) - len(shown):,} more, which --all lists")
+        say(f"and {len(items) - len(shown):,} more, which --all lists")
 
 
 def inspect(
@@ -122,18 +121,21 @@ def inspect(
 ) -> None:
     """Show the steps, tensors and sizes in a file, a checkpoint or a folder of them."""
     found = find(path)
-    summaries: list[Facts] = []
-    newest: Facts = {}
-    for each in found:
+
+    def describe(saved: Saved) -> Facts:
         try:
-            newest = describe(each)
+            return saved.read(_describe)
         except Error as error:
-            if len(found) == 1:
+            if len(found) == 1 or isinstance(error, _core.Gone):
                 raise
             note(f"error: {error}")
-            summaries.append({"path": each.path, "step": each.step, "error": str(error)})
-        else:
-            summaries.append({key: value for key, value in newest.items() if key not in ("tensors", "files")})
+            return {"path": saved.path, "step": saved.step, "error": str(error)}
+
+    summaries: list[Facts] = []
+    newest: Facts = {}
+    for facts in visit(found, describe):
+        newest = newest if "error" in facts else facts
+        summaries.append({key: value for key, value in facts.items() if key not in ("tensors", "files")})
     if json:
         print_json(newest | {"checkpoints": summaries})
     else:

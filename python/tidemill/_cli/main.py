@@ -2,13 +2,14 @@
 
 A command is a module here with a function of the same name, listed in `_COMMANDS`. It imports torch inside
 that function if at all, and fails by raising `tidemill.Error` (exit 1) or `flags.UsageError` (exit 2).
+It prints only through `terminal`.
 """
 
 import io
 import os
 import sys
-import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Annotated
 
@@ -16,16 +17,18 @@ import typer
 
 from tidemill import Error
 from tidemill._cli.flags import UsageError
-from tidemill._cli.terminal import note, one_line, warn
+from tidemill._cli.terminal import STANDARD_OUTPUT, escaping_libraries, note, one_line, say
+from tidemill._storage.publish import naming
 
 _COMMANDS = ("train", "inspect", "verify", "pack", "unpack", "export", "plan", "cost")
+_HELP = ["-h", "--help"]
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
         from importlib.metadata import version
 
-        print(f"tidemill {version('tidemill')}")
+        say(f"tidemill {version('tidemill')}")
         raise typer.Exit
 
 
@@ -41,13 +44,15 @@ def _run(arguments: Sequence[str]) -> int:
     app = typer.Typer(
         add_completion=False,
         rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+        context_settings={"help_option_names": _HELP, "max_content_width": 110},
     )
     app.callback()(_root)
     for name in _COMMANDS:
         app.command(name)(getattr(import_module(f"{__package__}.{name}"), name))
-    code = typer.main.get_command(app).main(arguments or ["--help"], "tidemill", standalone_mode=False)
-    sys.stdout.flush()
+    words = arguments or ["--help"]
+    # Typer prints the help itself.
+    with naming(STANDARD_OUTPUT) if set(_HELP) & set(words) else nullcontext():
+        code = typer.main.get_command(app).main(words, "tidemill", standalone_mode=False)
     return (code or 0) if arguments else 2
 
 
@@ -56,23 +61,36 @@ def _fail(message: object, code: int = 1) -> int:
     return code
 
 
+def _drop_unwritable_output() -> None:
+    """Python would try again at exit, complain, and change the exit code."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit code."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: warn(one_line(message))
+    with escaping_libraries():
         try:
             return _run(sys.argv[1:] if arguments is None else arguments)
         except UsageError as error:
             return _fail(error.format_message(), error.exit_code)
         except Error as error:
             return _fail(error)
-        except BrokenPipeError:
-            # The reader has gone, as `head` does. This keeps the flush at exit from complaining too.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except UnicodeDecodeError as error:  # From the core, for a name or for an error that quotes one.
+            return _fail(
+                f"found text that is not UTF-8: {error.object[:4096].decode(errors='backslashreplace')}"
+            )
+        except BrokenPipeError:  # The reader has gone, as `head` does.
             return 1
         except OSError as error:
             return _fail(f"{error.filename}: {error.strerror}" if error.filename else error)
         except MemoryError:
             return _fail("out of memory")
+        finally:
+            _drop_unwritable_output()

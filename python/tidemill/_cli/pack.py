@@ -7,7 +7,7 @@ import typer
 from tidemill import Error, _core
 from tidemill._archive import layout, members
 from tidemill._cli import flags, output
-from tidemill._cli.terminal import counting, print_json
+from tidemill._cli.terminal import counting, print_json, say
 from tidemill._cli.units import format_size, plural
 
 
@@ -47,4 +47,4 @@ def pack(
         )
     else:
         sizes = f"{format_size(raw)} to {format_size(stored)}"
-        print(f"{target}: {plural(len(files), 'file')}, {sizes}, ratio {ratio:.3f}")
+        say(f"{target}: {plural(len(files), 'file')}, {sizes}, ratio {ratio:.3f}")

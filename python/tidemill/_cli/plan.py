@@ -10,7 +10,7 @@ import typer
 from tidemill import _core
 from tidemill._cli import flags, model_flags
 from tidemill._cli.estimates import SavePath
-from tidemill._cli.terminal import print_json, print_table, warn
+from tidemill._cli.terminal import print_json, print_table, say, warn
 from tidemill._cli.units import format_count, format_duration, format_size, format_speed, parse_count
 from tidemill._finetune.options import Setup
 
@@ -122,13 +122,13 @@ def plan(
     else:
         _print_plan(model, result, tokens, device_is_host=planner.device.type == "cpu")
         flags.print_assumptions((name, show(value)) for name, value, show in assumptions)
-        print(f"\nIt does not fit: {problem}." if problem else "\nIt fits.")
+        say("", f"It does not fit: {problem}." if problem else "It fits.")
     if problem:
         raise typer.Exit(1)
 
 
 def _print_plan(model: str, plan: SimpleNamespace, tokens: int, *, device_is_host: bool) -> None:
-    print(f"{model}: {format_count(plan.parameters)} parameters, {format_count(plan.trainable)} trained\n")
+    say(f"{model}: {format_count(plan.parameters)} parameters, {format_count(plan.trainable)} trained", "")
     sizes = [
         ("Host memory", plan.host_bytes),
         ("  weights and moments", plan.state_bytes),

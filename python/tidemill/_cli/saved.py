@@ -1,10 +1,16 @@
 """What a path holds: one file, one checkpoint, or a folder of either."""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import TypeVar
 
 from tidemill import _core
-from tidemill._core import Error
+from tidemill._core import Error, Gone
+from tidemill._state.reader import read
 from tidemill._storage.location import locate
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -13,9 +19,24 @@ class Saved:
     path: str
     is_file: bool
     step: int | None = None  # From the folder's name, so it is known even if nothing can be read.
+    folder: str | None = None  # Where it was found, unless the user named it.
 
     def open(self) -> _core.Reader:
-        return (_core.Reader.open_file if self.is_file else _core.Reader.open_folder)(self.storage, self.path)
+        if not self.is_file:
+            return _core.Reader.open_folder(self.storage, self.path)
+        try:
+            self.path.encode()
+        except UnicodeEncodeError:
+            raise Error(f"the path {self.path!a} is not valid UTF-8; rename it") from None
+        try:
+            return _core.Reader.open_file(self.storage, self.path)
+        except Error:
+            if self.folder and not self.storage.exists(self.path):
+                raise Gone(f"cannot read {self.path}: it has been removed") from None
+            raise
+
+    def read(self, action: Callable[[_core.Reader], T]) -> T:
+        return read(self.open, action)
 
 
 def find(path: str) -> list[Saved]:
@@ -29,7 +50,32 @@ def find(path: str) -> list[Saved]:
     names = storage.names(place)
     for folder in [place] + [f"{place}/checkpoints"] * ("checkpoints" in names):
         if checkpoints := _core.Folder(storage, folder).checkpoints():
-            return [Saved(storage, each.path, False, each.step) for each in checkpoints]
-    if files := sorted(name for name in names if name.endswith(".tide")):
-        return [Saved(storage, f"{place}/{name}", is_file=True) for name in files]
+            return [Saved(storage, each.path, False, each.step, folder) for each in checkpoints]
+    # On other file systems, macOS keeps a file's attributes in `._NAME`.
+    if files := sorted(name for name in names if name.endswith(".tide") and not name.startswith("._")):
+        return [Saved(storage, f"{place}/{name}", True, folder=place) for name in files]
     raise Error(f"{place} holds no checkpoint and no .tide file")
+
+
+def visit(found: list[Saved], action: Callable[[Saved], T]) -> Iterator[T]:
+    """Leaves out what a running job prunes meanwhile. If that is the last one, its successor stands in."""
+    *older, last = found
+    for each in older:
+        with suppress(Gone):
+            yield action(each)
+    patience = _core.Patience()
+    while True:
+        try:
+            yield action(last)
+            return
+        except Gone as error:
+            if last.folder is None:
+                raise
+            patience.spend(str(error))
+            last = _successor(last, last.folder)
+
+
+def _successor(gone: Saved, folder: str) -> Saved:
+    # `find` would look at every checkpoint, by when the newest might have gone again.
+    newest = None if gone.is_file else _core.Fallback(_core.Folder(gone.storage, folder), None).next()
+    return Saved(gone.storage, newest.path, False, newest.step, folder) if newest else find(folder)[-1]

@@ -1,22 +1,43 @@
-"""What the commands print. Results go to standard output; notes and progress go to standard error."""
+"""What the commands print. Results go to standard output; notes and progress go to standard error.
+
+All of it passes through this module and has its control characters escaped, because a name in it may come
+from somebody else's file.
+"""
 
 import json
+import logging
 import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import Any, Protocol
 
 from tidemill._cli.units import format_duration
+from tidemill._storage.publish import naming
 
+STANDARD_OUTPUT = "standard output"
 _SECONDS_BETWEEN_LINES = 5.0
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, newlines among them, marks of writing direction, and undecodable bytes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def say(*lines: str) -> None:
+    """Prints results. Each argument is one line, whatever it holds."""
+    with naming(STANDARD_OUTPUT):
+        print("\n".join(map(printable, lines)), flush=True)
 
 
 def note(message: str) -> None:
     # Ctrl-C also ends the `tee` that a run is piped into, and that must not keep the run from saving.
     with suppress(OSError):
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -24,12 +45,27 @@ def warn(message: str) -> None:
 
 
 def one_line(message: object) -> str:
-    return " ".join(line.strip() for line in str(message).splitlines() if line.strip())
+    return " ".join(line.strip(" \t\r") for line in str(message).split("\n") if line.strip(" \t\r"))
 
 
-def printable(text: str) -> str:
-    """For names from a file, whose control characters would otherwise reach the terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+@contextmanager
+def escaping_libraries() -> Iterator[None]:
+    """Covers the warnings and the log messages of other packages, which quote paths too."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_escaped(*arguments: Any, **named: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **named)
+        with suppress(TypeError, ValueError):  # A wrong format is for logging to report.
+            record.msg, record.args = "\n".join(map(printable, record.getMessage().split("\n"))), ()
+        return record
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(one_line(message))
+        logging.setLogRecordFactory(make_escaped)
+        try:
+            yield
+        finally:
+            logging.setLogRecordFactory(make_record)
 
 
 def _finite(value: object) -> object:
@@ -46,16 +82,16 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def print_json(value: object) -> None:
-    print(to_json(value, indent=2))
+    say(*to_json(value, indent=2).split("\n"))
 
 
 def print_table(rows: Iterable[Sequence[str]], *, align: str) -> None:
     """Prints columns. `align` has a `<` or a `>` for each."""
-    rows = [[*row, *[""] * (len(align) - len(row))] for row in rows]
+    rows = [[*map(printable, row), *[""] * (len(align) - len(row))] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True))
-        print("  ".join(cells).rstrip())
+        say("  ".join(cells).rstrip())
 
 
 class Update(Protocol):
@@ -66,14 +102,14 @@ class Update(Protocol):
 def progress(title: str, total: float, *, start: float = 0) -> Iterator[Update]:
     """Yields `update(done, detail="")`. A terminal gets a bar, and a log gets a line every few seconds."""
     began = time.monotonic()
-    with (_bar if sys.stderr.isatty() else _lines)(title, total, start) as show:
+    with (_bar if sys.stderr.isatty() else _lines)(printable(title), total, start) as show:
 
         def update(done: float, detail: str = "") -> None:
             parts = [detail or f"{done / max(total, 1):.0%}"]
             if start < done < total:
                 left = (time.monotonic() - began) * (total - done) / (done - start)
                 parts.append(f"{format_duration(math.ceil(left))} left")
-            show(done, "  ".join(parts))
+            show(done, printable("  ".join(parts)))
 
         yield update
 

@@ -13,7 +13,7 @@ import typer
 from tidemill import Error
 from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
-from tidemill._cli.terminal import print_json
+from tidemill._cli.terminal import print_json, say
 from tidemill._finetune.data.examples import check_start
 from tidemill._finetune.folder import RunFolder, check_writable
 from tidemill._finetune.options import Options, SaveEvery, Warmup
@@ -57,7 +57,7 @@ def _print_help(context: typer.Context, wanted: bool) -> None:
     for title, (start, end) in zip(_GROUPS.values(), pairwise([*starts, None]), strict=True):
         with page.section(title):
             page.write_dl([row for row in rows[start:end] if row])
-    print(page.getvalue(), end="")
+    say(*page.getvalue().splitlines())
     raise typer.Exit
 
 

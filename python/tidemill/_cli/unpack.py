@@ -9,7 +9,7 @@ import typer
 from tidemill import Error, _core
 from tidemill._archive import members
 from tidemill._cli import flags, output
-from tidemill._cli.terminal import counting, print_json
+from tidemill._cli.terminal import counting, print_json, say
 from tidemill._cli.units import format_size, plural
 from tidemill._state.reader import sizes
 from tidemill._storage import publish
@@ -47,7 +47,7 @@ def unpack(
     if json:
         print_json({"path": target, "files": files, "raw_bytes": raw, "stored_bytes": stored})
     else:
-        print(f"{target}: {plural(files, 'file')}, {format_size(raw)}")
+        say(f"{target}: {plural(files, 'file')}, {format_size(raw)}")
 
 
 def _finish(root: Path, listed: list[members.Member]) -> None:

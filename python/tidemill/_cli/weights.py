@@ -9,7 +9,7 @@ from tidemill._cli.components import classify, is_tensor_or_array
 from tidemill._core import Error
 from tidemill._state import tree
 from tidemill._state.reader import read_tree
-from tidemill._state.tree import Dict, Node, Object, Value
+from tidemill._state.tree import Dict, Node, Object, Typed, Value
 
 Keys = tuple[str, ...]
 
@@ -107,9 +107,14 @@ def _tensors(state: Node, root: Keys) -> dict[str, str]:
     for path, node in tree.paths(state):
         if (keys := tuple(map(str, path)))[: len(root)] != root:
             continue
-        name = ".".join(keys[len(root) :] or root) or "tensor"
+        name = tree.uncompiled(".".join(keys[len(root) :] or root)) or "tensor"
         if is_tensor_or_array(node) and found.setdefault(name, node.name) != node.name:
             raise Error(f"cannot export {name}: two tensors would have that name; choose one with --key")
         if isinstance(node, Value) and node.tag == "sparse":
             raise Error(f"cannot export {name}: safetensors holds no sparse tensors")
+        if isinstance(node, Typed) and node.tag == "wrapper":
+            raise Error(
+                f"cannot export {name}: safetensors holds no tensor subclasses, such as quantised weights; "
+                "restore the model, and export it with the library that made them"
+            )
     return found

@@ -18,10 +18,12 @@ from tidemill._engine.hf import versions  # First, since it refuses an old trans
 from transformers import PreTrainedConfig
 
 from tidemill import _core, _gpu
+from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
 from tidemill._engine import state, timings
 from tidemill._engine.batches import MicroBatch, MicroBatches, in_runs, input_limits, read_micro_batches
 from tidemill._engine.hf import conversion, families, source
+from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.check import Findings, check_family
 from tidemill._engine.hf.export import export
 from tidemill._engine.hf.router import wants_router_loss
@@ -31,6 +33,7 @@ from tidemill._engine.memory import DEVICE_SHARE, MemoryModel
 from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
 from tidemill._engine.passes import Passes
 from tidemill._engine.sizes import ModelSizes
+from tidemill._state import owners
 
 _TRACE_SPANS = 200_000
 # The sizes that `device_memory` is held against leave out the padding between tensors.
@@ -136,6 +139,7 @@ class Engine:
         self._restoring = False
         self._process = os.getpid()
         self._lock = threading.RLock()
+        owners.engines.add(self)
 
     @property
     def steps(self) -> int:
@@ -243,14 +247,24 @@ class Engine:
             self._require_whole("save")
             return self._state.tree()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Loads a saved `state_dict`, and keeps the options. Raises Error if the model or `freeze` differs.
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], *, accept_changes: AcceptedChanges = False
+    ) -> None:
+        """Loads the weights and the optimizer's state. The Engine keeps its own config and options.
 
+        Args:
+            state_dict: What `state_dict` returned, or `tidemill.load` read.
+            accept_changes: The settings of the config that may differ from the saved ones, or True for any.
+        Raises:
+            Error: The model, `freeze`, or a setting that changes the computation differs.
         Example:
-            engine.load_state_dict(tidemill.load("engine.tide"))
+            engine.load_state_dict(tidemill.load("engine.tide"), accept_changes=["rope_theta"])
         """
+        accepted = accepted_changes(accept_changes)
+        has_config = isinstance(state_dict, Mapping) and "config" in state_dict
+        changes = self._config_changes(state_dict["config"], accepted) if has_config else []
         with self._exclusive(), torch.no_grad():
-            self._state.load_tree(state_dict, in_place=self._restoring)
+            self._state.load_tree(state_dict, changes, in_place=self._restoring)
             self._restoring = False
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -276,6 +290,32 @@ class Engine:
         with self._exclusive():
             self._state.optimizer.begin_overwrite()
             self._restoring = True
+
+    def _config_changes(self, stored: object, accepted: bool | tuple[str, ...]) -> list[str]:
+        """A line for each setting of the stored config that computes something else, and then the cure."""
+        if accepted is True:
+            return []
+        found = changed_settings(stored, self._state.config_text, self.config, self._templates.model)
+        return refused_changes(found, accepted or ())
+
+    def _with_own_config(self, tree: dict[str, Any]) -> dict[str, Any]:
+        """For the Checkpointer, which has compared the configs before it read anything."""
+        tree["config"] = self._state.config_text
+        return tree
+
+    def _owns(self, handle: object) -> bool:
+        return self._state.owns(handle)
+
+    def _load_part(self, part: dict[str, Any]) -> dict[str, Any]:
+        """For the Checkpointer, which has restored into a `state_dict()`, or into a dict in one."""
+        self._begin_restore()
+        tree = self._restore_target()
+        if "config" in part:
+            tree |= self._with_own_config(part)
+        elif "step" in part:
+            tree["optimizer"] |= part
+        Engine.load_state_dict(self, tree)
+        return part
 
     def _vet(self, router_loss: bool) -> Findings:
         doubt = versions.untested()

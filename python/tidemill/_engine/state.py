@@ -12,6 +12,7 @@ from tidemill import _core
 from tidemill._core import Error, HostOptimizer, HostTensor, Plane
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.options import Options
+from tidemill._state import owners
 from tidemill._tensors import dense, dtype_name, view
 
 VERSION = 1
@@ -107,8 +108,15 @@ class HostState:
             "optimizer": {"step": self.optimizer.steps, **moments},
         }
 
-    def load_tree(self, tree: Any, *, in_place: bool) -> None:
-        """Checks everything before it changes anything. `in_place` says that our own leaves were filled."""
+    def owns(self, handle: object) -> bool:
+        planes = (self.model, *self._moments.values())
+        return any(leaf is handle for leaves in planes for leaf in leaves.values())
+
+    def load_tree(self, tree: Any, changes: list[str], *, in_place: bool) -> None:
+        """Checks everything before it changes anything.
+
+        `changes` are how its config differs, and `in_place` says that our own leaves were filled.
+        """
         if _entry(tree, "version") != VERSION:
             raise Error(
                 f"this Engine state has version {tree['version']!r}, and this tidemill reads {VERSION}"
@@ -120,8 +128,16 @@ class HostState:
         pairs = _match("model", self.model, _entry(tree, "model"))
         for key, leaves in self._moments.items():
             pairs += _match(key, leaves, _entry(optimizer, key))
-        aliased = any(ours is theirs and isinstance(ours, HostTensor) for ours, theirs in pairs)
-        if aliased and not in_place and (steps != self.optimizer.steps or self.optimizer.torn):
+        if changes:
+            raise Error(
+                "cannot load the Engine's state, which is another model's:\n  " + "\n  ".join(changes)
+            )
+        owner = owners.engine_of(dict(optimizer))
+        if (
+            owner
+            and not (in_place and owner._state is self)
+            and (steps != owner.steps or owner._state.optimizer.torn)
+        ):
             raise Error(
                 "cannot go back to this state: state_dict() refers to the Engine's memory, which has changed "
                 "since; keep a state with a Checkpointer or tidemill.save"

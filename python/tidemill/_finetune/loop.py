@@ -4,7 +4,7 @@ import hashlib
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from tidemill import Error
 from tidemill._checkpoint.checkpointer import Checkpointer
+from tidemill._checkpoint.signals import StopSignals
 from tidemill._cli.terminal import note, progress, warn
 from tidemill._cli.units import format_duration
 from tidemill._engine.engine import Engine
@@ -23,37 +24,22 @@ from tidemill._finetune.schedule import Schedule
 from tidemill._finetune.summary import FIGURES, Saved, size
 
 _MOST_SKIPS_IN_A_ROW = 20
-_ECHO_SECONDS = 0.5
 # Named here, so that what metrics.jsonl promises does not follow the Engine's internals.
 _TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "other")
 
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collects SIGTERM and SIGINT in the list. A second Ctrl-C kills, which is safe at any moment."""
-    received: list[int] = []
-    first = 0.0
+    """Collects SIGTERM and SIGINT in the list."""
 
-    def handle(number: int, _: object) -> None:
-        nonlocal first
-        if not received:
-            first = time.monotonic()
-            again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
-            # A handler can interrupt a print, and Python's streams refuse to be re-entered.
-            with suppress(RuntimeError):
-                note(f"stopping once this step is saved{again}")
-        # Wrappers such as `timeout` pass on a Ctrl-C that this process has just had from the terminal.
-        elif number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-        received.append(number)
+    def announce(number: int) -> None:
+        again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
+        # A handler can interrupt a print, and Python's streams refuse to be re-entered.
+        with suppress(RuntimeError):
+            note(f"stopping once this step is saved{again}")
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        yield received
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with closing(StopSignals([signal.SIGTERM, signal.SIGINT], announce)) as signals:
+        yield signals.received
 
 
 def _step_seed(seed: int, step: int) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from tidemill._finetune.options import Options
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.schedule import Schedule
 from tidemill._finetune.summary import Saved, Summary
+from tidemill._storage.publish import publishing
 from tidemill._tensors import dtype_name
 
 
@@ -164,7 +165,9 @@ class Run:
     ) -> Summary:
         options, folder = self._options, self._folder
         # This may be older than `before`, whose tensors were not read and can still turn out damaged.
-        resumed = checkpointer.restore({"engine": engine}, partial=True) if before else None
+        # The run's record has compared the model's config.json already.
+        state = {"engine": engine}
+        resumed = checkpointer.restore(state, partial=True, accept_changes=True) if before else None
         if resumed is not None:
             note(f"resuming from step {resumed} of {schedule.steps}")
         folder.begin(options)
@@ -190,8 +193,7 @@ class Run:
             if not stopped_by:
                 folder.export(write_model, step, options.export_dtype)
             if options.trace:
-                options.trace.parent.mkdir(parents=True, exist_ok=True)
-                engine.write_trace(options.trace)
+                _write_trace(engine, options.trace)
         return self._summary(inputs, step, resumed=resumed, saved=loop.saved, signal=stopped_by)
 
     def _summary(
@@ -215,3 +217,10 @@ class Run:
             model=None if signal else self._folder.model,
             signal=signal,
         )
+
+
+def _write_trace(engine: Engine, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    is_stream = path.exists() and not path.is_file()  # Such as a pipe, which must not be replaced.
+    with nullcontext(path) if is_stream else publishing(path.resolve()) as new:
+        engine.write_trace(new)

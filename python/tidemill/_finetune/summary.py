@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from tidemill._cli.terminal import say
 from tidemill._cli.units import format_duration, format_size, plural
 
 # A checkpoint's "step", and these figures of its save.
@@ -38,18 +39,18 @@ class Summary:
         losses = (("loss", self.loss), ("held-out loss", self.eval_loss))
         shown = "".join(f", {name} {value:.4f}" for name, value in losses if value is not None)
         if self.model is None:
-            print(f"Stopped at step {self.step} of {self.steps}{shown}. The same command resumes.")
+            say(f"Stopped at step {self.step} of {self.steps}{shown}. The same command resumes.")
         elif self.resumed_from == self.steps:
-            print(f"Already finished at step {self.step}{shown}. More --steps or --epochs go on from there.")
+            say(f"Already finished at step {self.step}{shown}. More --steps or --epochs go on from there.")
         else:
-            print(f"Finished {plural(self.step, 'step')}{shown}.")
+            say(f"Finished {plural(self.step, 'step')}{shown}.")
         if self.checkpoints:
             *earlier, last = self.checkpoints
             stall = format_duration(sum(saved["stall_seconds"] for saved in earlier))
-            print(f"Checkpoint: {size(last)}.")
+            say(f"Checkpoint: {size(last)}.")
             # No step follows the last one, so its stall would flatter: all of its write is waited for.
             during = f"{stall} for {plural(len(earlier), 'checkpoint')} on the way, and " if earlier else ""
             final = format_duration(last["durable_seconds"])
-            print(f"Training stood still {during}{final} for the final save.")
+            say(f"Training stood still {during}{final} for the final save.")
         if self.model:
-            print(f"Model: {self.model}")
+            say(f"Model: {self.model}")

@@ -10,25 +10,32 @@ import numpy as np
 import torch
 
 from tidemill import _core, _gpu, _tensors
-from tidemill._core import Error
+from tidemill._core import CorruptionError, Error
 from tidemill._state import arrays, shards, tree, values
-from tidemill._state.tree import Dict, Node, Object, Stored, Value
+from tidemill._state.classes import Classes
+from tidemill._state.tree import Dict, Node, Object, Stored, Typed, Value
+
+_MALFORMED = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(RuntimeError, TypeError, ValueError, struct.error),
+)
 
 
 class Loader:
     def __init__(
-        self, reader: _core.Reader, rank: int, device: Any = "cpu", *, extended: bool = False
+        self, reader: _core.Reader, rank: int, device: Any = "cpu", classes: Classes | None = None
     ) -> None:
-        """Without `extended`, each of `values.EXTENDED` comes back as a dict with its tag."""
         try:
             self._device = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError, TypeError) as error:
             raise Error(f"cannot load to the device {device!r}: {str(error).splitlines()[0]}") from error
-        self._reader, self._rank, self._extended = reader, rank, extended
+        self._reader, self._rank = reader, rank
+        self.classes = classes or Classes()
         self._stored = {name: (dtype, shape) for name, dtype, shape in reader.tensors(rank)}
         self._request = _core.RestoreRequest()
         self._fresh: dict[str, Any] = {}
         self._parameters: dict[str, torch.nn.Parameter] = {}
+        self._unchecked: list[Value] = []
         self._direct: list[torch.Tensor] = []
         self._indirect: list[tuple[str, torch.Tensor, Sequence[int] | None]] = []
 
@@ -45,8 +52,12 @@ class Loader:
             return self._request.add_host(name, target)
         if isinstance(target, np.ndarray):
             return self._request.add(name, *arrays.describe(target), None)
-        offset = shards.placement(target, name).offset if shards.is_dtensor(target) else offset
-        part = shards.local(target)
+        if not shards.is_dtensor(target):
+            return self._into_tensor(name, target, offset)
+        for box in shards.placement(target, name).boxes:
+            self._into_tensor(name, box.of(shards.local(target)), box.offset)
+
+    def _into_tensor(self, name: str, part: torch.Tensor, offset: Sequence[int] | None) -> None:
         if part.nbytes and not part.untyped_storage().nbytes():
             raise Error(f"cannot restore {name}: the tensor's memory has been freed")
         if _tensors.addressable(part):
@@ -61,6 +72,8 @@ class Loader:
             if isinstance(each, Stored) and each.name not in self._fresh:
                 self._fresh[each.name] = self._allocate(each, device or self._device)
                 self.into(each.name, self._fresh[each.name])
+            elif isinstance(each, Value) and each.tag == "sparse":
+                self._unchecked.append(each)
 
     def _allocate(self, node: Stored, device: torch.device) -> Any:
         dtype, shape = self.stored(node.name)
@@ -68,13 +81,13 @@ class Loader:
             return torch.empty(shape, dtype=_tensors.torch_dtype(dtype), device=device)
         if node.tag == "blob":
             return np.empty(shape, np.uint8)
-        with self._well_formed():
+        with self.well_formed():
             if arrays.stored_as(numpy_dtype := self.numpy_dtype(node), node.shape) != (dtype, shape):
                 raise ValueError(f"{node.name} has two shapes")
             return np.empty(node.shape, numpy_dtype)
 
     def numpy_dtype(self, node: Stored) -> np.dtype[Any]:
-        with self._well_formed():
+        with self.well_formed():
             return arrays.dtype_of(self._build(node.descr))
 
     def read(self) -> None:
@@ -85,6 +98,20 @@ class Loader:
             self.into(name, aside := torch.empty(target.shape, dtype=target.dtype, device="cpu"), offset)
             self._stream()
             target.detach().copy_(aside)
+        while self._unchecked:
+            self._check_sparse(self._unchecked.pop())
+
+    def _check_sparse(self, node: Value) -> None:
+        """Before any object is given it, and on the host: on a GPU, a failed check ends the CUDA context."""
+        with self.well_formed():
+            indices, numbers, shape, coalesced = self._each(node.parts)
+            try:
+                values.sparse(indices.cpu(), torch.zeros(()).expand(numbers.shape), shape, coalesced)
+            except (RuntimeError, ValueError) as error:
+                name = getattr(node.parts[0], "name", "a sparse tensor")
+                raise CorruptionError(
+                    f"cannot read {self._reader.path}: {name} is not valid: {error}"
+                ) from None
 
     def _stream(self) -> None:
         request, self._request = self._request, _core.RestoreRequest()
@@ -97,22 +124,30 @@ class Loader:
     def build(self, node: Node) -> Any:
         if type(node) in tree.SCALARS:
             return node
-        with self._well_formed():
+        with self.well_formed():
             return self._build(node)
+
+    def key(self, node: Node) -> Any:
+        if type(node) in tree.SCALARS:
+            return node
+        return values.hashable(self.build(node)) if tree.holds(node, Typed) else self.build(node)
+
+    def make(self, node: Typed, content: Any, kind: type | None = None) -> Any:
+        with self.well_formed():
+            return values.make(node.tag, content, self._build(node.details), self.classes, kind)
 
     def _build(self, node: Node) -> Any:
         if isinstance(node, Dict):
             items = node.items
-            if self._extended and tree.MARK in items:
-                return values.maker(str(items[tree.MARK]), self._reader.path)(self._build(items["value"]))
-            built: Any = tree.MAPPINGS[node.tag](
-                dict(zip(self._each(items), self._each(items.values()), strict=True))
-            )
+            keys = list(map(self.key, items))
+            built: Any = tree.MAPPINGS[node.tag](values.mapping(keys, self._each(items.values())))
             if node.versions is not None:
                 built._metadata = self._build(node.versions)
             return built
         if isinstance(node, Value):
             return values.maker(node.tag, self._reader.path)(*self._each(node.parts))
+        if isinstance(node, Typed):
+            return self.make(node, self._build(node.content))
         if isinstance(node, Stored):
             fresh = self._fresh[node.name]
             if node.tag == "parameter":
@@ -126,8 +161,8 @@ class Loader:
         return [node if type(node) in tree.SCALARS else self._build(node) for node in nodes]
 
     @contextmanager
-    def _well_formed(self) -> Iterator[None]:
+    def well_formed(self) -> Iterator[None]:
         try:
             yield
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError, struct.error) as error:
+        except _MALFORMED as error:
             raise Error(f"cannot read {self._reader.path}: its state is malformed ({error})") from error

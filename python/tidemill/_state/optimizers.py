@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from tidemill._state.shards import local
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Every optimizer that has stepped, so that a state of bare state_dict()s is lazy too.
 stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -28,15 +29,18 @@ def with_state(optimizer: Optimizer, chosen: Iterable[torch.Tensor]) -> Iterator
     state = optimizer.state
     for parameter in chosen:
         yield parameter
-        for value in state.get(parameter, {}).values():
+        for value in (state.get(parameter) or {}).values():
             if isinstance(value, torch.Tensor):
                 yield value
 
 
 def storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     """The addresses of the storages behind these tensors."""
-    plain = (tensor for tensor in map(local, tensors) if type(tensor) in (torch.Tensor, torch.nn.Parameter))
-    return {tensor.untyped_storage().data_ptr() for tensor in plain if tensor.layout is torch.strided}
+    return {
+        tensor.untyped_storage().data_ptr()
+        for tensor in map(local, tensors)
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided
+    }
 
 
 def _frees_storage(parameter: torch.Tensor) -> bool:
@@ -45,11 +49,17 @@ def _frees_storage(parameter: torch.Tensor) -> bool:
     return "_fsdp_flattened" in marks or "_is_flat_param" in marks or "ds_id" in marks
 
 
-def owned_storages(in_state: Iterable[Optimizer]) -> set[int]:
-    owned: set[int] = set()
-    for optimizer in {*in_state, *stepped}:
-        chosen = parameters(optimizer)
+def owned(in_state: Iterable[Optimizer]) -> list[torch.Tensor]:
+    """The tensors that only a fenced step is known to change."""
+    everyone = {*in_state, *stepped}
+    # A schedule-free optimizer rewrites the weights in its train() and eval().
+    switched = {
+        id(each) for optimizer in everyone if hasattr(optimizer, "eval") for each in parameters(optimizer)
+    }
+    tensors: list[torch.Tensor] = []
+    for optimizer in everyone:
+        chosen = [each for each in parameters(optimizer) if id(each) not in switched]
         # An optimizer that skips Optimizer.__init__ never runs the hook that fences.
         if getattr(type(optimizer).step, "hooked", False) and not any(map(_frees_storage, chosen)):
-            owned |= storages(with_state(optimizer, chosen))
-    return owned
+            tensors += with_state(optimizer, chosen)
+    return tensors

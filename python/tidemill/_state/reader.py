@@ -1,8 +1,46 @@
 """Opens a file or a checkpoint and describes it, without importing torch."""
 
-from tidemill._core import Error, Folder, Reader
+from collections.abc import Callable
+from contextlib import closing
+from typing import TypeVar
+
+from tidemill._core import (
+    CorruptionError,
+    Error,
+    Fallback,
+    Folder,
+    Gone,
+    Patience,
+    Reader,
+    Storage,
+    Unreadable,
+)
 from tidemill._state import tree
 from tidemill._storage.location import Location
+
+T = TypeVar("T")
+
+
+def read(opener: Callable[[], Reader], action: Callable[[Reader], T]) -> T:
+    """Runs `action` on a new reader, and again if a writer prunes or replaces what it was reading.
+
+    It leaves no file open, even if a kept exception still refers to the reader.
+    """
+    patience = Patience()
+    while True:
+        with closing(opener()) as reader:
+            try:
+                return _unless_gone(reader, action)
+            except Gone as error:
+                patience.spend(str(error))
+
+
+def _unless_gone(reader: Reader, action: Callable[[Reader], T]) -> T:
+    try:
+        return action(reader)
+    except CorruptionError:
+        reader.expect_unchanged()
+        raise
 
 
 def open_reader(location: Location) -> Reader:
@@ -18,10 +56,17 @@ def open_checkpoint(location: Location, step: int | None = None) -> Reader | Non
     """Opens one checkpoint's folder, whatever its step, or the last of `step` in a folder of them."""
     if location.is_checkpoint():
         return Reader.open_folder(location.storage, location.path)
-    found = [
-        each for each in Folder(location.storage, location.path).checkpoints() if step in (None, each.step)
-    ]
-    return Reader.open_folder(location.storage, found[-1].path) if found else None
+    return open_newest(location.storage, location.path, step)
+
+
+def open_newest(storage: Storage, folder: str, step: int | None = None) -> Reader | None:
+    fallback = Fallback(Folder(storage, folder), step)
+    while checkpoint := fallback.next():
+        try:
+            return Reader.open_folder(storage, checkpoint.path)
+        except Gone as error:
+            fallback.gone(str(error))
+    return None
 
 
 def sizes(reader: Reader) -> tuple[int, int]:
@@ -35,6 +80,11 @@ def read_tree(reader: Reader, rank: int = 0) -> tree.Node:
     if text := reader.metadata(rank):
         if tree.is_archive(text):
             raise Error(f"{reader.path} is an archive of files; `tidemill unpack` gives them back")
-        return tree.parse(text, reader.path)
+        try:
+            return tree.parse(text, reader.path)
+        except CorruptionError:
+            raise
+        except Error as error:
+            raise Unreadable(str(error)) from None
     # The C++ API saves named tensors and no tree.
     return tree.Dict("dict", {name: tree.Stored("tensor", name) for name, _, _ in reader.tensors(rank)})

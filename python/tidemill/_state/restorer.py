@@ -13,21 +13,35 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tidemill._core import Error, HostTensor, Reader
-from tidemill._state import optimizer_state, optimizers, tree
+from tidemill._state import (
+    in_place,
+    objects,
+    optimizer_state,
+    optimizers,
+    owners,
+    shards,
+    snapshots,
+    stale,
+    tree,
+)
 from tidemill._state.extras import Like, Replicated, RngState
-from tidemill._state.flatten import identity, is_stateful, join
+from tidemill._state.flatten import is_stateful, join
 from tidemill._state.loader import Loader
 from tidemill._state.reader import read_tree
 from tidemill._state.targets import Finish, Mode, Targets
-from tidemill._state.tree import Dict, Node, Object, Value
+from tidemill._state.tree import Dict, Node, Object, Stored, Value
 
 _MOST_LISTED = 200
+_UNSHARDED = (
+    "has sharded tensors in the checkpoint, and none here to say how to shard them; save and restore each "
+    "PyTorch optimizer under a key of its own, or take one step first"
+)
 
 
 def _holds_memory(value: object, depth: int = 0) -> bool:
     if is_stateful(value) or isinstance(value, torch.Tensor | HostTensor | np.ndarray | Like | Replicated):
         return True
-    if isinstance(value, dict):
+    if isinstance(value := in_place.content(value), dict):
         value = list(value.values())
     if depth > tree.MAX_DEPTH:
         raise Error(
@@ -38,21 +52,32 @@ def _holds_memory(value: object, depth: int = 0) -> bool:
 
 class Restorer:
     @tree.collector_paused()
-    def __init__(self, reader: Reader, rank: int, state: object) -> None:
+    def __init__(
+        self, reader: Reader, rank: int, state: object, accept_changes: bool | tuple[str, ...] = False
+    ) -> None:
         """A rank past those that saved takes the values of `rank % ranks`, and keeps its own RngState."""
-        if not isinstance(state, dict | list) and not _holds_memory(state):
+        if not isinstance(state, dict | list) and not in_place.is_mutable(state) and not _holds_memory(state):
             raise Error(f"cannot restore into a {type(state).__name__} in place; put it in a dict")
         self.reader = reader
         self.left_out: list[str] = []  # The checkpoint's top-level keys that the state does not ask for.
+        self.warnings: list[str] = []  # To give once the restore has succeeded.
+        self._accept_changes = accept_changes
         self._loader = Loader(reader, rank % reader.ranks)
         self._keep_rng = rank >= reader.ranks
         self._targets = Targets(self._loader)
+        self._typed = in_place.InPlace(self._loader, self._targets, self._plan, _holds_memory, state)
         self._before_reading: list[Callable[[], None]] = []
         self._last: list[Callable[[], None]] = []
         self._optimizers: list[tuple[str, Optimizer, list[str | None]]] = []
         self._state = state
+        self._snapshots = stale.Restoring(state)
+        self._in_engine = False
+        self._dropped: list[str] = []
+        self._unsharded: set[str] = set()  # Optimizers' dicts that would get whole tensors for shards.
         self._finish = self._plan(read_tree(reader, rank % reader.ranks), state, "", Mode.USER, top=True)
         self._check_parameter_order()
+        for path in sorted(self._unsharded) if self._targets.has_shards else ():
+            self._targets.mismatch(path, f"an optimizer's state_dict() {_UNSHARDED}")
         if problems := self._targets.problems:
             more = len(problems) - _MOST_LISTED
             lines = problems[:_MOST_LISTED] + ([f"and {more} more"] if more > 0 else [])
@@ -66,14 +91,22 @@ class Restorer:
         self._loader.read()
 
     def apply(self) -> None:
+        self._targets.materialise()
         self._finish()
+        self.warnings += self._typed.warnings + self._snapshots.finish()
+        if self._dropped:
+            more = f" and {len(self._dropped) - 20} more" if len(self._dropped) > 20 else ""
+            self.warnings.append(
+                f"restore removed {', '.join(map(repr, self._dropped[:20]))}{more} from the state, since "
+                f"{self.reader.path} has no such key; add new keys after the restore"
+            )
         for action in self._last:
             action()
 
     def _check_parameter_order(self) -> None:
         """An optimizer's state goes by position, so parameters of one shape could swap moments unnoticed."""
         for path, optimizer, names in self._optimizers:
-            filled = (self._targets.written.get(identity(each)) for each in optimizers.parameters(optimizer))
+            filled = map(self._targets.filled_from, optimizers.parameters(optimizer))
             for index, (here, saved) in enumerate(zip(filled, names, strict=False)):
                 if saved and here and saved != here:
                     self._targets.mismatch(
@@ -81,6 +114,21 @@ class Restorer:
                     )
 
     def _plan(self, node: Node, live: Any, path: str, mode: Mode, *, top: bool = False) -> Finish:
+        if mode is Mode.EXACT or not isinstance(live, dict) or self._in_engine or is_stateful(live):
+            return self._plan_value(node, live, path, mode, top=top)
+        if engine := owners.engine_of(live):
+            return self._engine_dict(node, live, engine, path, mode)
+        if mode is Mode.USER and isinstance(node, Object):
+            self._snapshots.note_object(live, path, node.kind)
+        start = len(self._targets.fresh)
+        finish = self._plan_value(node, live, path, mode, top=top)
+        if snapshots.is_optimizers(live) and self._takes_shards_whole(start):
+            self._unsharded.add(path)
+        return finish
+
+    def _plan_value(self, node: Node, live: Any, path: str, mode: Mode, *, top: bool) -> Finish:
+        if typed := self._typed.plan(node, live, path, mode):
+            return typed
         if isinstance(live, torch.Tensor | HostTensor):
             return self._targets.tensor(node, live, path, mode)
         if isinstance(live, np.ndarray) and mode is not Mode.LOOSE:
@@ -97,14 +145,42 @@ class Restorer:
         if isinstance(live, list | tuple) and _holds_memory(live):
             return self._sequence(node, live, path, mode)
         finish = self._targets.by_value(node)
+        if (
+            isinstance(live, dict | list)
+            and snapshots.holds_optimizers(live)
+            and self._takes_shards_whole(-1)
+        ):
+            self._unsharded.add(path)
         if top and mode is Mode.USER and not (isinstance(node, Value) and node.tag == "list"):
             return self._targets.differs(path, "a list", node)
-        return (lambda: _refill(live, finish())) if mode is Mode.USER else finish
+        if mode is not Mode.USER:
+            return finish
+        self._dropped += self._keys_not_saved(node, live, path)
+        return lambda: _refill(live, finish())
+
+    def _keys_not_saved(self, node: Node, live: Any, path: str) -> Iterator[str]:
+        """Of the dicts in a container that is replaced as a whole."""
+        if isinstance(live, dict) and isinstance(tree.unwrap(node), Dict):
+            saved = {self._loader.key(key): child for key, child in tree.children(node).items()}
+            for key, item in live.items():
+                if key in saved:
+                    yield from self._keys_not_saved(saved[key], item, join(path, key))
+                else:
+                    yield join(path, key)
+        elif isinstance(live, list | tuple) and isinstance(node, Value):
+            for (index, child), item in zip(tree.children(node).items(), live, strict=False):
+                if type(child) not in tree.SCALARS:
+                    yield from self._keys_not_saved(child, item, join(path, index))
+
+    def _takes_shards_whole(self, start: int) -> bool:
+        """Whether anything in `self._targets.fresh`, from this index on, does."""
+        below = (each for node in self._targets.fresh[start:] for _, each in tree.paths(node))
+        return any(isinstance(each, Stored) and each.tag == "sharded" for each in below)
 
     def _mapping(self, node: Node, live: dict[Any, Any], path: str, mode: Mode) -> Finish:
         if not isinstance(saved := tree.unwrap(node), Dict):
             return self._targets.differs(path, "a dict", saved)
-        stored = {self._loader.build(key): child for key, child in saved.items.items()}
+        stored = {self._loader.key(key): child for key, child in saved.items.items()}
         renamed = _without_wrappers(stored, live) if mode is Mode.EXACT else {}
         finishes: dict[Any, Finish] = {}
         for key, child in stored.items():
@@ -154,38 +230,68 @@ class Restorer:
 
     def _object(self, node: Node, live: Any, path: str) -> Finish:
         wrapper, state = (node, node.state) if isinstance(node, Object) else (None, node)
+        if reason := objects.refusal(live):
+            return self._targets.mismatch(path, reason)
         load = live.load_state_dict
         if isinstance(live, RngState):
             finish = self._targets.by_value(state)
             if not self._keep_rng:  # Last, since loading another object may draw random numbers.
                 self._last.append(lambda: load(finish()))
             return lambda: live
-        if isinstance(live, Optimizer):
-            if problems := optimizer_state.compare(live, wrapper, state):
-                for problem in problems:
-                    self._targets.mismatch(path, problem)
-                return lambda: live
-            if wrapper:
-                self._optimizers.append((path, optimizers.innermost(live), wrapper.names))
-            finish = self._plan(state, optimizer_state.target(live, state), path, Mode.LOOSE)
-            return lambda: optimizer_state.load(live, finish()) or live  # type: ignore[func-returns-value]
+        if objects.is_optimizer(live):
+            return self._optimizer(wrapper, state, live, path)
         if isinstance(live, LRScheduler) and wrapper and wrapper.kind != type(live).__name__:
             return self._targets.mismatch(
                 path, f"{type(live).__name__} here, {wrapper.kind} in the checkpoint"
             )
-        if hasattr(live, "_begin_restore"):
-            self._before_reading.append(live._begin_restore)
+        if is_engine := hasattr(live, "_begin_restore"):
+            self._prepare_engine(state, live, path)
         if isinstance(live, torch.nn.Module):
+            self.warnings += objects.overwritten_by_deepspeed(live.parameters(), path)
             self._targets.resizable.update(join(path, name) for name in _resizable_buffers(live))
         exact = isinstance(live, torch.nn.Module) or hasattr(live, "_restore_target")
         target = live._restore_target() if hasattr(live, "_restore_target") else live.state_dict()
         finish = self._plan(state, target, path, Mode.EXACT if exact else Mode.LOOSE, top=exact)
 
         def finish_object() -> Any:
-            load(finish())
+            load(live._with_own_config(finish()) if is_engine else finish())
             return live
 
         return finish_object
+
+    def _optimizer(self, wrapper: Object | None, state: Node, live: Optimizer, path: str) -> Finish:
+        if problems := optimizer_state.compare(live, wrapper, state):
+            for problem in problems:
+                self._targets.mismatch(path, problem)
+            return lambda: live
+        inner = optimizers.innermost(live)
+        if wrapper:
+            self._optimizers.append((path, inner, wrapper.names))
+        start = len(self._targets.fresh)
+        finish = self._plan_value(state, optimizer_state.target(live, state), path, Mode.LOOSE, top=False)
+        if any(map(shards.is_dtensor, optimizers.parameters(inner))) and self._takes_shards_whole(start):
+            self._targets.mismatch(path, f"the {type(live).__name__} {_UNSHARDED}")
+
+        def finish_optimizer() -> Optimizer:
+            optimizer_state.load(live, finish())
+            self.warnings += objects.unclaimed_state(live, path)
+            return live
+
+        return finish_optimizer
+
+    def _prepare_engine(self, node: Node, engine: Any, path: str) -> None:
+        self._before_reading.append(engine._begin_restore)
+        if "config" in (saved := tree.children(node)):
+            for problem in engine._config_changes(saved["config"], self._accept_changes):
+                self._targets.mismatch(join(path, "config"), problem)
+
+    def _engine_dict(self, node: Node, live: dict[Any, Any], engine: Any, path: str, mode: Mode) -> Finish:
+        """All or part of an Engine's state_dict(), whose handles are the Engine's own memory."""
+        self._prepare_engine(node, engine, path)
+        self._in_engine = True
+        finish = self._mapping(node, live, path, Mode.USER if mode is Mode.USER else Mode.EXACT)
+        self._in_engine = False
+        return lambda: engine._load_part(finish())
 
 
 def _resizable_buffers(model: torch.nn.Module) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from tidemill import _tensors
 from tidemill._core import HostTensor
@@ -13,7 +14,7 @@ from tidemill._state import shards, tree
 from tidemill._state.extras import Like
 from tidemill._state.flatten import identity
 from tidemill._state.loader import Loader
-from tidemill._state.tree import Dict, Node, Object, Stored, Value
+from tidemill._state.tree import Dict, Node, Object, Stored, Typed, Value
 
 # Gives the restored value, once the tensors are read.
 Finish: TypeAlias = Callable[[], Any]
@@ -38,6 +39,9 @@ class Targets:
         self.problems: list[str] = []
         self.written: dict[object, str] = {}  # The stored name that each live tensor is filled from.
         self.resizable: set[str] = set()  # The paths of buffers that may change their shape.
+        self.fresh: list[Node] = []  # What is restored by value, and so whole and into new tensors.
+        self.has_shards = False  # Whether any target is a DTensor.
+        self._lazy: list[tuple[Any, list[int]]] = []
 
     def mismatch(self, path: str, text: str) -> Finish:
         self.problems.append(f"{path or 'the state'}: {text}")
@@ -51,16 +55,42 @@ class Targets:
             return f"an array {_label(self._loader.numpy_dtype(node), node.shape)}"
         if tree.is_tensor(node):
             return _label(*self._loader.stored(node.name))
-        return f"a {node.tag}" if isinstance(node, Stored | Dict | Value | Object) else repr(node)[:40]
+        return (
+            f"a {node.tag}" if isinstance(node, Stored | Dict | Value | Typed | Object) else repr(node)[:40]
+        )
 
     def by_value(self, node: Node, device: torch.device | None = None) -> Finish:
         self._loader.want(node, device)
+        self.fresh.append(node)
         return lambda: self._loader.build(node)
+
+    def filled_from(self, live: torch.Tensor) -> str | None:
+        return self.written.get(id(live) if is_lazy(live) else identity(live))
+
+    def materialise(self) -> None:
+        """Gives lazy modules' tensors their shapes, which an optimizer needs even if it is loaded first."""
+        for live, shape in self._lazy:
+            if is_lazy(live):
+                live.materialize(tuple(shape))
+
+    def _lazy_tensor(self, node: Node, live: Any, path: str) -> Finish:
+        if not tree.is_tensor(node) or self._loader.stored(node.name)[0] != _tensors.dtype_name(live.dtype):
+            return self.differs(path, f"a lazy {_tensors.dtype_name(live.dtype)} tensor", node)
+        if (first := self.written.setdefault(id(live), node.name)) != node.name:
+            return self.mismatch(path, f"tied to {first} here, but a separate tensor in the checkpoint")
+        self._lazy.append((live, self._loader.stored(node.name)[1]))
+        saved = self.by_value(node)
+
+        def finish() -> Any:
+            live.detach().copy_(saved().detach())
+            return live
+
+        return finish
 
     def tensor(self, node: Node, live: Any, path: str, mode: Mode) -> Finish:
         if isinstance(live, torch.Tensor):
-            if torch.nn.parameter.is_lazy(live):
-                return self.by_value(node)
+            if is_lazy(live):
+                return self._lazy_tensor(node, live, path)
             if live.is_meta:
                 return self.mismatch(path, "the tensor is on the meta device; call to_empty() first")
             match node:
@@ -80,6 +110,7 @@ class Targets:
             return self.mismatch(
                 path, f"a {type(live).__name__} in {live.layout} cannot be restored in place"
             )
+        self.has_shards |= not plain
         if plain and live.numel() and any(live.stride(i) == 0 and n > 1 for i, n in enumerate(live.shape)):
             if mode is Mode.EXACT:
                 return self.mismatch(path, "an expanded tensor cannot be restored in place")
@@ -111,6 +142,8 @@ class Targets:
         template, current = like.template, like.current
         if not tree.is_tensor(node):
             return self.by_value(node, template.device)
+        if is_lazy(template):
+            return self.by_value(node, template.device if self._loader.stored(node.name)[1] else None)
         stored_dtype, shape = self._loader.stored(node.name)
         dtype = like.dtype or _tensors.torch_dtype(stored_dtype)
         if isinstance(current, torch.Tensor) and not current.is_sparse:

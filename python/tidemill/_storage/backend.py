@@ -10,7 +10,13 @@ T = TypeVar("T")
 # A name, whether it is a folder, and its size.
 Entry: TypeAlias = tuple[str, bool, int]
 
+MOST_PARTS = 10_000  # In one upload, on S3 and the stores that copy it.
 _LONGEST_PAUSE = 5.0
+
+
+def least_part_bytes(file_bytes: int) -> int:
+    """The smallest whole number of MiB in which a file fits into the parts of one upload."""
+    return -(-file_bytes // (MOST_PARTS << 20)) << 20
 
 
 class Download(NamedTuple):
@@ -21,6 +27,7 @@ class Download(NamedTuple):
 class Upload(Protocol):
     """Nothing appears under the object's name before `finish`."""
 
+    def expect_at_most(self, size: int) -> None: ...
     def append(self, data: bytes) -> None: ...
     def finish(self) -> None: ...
     def abandon(self) -> None: ...

@@ -1,11 +1,13 @@
 """Any file system of fsspec.
 
 They differ in when a written file shows, and some publish a half-written one when it is closed or collected.
-So a file is written under a temporary name and then moved.
+So a file is written under a temporary name and then moved, except on the bucket stores. There a move is a
+copy, which may still be running when the call returns, and a file shows only once it is closed.
 """
 
 import threading
 import uuid
+import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
@@ -13,12 +15,14 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 
 from tidemill._core import Error
-from tidemill._storage.backend import Download, Entry, Retry
+from tidemill._storage.backend import Download, Entry, Retry, Upload, least_part_bytes
 
 _DRAFT_PREFIX = ".tidemill-"
 _DRAFT_SUFFIX = ".partial"
 # On these the first part of a path is a bucket, which a save does not create.
 _WITH_BUCKETS = {"abfs", "abfss", "az", "gcs", "gs", "oci", "oss"}
+# Not ossfs, which deletes the old object first and then appends to the new one in full view.
+_PUBLISH_ON_CLOSE = {*_WITH_BUCKETS, "s3", "s3a"} - {"oss"}
 
 
 class FsspecBackend:
@@ -31,6 +35,10 @@ class FsspecBackend:
             raise Error("a caching file system could give old data; leave the cache out of the URL")
         self._url = public_url
         self._has_buckets = url.partition(":")[0] in _WITH_BUCKETS
+        protocols = (link.partition(":")[0] for link in url.split("::"))
+        self._publishes_on_close = (
+            next((each for each in protocols if each != "dir"), "") in _PUBLISH_ON_CLOSE
+        )
         # The others have one connection, as FTP does, or one position in a file.
         self.turn: AbstractContextManager[Any] = nullcontext() if self.fs.async_impl else _ONE_AT_A_TIME
 
@@ -40,8 +48,8 @@ class FsspecBackend:
     def is_transient(self, error: Exception) -> bool:
         return isinstance(error, ConnectionError | TimeoutError)
 
-    def create(self, path: str, retry: Retry) -> "_Upload":
-        return _Upload(self, self._path(path))
+    def create(self, path: str, retry: Retry) -> Upload:
+        return (_DirectUpload if self._publishes_on_close else _DraftUpload)(self, self._path(path))
 
     def open(self, path: str) -> Download:
         inner = self._path(path)
@@ -107,20 +115,51 @@ class FsspecBackend:
         return names == drafts
 
 
-class _Upload:
+class _Stream:
     """Not retried here: a stream cannot be written again from the middle."""
 
     def __init__(self, backend: FsspecBackend, path: str) -> None:
-        self._fs, self._turn, self._path = backend.fs, backend.turn, path
-        folder, slash, _ = path.rpartition("/")
-        backend.make_inner_folder(folder)
-        self._draft = f"{folder}{slash}{_DRAFT_PREFIX}{uuid.uuid4().hex}{_DRAFT_SUFFIX}"
+        self._fs, self._turn = backend.fs, backend.turn
         with self._turn:
-            self._file = self._fs.open(self._draft, "wb")
+            self._file = self._fs.open(path, "wb")
+
+    def expect_at_most(self, size: int) -> None:
+        if isinstance(self._file, fsspec.spec.AbstractBufferedFile):
+            self._file.blocksize = max(self._file.blocksize, least_part_bytes(size))
 
     def append(self, data: bytes) -> None:
         with self._turn:
             self._file.write(data)
+
+
+class _DirectUpload(_Stream):
+    def __init__(self, backend: FsspecBackend, path: str) -> None:
+        super().__init__(backend, path)
+        self._disarm = weakref.finalize(self, _never_close, self._file)
+        self._disarm.atexit = False  # A pending save still finishes then.
+
+    def finish(self) -> None:
+        with self._turn:
+            self._file.close()
+
+    def abandon(self) -> None:
+        self._disarm()
+        with self._turn:
+            self._file.discard()
+
+
+def _never_close(file: Any) -> None:
+    """A file closes itself when it is collected, which would publish whatever had been written."""
+    if isinstance(file, fsspec.spec.AbstractBufferedFile):
+        file.closed = True
+
+
+class _DraftUpload(_Stream):
+    def __init__(self, backend: FsspecBackend, path: str) -> None:
+        folder, slash, _ = path.rpartition("/")
+        backend.make_inner_folder(folder)
+        self._path, self._draft = path, f"{folder}{slash}{_DRAFT_PREFIX}{uuid.uuid4().hex}{_DRAFT_SUFFIX}"
+        super().__init__(backend, self._draft)
 
     def finish(self) -> None:
         with self._turn:

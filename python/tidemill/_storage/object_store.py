@@ -1,11 +1,10 @@
 """Storage behind a URL, as bindings/python_storage.cpp calls it. See docs/object-storage.md.
 
-This module picks the back end for a URL, and adds what all back ends share: retries, errors that name the
-path and hold no secret, and the writer's token.
+This module picks the back end for a URL, and adds what all back ends share: retries, and errors that name
+the path and hold no secret.
 """
 
 import re
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
@@ -36,6 +35,7 @@ class ObjectStore:
     def create(self, path: str) -> Upload:
         upload = self._request("write", path, lambda: self._backend.create(path, self._retry))
         return SimpleNamespace(
+            expect_at_most=lambda size: self._once("write", path, lambda: upload.expect_at_most(size)),
             append=lambda data: self._once("write", path, lambda: upload.append(data)),
             finish=lambda: self._once("write", path, upload.finish),
             abandon=lambda: self._once("abandon", path, upload.abandon),
@@ -58,9 +58,6 @@ class ObjectStore:
     def remove_folder(self, folder: str) -> bool:
         return self._request("remove the folder", folder, lambda: self._backend.remove_folder(folder))
 
-    def lock(self, path: str) -> "_Token":
-        return _Token(self, path)
-
     def _request(self, verb: str, path: str, action: Callable[[], T]) -> T:
         return self._once(verb, path, lambda: self._retry(action))
 
@@ -76,31 +73,6 @@ class ObjectStore:
             for secret in self._secrets:
                 cause = cause.replace(secret, "***")
         raise Error(f"cannot {verb} {path}: {cause}") from None
-
-
-class _Token:
-    """Stands in for a lock, which a crashed writer could never give back: the newest writer wins."""
-
-    def __init__(self, store: ObjectStore, path: str) -> None:
-        self._store, self._path = store, path
-        self._token = uuid.uuid4().hex.encode()
-        self._write()
-
-    def _write(self) -> None:
-        file = self._store.create(self._path)
-        file.append(self._token)
-        file.finish()
-
-    def check(self) -> None:
-        try:
-            file = self._store.open(self._path)
-        except FileNotFoundError:  # A bucket's lifecycle rule may expire it in a long run.
-            return self._write()
-        if file.size != len(self._token) or file.read(0, file.size) != self._token:
-            raise Error(
-                f"cannot write to {self._path.rpartition('/')[0]}: another writer has taken it over; "
-                "stop one of the two, or give each its own folder"
-            )
 
 
 def _backend(url: str, public_url: str, options: dict[str, Any]) -> Backend:

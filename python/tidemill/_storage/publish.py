@@ -2,10 +2,33 @@
 
 import errno
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from tidemill._core import Error
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def naming(out: Path | str) -> Iterator[None]:
+    """Makes a failure to write name `out`. Python's own error names no file, and the core's names a stage."""
+    try:
+        yield
+    except Error as error:
+        stage = re.escape(os.path.dirname(out)) + r"/[^/]*\.partial/new\b"
+        error.args = (re.sub(stage, lambda _: str(out), str(error)),)
+        raise
+    except Exception as error:
+        # The tokenizers package raises a plain Exception, with the number in its text.
+        number = re.search(r"\(os error (\d+)\)", str(error))
+        code = int(number[1]) if number else getattr(error, "errno", None)
+        if code not in _NO_ROOM:
+            raise
+        raise Error(f"cannot write {out}: {os.strerror(code)}") from None
 
 
 def sync(path: Path) -> None:
@@ -51,7 +74,7 @@ def put(new: Path, out: Path) -> None:
 @contextmanager
 def publishing(out: Path, prefix: str = ".tidemill-") -> Iterator[Path]:
     """Yields an unused path. The file or folder that the caller makes there then replaces `out`."""
-    with stage(out.parent, prefix) as new:
+    with naming(out), stage(out.parent, prefix) as new:
         yield new
         sync_tree(new)
         put(new, out)

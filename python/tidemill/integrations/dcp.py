@@ -21,10 +21,10 @@ from tidemill import _core, _tensors
 from tidemill._arguments import whole_number
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.request import save_now
-from tidemill._core import Error
+from tidemill._core import Error, Gone
 from tidemill._state.flatten import Leaf
 from tidemill._state.loader import Loader
-from tidemill._state.reader import open_checkpoint
+from tidemill._state.reader import open_checkpoint, read
 from tidemill._storage.location import Location, PathLike, locate
 from tidemill.integrations import _dcp_tree
 
@@ -190,14 +190,15 @@ class TidemillReader(_Placed, StorageReader):
     ) -> None:
         super().__init__(path, storage_options)
         self._step = None if step is None else whole_number("step", step, least=0)
-        self._opened: _core.Reader | Error = Error("read_metadata has not been called")
+        # No file stays open between DCP's calls, since it does not tell a reader when a load has failed.
+        self._found: tuple[str, Metadata] | Error = Error("read_metadata has not been called")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         try:
-            self._opened = self._open()
-            return _dcp_tree.to_metadata(self._opened)
+            self._found = read(self._open, lambda reader: (_name(reader), _dcp_tree.to_metadata(reader)))
+            return replace(self._found[1])  # DCP may add to it.
         except Error as error:
-            self._opened = error
+            self._found = error
             # DCP swallows errors here, tries again with rank=, and then says only "metadata is None".
             if "rank" not in kwargs:
                 raise
@@ -206,40 +207,58 @@ class TidemillReader(_Placed, StorageReader):
     def _open(self) -> _core.Reader:
         location = self._locate()
         if not (reader := open_checkpoint(location, self._step)):
-            of_step = "" if self._step is None else f" of step {self._step}"
-            raise Error(f"{location.path} holds no tidemill checkpoint{of_step}")
+            raise Error(f"{location.path} holds no tidemill checkpoint")
         if self._step not in (None, reader.step):
             raise Error(f"{location.path} is the checkpoint of step {reader.step}, not {self._step}")
         return reader
 
-    def _reader(self) -> _core.Reader:
-        if isinstance(self._opened, Error):
-            raise self._opened
-        return self._opened
+    def _planned(self) -> tuple[str, Metadata]:
+        """The name of the checkpoint for which this rank's plan is made, and what it holds."""
+        if isinstance(self._found, Error):
+            raise self._found
+        return self._found
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
-        self._reader()
+        self._planned()
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return replace(plan, storage_data=self._reader().path.rpartition("/")[2])
+        return plan
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        if len(names := {plan.storage_data for plan in plans}) > 1:
-            raise Error(f"the ranks found different checkpoints: {', '.join(sorted(names))}; pass step=")
-        return plans
+        """Beside a running job the ranks may have found different checkpoints. All must read the same one."""
+        chosen = None if len(plans) == 1 or self._locate().is_checkpoint() else read(self._open, _name)
+        return [replace(plan, storage_data=chosen) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        def open_chosen() -> _core.Reader:
+            location = self._locate()
+            try:
+                return _core.Reader.open_folder(location.storage, f"{location.path}/{plan.storage_data}")
+            except Gone as error:  # DCP gives the ranks no way to agree on another.
+                raise Error(f"{error}; load again, or let its writer keep more checkpoints") from None
+
+        read(open_chosen if plan.storage_data else self._open, lambda each: self._read(each, plan, planner))
+        return _done(None)
+
+    def _read(self, reader: _core.Reader, plan: LoadPlan, planner: LoadPlanner) -> None:
+        name, metadata = self._planned()
+        if _name(reader) != name and _dcp_tree.to_metadata(reader) != metadata:
+            raise Error(f"{reader.path} has taken the place of {name}, but holds other tensors; load again")
         # Another planner may hand out the same buffer for each item.
         alone = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
-        batch = _Batch(Loader(self._reader(), 0), planner)
+        batch = _Batch(Loader(reader, 0), planner)
         for item in plan.items:
             batch.add(item)
             if alone or batch.aside_bytes > _MOST_ASIDE_BYTES:
                 batch.read()
         batch.read()
-        return _done(None)
+
+
+def _name(reader: _core.Reader) -> str:
+    """Within the folder, which hosts may mount in different places."""
+    return reader.path.rpartition("/")[2]
 
 
 class _Batch:

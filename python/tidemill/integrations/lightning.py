@@ -16,17 +16,20 @@ from tidemill._checkpoint.handle import SaveHandle
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._checkpoint.saver import Saver
-from tidemill._core import Error
-from tidemill._state import tree
-from tidemill._state.flatten import Flattened
+from tidemill._checkpoint.steps import Torn
+from tidemill._core import Error, Reader
+from tidemill._state import configs, tree
+from tidemill._state.classes import Classes, UnknownClass
+from tidemill._state.flatten import Flattened, Loadable
 from tidemill._state.loader import Loader
-from tidemill._state.reader import open_reader, read_tree
-from tidemill._state.values import UNSAVED, UnknownClass
+from tidemill._state.reader import open_reader, read, read_tree
+from tidemill._state.values import UNSAVED
 from tidemill._storage.location import Location, PathLike, locate
 
 try:
     from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.core.saving import _load_state
+    from lightning.pytorch.loops.fit_loop import _FitLoop
     from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
 except ImportError as error:
     raise Error(
@@ -83,12 +86,21 @@ class TidemillCheckpointIO(CheckpointIO):
     ) -> None:
         location = self._locate(path, storage_options)
         if self._saver is None or self._saver.forked:
-            self._saver, self._last = Saver(self._encoding, self._lazy, Ranks(), extended=True), None
+            self._saver, self._last = Saver(self._encoding, self._lazy, Ranks()), None
         state = {key: _storable(key, value) for key, value in checkpoint.items()}
         sink = functools.partial(_core.Sink.file, location.storage, location.path)
-        self._last = self._saver.save(state, sink, location.path, location.path)
+        requeue = Path(path).name.startswith(_REQUEUE_PREFIX)
+        try:
+            self._last = self._saver.save(
+                Loadable(state), sink, location.path, location.path, lazy=not _averages(checkpoint)
+            )
+        except Torn as error:
+            if not requeue:
+                raise
+            # Lightning saves from a signal handler, and must go on to queue the job again.
+            return warnings.warn(f"the job will resume from an earlier checkpoint: {error}", stacklevel=2)
         # With no training to overlap, whoever saves expects to find the file.
-        if _watch_lightning().steps == self._steps_when_idle or Path(path).name.startswith(_REQUEUE_PREFIX):
+        if _watch_lightning().steps == self._steps_when_idle or requeue:
             self._last.wait()
 
     def load_checkpoint(
@@ -157,9 +169,21 @@ def load_from_checkpoint(
         unsaved = []
     if missing := [name for name in unsaved if name not in hyperparameters]:
         raise Error(f"{path} does not hold {', '.join(missing)}; pass each to load_from_checkpoint by name")
+    if configs.is_config(saved := checkpoint.get(key)):  # So that the module is given one again.
+        checkpoint[module_class.CHECKPOINT_HYPER_PARAMS_TYPE] = type(saved)
+        checkpoint[key] = configs.content(saved)
     checkpoint.setdefault(key, {}).update(hyperparameters)
     module: Any = _load_state(module_class, checkpoint, strict=strict, **hyperparameters)
     return module if map_location is None else module.to(map_location)  # type: ignore[no-any-return]
+
+
+def _averages(checkpoint: dict[str, Any]) -> bool:
+    """Lightning's weight-averaging callbacks swap the weights only now and then, so probation may pass."""
+    callbacks = checkpoint.get("callbacks")
+    states = callbacks.values() if isinstance(callbacks, dict) else ()
+    return "averaging_state" in checkpoint or any(
+        isinstance(each, dict) and "average_model_state" in each for each in states
+    )
 
 
 def _storable(key: str, value: Any) -> Any:
@@ -173,7 +197,7 @@ def _storable(key: str, value: Any) -> Any:
 
 def _hyperparameter(name: str, value: object) -> object:
     try:
-        Flattened({name: value}, extended=True)
+        Flattened(Loadable({name: value}))
     except Error as error:
         warnings.warn(
             f"the hyperparameter {name} is not saved: {error}. Training resumes without it, "
@@ -210,28 +234,31 @@ def _read(
     pending.join_all(location.path)
     if _is_torch_file(path):  # From before the plugin was added.
         return TorchCheckpointIO().load_checkpoint(os.fspath(path), weights_only=weights_only)
-    reader = open_reader(location)
-    root = read_tree(reader)
-    loader = Loader(
-        reader, 0, "cpu" if map_location is None or callable(map_location) else map_location, extended=True
-    )
+    return read(lambda: open_reader(location), lambda reader: _load(reader, map_location))
+
+
+def _load(reader: Reader, map_location: Any) -> dict[str, Any]:
+    root = tree.read_marks(read_tree(reader), reader.path)
+    device = "cpu" if map_location is None or callable(map_location) else map_location
+    loader = Loader(reader, 0, device, Classes(stand_ins=False))
     loader.want(root)
     loader.read()
     for given in map(tree.children(root).get, _HYPERPARAMETERS):
-        items = given.items if isinstance(given, tree.Dict) and tree.MARK not in given.items else {}
+        items = given.items if isinstance(given, tree.Dict) else {}
         for name, node in items.items():
             try:
                 loader.build(node)
             except UnknownClass:  # Training resumes without it.
-                items[name] = tree.Value("unsaved", [None])
+                items[name] = tree.Typed("unsaved", None)
     if not isinstance(loaded := loader.build(root), dict):
-        raise Error(f"{path} holds a {type(loaded).__name__}, not a Lightning checkpoint")
+        raise Error(f"{reader.path} holds a {type(loaded).__name__}, not a Lightning checkpoint")
     return loaded
 
 
 class _Watch:
     """What a plugin is not told. ModelCheckpoint goes to the file system itself in two places, and must
-    find the files there that are still being written: else it reuses a name, or links to nothing."""
+    find the files there that are still being written: else it reuses a name, or links to nothing. And
+    the end of training needs a fence, since callbacks then put their final weights in place."""
 
     def __init__(self) -> None:
         self.steps = 0
@@ -249,6 +276,14 @@ class _Watch:
             pending.join_all(_place(filepath))
             link(trainer, filepath, linkpath)
 
+        end = _FitLoop.on_run_end
+
+        @functools.wraps(end)
+        def on_run_end(loop: Any) -> None:
+            pending.fence_all()
+            end(loop)
+
+        _FitLoop.on_run_end = on_run_end  # type: ignore[method-assign,assignment]
         ModelCheckpoint.file_exists = file_exists  # type: ignore[method-assign,assignment]
         ModelCheckpoint._link_checkpoint = staticmethod(link_checkpoint)  # type: ignore[method-assign]
 

@@ -6,6 +6,7 @@ This overrides private methods of Trainer, so it checks that they are still ther
 import json
 import os
 import warnings
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,6 @@ from transformers.utils import is_accelerate_available, is_sagemaker_mp_enabled
 
 from tidemill._checkpoint import pending
 from tidemill._core import Error
-from tidemill._state import optimizers
 from tidemill._state.extras import RngState
 from tidemill._state.reader import open_reader
 from tidemill._state.restorer import Restorer
@@ -75,12 +75,8 @@ class TidemillTrainerMixin(_Base):
 
     def _folder(self) -> TrainerFolder:
         if self._open_folder is None:
-            options = dict(self._checkpoint_options)
-            # Schedule-free optimizers rewrite the weights in train() and eval(), which no fence precedes.
-            if "schedule_free" in str(self.args.optim).lower() or _has_modes(self.optimizer):
-                options.setdefault("lazy", False)
             group = dist.group.WORLD if self.args.world_size > 1 else None
-            self._open_folder = TrainerFolder(self.args.output_dir, group, options)
+            self._open_folder = TrainerFolder(self.args.output_dir, group, self._checkpoint_options)
         return self._open_folder
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
@@ -135,9 +131,10 @@ class TidemillTrainerMixin(_Base):
         if path is None or not (location := locate(path)).is_checkpoint():
             return False
         pending.fence_all()
-        restorer = Restorer(open_reader(location), self.args.process_index, state)
-        restorer.read()
-        restorer.apply()
+        with closing(open_reader(location)) as reader:
+            restorer = Restorer(reader, self.args.process_index, state)
+            restorer.read()
+            restorer.apply()
         return True
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -197,10 +194,6 @@ class _Weights(torch.nn.Module):
 
     def state_dict(self) -> dict[str, Any]:  # type: ignore[override]
         return self._bare.state_dict()
-
-
-def _has_modes(optimizer: torch.optim.Optimizer | None) -> bool:
-    return optimizer is not None and hasattr(optimizers.innermost(optimizer), "eval")
 
 
 def _reads_checkpoints(callback: Any) -> bool:

@@ -48,19 +48,24 @@ size_t Batch::frame_bound(Grid grid) const {
   return bound;
 }
 
-Job& Batch::add_job(const TileView& tile) {
+Job make_job(const TileView& tile) {
   const Grid grid = grid_of(tile.shape);
   if ((reinterpret_cast<uintptr_t>(tile.data) | tile.stride) % grid.width != 0) {
     fail("a {} tensor on a device must be aligned to {} bytes", dtype_name(tile.shape.dtype), grid.width);
   }
-  jobs_ = {reinterpret_cast<Job*>(table_.data()), jobs_.size() + 1};
-  Job& job = jobs_.back() = {};
+  Job job{};
   job.tile = tile.data;
   job.stride = tile.stride;
   job.grid = grid;
   job.dtype = tile.shape.dtype;
   job.layout = float_layout(tile.shape.dtype);
   return job;
+}
+
+Job& Batch::add_job(const TileView& tile) {
+  const Job job = make_job(tile);
+  jobs_ = {reinterpret_cast<Job*>(table_.data()), jobs_.size() + 1};
+  return jobs_.back() = job;
 }
 
 void Batch::lay_out_encoding(std::span<const EncodeTask> tasks, bool with_nvcomp) {

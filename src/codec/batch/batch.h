@@ -15,6 +15,9 @@ class LaunchFailure : public Error {
   using Error::Error;
 };
 
+// Throws if the tile is not aligned as the kernels need.
+Job make_job(const TileView& tile);
+
 class Batch {
  public:
   // To encode, half of the scratch is working space and each of two batches has a quarter for its outputs.

@@ -68,7 +68,7 @@ TEST(Snapshotter, AFailureWakesAFenceThatWaitsForRoom) {
   save->fence();
   state.set(2);
   EXPECT_THROW(save->result(), Error);
-  EXPECT_TRUE(run.storage->list("run").empty());
+  for (const store::Listed& left : run.storage->list("run")) EXPECT_EQ(left.name, ".lock");
 }
 
 TEST(Snapshotter, AThirdSaveWaitsForTheFirst) {
@@ -192,6 +192,39 @@ TEST_P(OnDevice, AWriteAroundTheFenceIsNoticed) {
   gate.open();
   EXPECT_THROW(save->result(), store::Discarded);
   EXPECT_EQ(run.restore(State(400, 5000)), 1);
+}
+
+TEST(OnADeviceWithKernels, AWriteOfOneValueIsNoticed) {
+  Saves run(fresh(), store::keep_all(),
+            {.staging_bytes = 1, .open_device = [](DeviceIndex) { return device::open_cpu(); }});
+  Gate gate(*run.storage, "create");
+  State blocker(1000, 5000);
+  State state;
+  run.start(1, lazy_request(blocker.set(1).tensors(0)));
+  const auto save = run.start(2, lazy_request(state.set(2).tensors(0)));
+  state.weights[1] ^= 1;
+  gate.open();
+  EXPECT_THROW(save->result(), store::Discarded);
+}
+
+TEST(Digests, ShowOneChangedValueAnywhereInATransposedTensor) {
+  for (const DeviceIndex place : {kHost, DeviceIndex{0}}) {
+    Saves run(fresh(), store::keep_all(), {.open_device = [](DeviceIndex) { return device::open_cpu(); }});
+    State small;
+    run.start(1, lazy_request(small.set(1).tensors(place)))->result();
+    State state(2000, 5000);  // More tiles than a device gathers at once.
+    snapshot::Request request = lazy_request(state.set(1).tensors(place));
+    request.sources[1].tensor.strides = {1, 2000};
+    const std::vector<uint64_t> before = run.snapshotter.digests(request);
+    for (const size_t at : {size_t{1}, state.weights.size() - 2}) {
+      state.weights[at] ^= 1;
+      const std::vector<uint64_t> after = run.snapshotter.digests(request);
+      EXPECT_EQ(after[0], before[0]);
+      EXPECT_NE(after[1], before[1]);
+      state.weights[at] ^= 1;
+    }
+    EXPECT_EQ(run.snapshotter.digests(request), before);
+  }
 }
 
 TEST_P(OnDevice, ManyBatchesPassThroughAnyPool) {

@@ -1,7 +1,7 @@
 // Crashes, failures, damage and retention, as seen from a restore.
 #include <gtest/gtest.h>
 
-#include "support/saved_state.h"
+#include "store/each_way.h"
 
 namespace tidemill::testing {
 namespace {
@@ -12,17 +12,8 @@ using Steps = std::vector<int64_t>;
 // checkpoint.
 const Steps kHistory = {100, 200, 200, 400, 150};
 
-enum class Way { kByRename, kByManifest, kForTrainer };
-
-class Commit : public ::testing::TestWithParam<Way> {
+class Commit : public EachWay {
  protected:
-  static std::unique_ptr<Saves> open(std::shared_ptr<MemoryStorage> storage = nullptr) {
-    if (!storage) storage = std::make_shared<MemoryStorage>(GetParam() != Way::kByManifest);
-    auto run = std::make_unique<Saves>(std::move(storage), store::keep_newest(1));
-    if (GetParam() == Way::kForTrainer) run->as_trainer();
-    return run;
-  }
-
   // Scripts resume from whatever has a checkpoint's name, before tidemill has had a look.
   static void expect_all_in_sight_whole(const std::shared_ptr<MemoryStorage>& storage) {
     for (const store::Listed& entry : storage->list("run")) {
@@ -40,14 +31,13 @@ class Commit : public ::testing::TestWithParam<Way> {
 
   static void expect_nothing_but_step_7(MemoryStorage& storage) {
     for (const store::Listed& entry : storage.list("run")) {
-      const bool may_be_empty = GetParam() == Way::kByManifest || entry.name == ".tidemill";
-      EXPECT_TRUE(entry.name.ends_with("-7") || (may_be_empty && storage.list("run/" + entry.name).empty()))
-          << entry.name;
+      if (entry.name.ends_with("-7") || !entry.is_folder) continue;
+      EXPECT_EQ(entry.name, ".tidemill");
+      EXPECT_EQ(storage.list("run/.tidemill").size(), 1);
     }
   }
 };
-INSTANTIATE_TEST_SUITE_P(EachWay, Commit,
-                         ::testing::Values(Way::kByRename, Way::kByManifest, Way::kForTrainer));
+INSTANTIATE_TEST_SUITE_P(EachWay, Commit, ::testing::ValuesIn(kWays));
 
 TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
   struct Cut {
@@ -205,18 +195,6 @@ TEST(Retention, LeavesWhatIsNotOursAndWhatItCouldNotRead) {
   EXPECT_EQ(run.storage->list(annotated).size(), 1);
   EXPECT_EQ(run.storage->contents(annotated + "/notes.txt"), "mine");
   EXPECT_EQ(run.storage->contents("run/step-5/manifest.tide"), "mine too");
-}
-
-TEST(Fallback, FollowsAWriterThatPrunesTheCheckpointBeingRead) {
-  Saves run(std::make_shared<MemoryStorage>(), store::keep_newest(1));
-  run.save(1);
-  store::Folder reading(run.storage, "run");
-  store::Fallback fallback(reading);
-  ASSERT_EQ(fallback.next()->step, 1);
-  run.save(2);
-  fallback.damaged("the file is missing");
-  EXPECT_EQ(fallback.next()->step, 2);
-  EXPECT_TRUE(reading.take_warnings().empty());
 }
 
 TEST(Save, RunsItsTasksBeforeItEndsAndTellsThemTheOutcome) {

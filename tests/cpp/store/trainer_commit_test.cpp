@@ -99,7 +99,7 @@ TEST(TrainerFolder, PutsNoPartOfACheckpointInThePlaceOfAWholeOne) {
     run.storage->remove_file(left + missing);
     run.as_trainer();
     EXPECT_EQ(run.restore(), 4);
-    EXPECT_TRUE(run.storage->list("run/.tidemill").empty());
+    EXPECT_TRUE(run.storage->list_folders("run/.tidemill").empty());
   }
 }
 
@@ -134,6 +134,12 @@ TEST(TrainerFolder, SavesWhileTheUserDeletesAnOldCheckpoint) {
     if (operation == "open") run.storage->remove_file(order);
   };
   EXPECT_EQ(run.save(2), "run/checkpoint-2");
+}
+
+TEST(TrainerFolder, IsRefusedAtOnceWhereFoldersCannotBeRenamed) {
+  const auto mount = std::make_shared<MemoryStorage>(MemoryStorage::Kind::kBareMount);
+  EXPECT_THROW(Trainer{mount}, Error);
+  EXPECT_TRUE(mount->list_folders("run/.tidemill").empty());
 }
 
 TEST(TrainerFolder, NeitherFollowsALinkWhenRemovingNorTripsOverOne) {

@@ -1,5 +1,5 @@
-// A Storage in memory that can fail at any operation, and can show what a power cut would leave: a file's
-// contents only once it is finished, and a change of names only once its folder is synced.
+// A Storage in memory, without locks, that can fail at any operation, and can show what a power cut would
+// leave: a file's contents only once it is finished, and a change of names only once its folder is synced.
 #pragma once
 
 #include <algorithm>
@@ -16,18 +16,26 @@ namespace tidemill::testing {
 
 class MemoryStorage : public store::Storage {
  public:
-  // Without renames it acts as an object store, where everything that is finished is durable.
-  explicit MemoryStorage(bool renames = true) : renames_(renames) {}
+  enum class Kind {
+    kFileSystem,
+    kObjectStore,  // Everything that is finished is durable.
+    kBareMount,    // A file system that neither renames nor overwrites.
+  };
+
+  explicit MemoryStorage(Kind kind = Kind::kFileSystem) : kind_(kind), renames_(kind != Kind::kObjectStore) {}
 
   // Called before each operation, on the thread that asked for it. It may throw or block.
   std::function<void(std::string_view operation)> before;
   std::atomic<uint64_t> bytes_read = 0;
+  std::atomic<uint64_t> entries_listed = 0;
+  std::atomic<size_t> open_files = 0;
+  size_t descriptors = SIZE_MAX;  // How many files can be open for reading.
 
   // With seed 0 all that was not synced is lost; otherwise each unsynced name survives by chance.
   std::shared_ptr<MemoryStorage> after_power_cut(unsigned seed) {
     const std::lock_guard lock(mutex_);
     std::mt19937 random(seed);
-    auto copy = std::make_shared<MemoryStorage>(renames_);
+    auto copy = std::make_shared<MemoryStorage>(kind_);
     // Each node is where it is now or where it was at the last sync, so a rename is atomic.
     std::map<const Node*, bool> current;
     copy->root_ = survivor(*root_, [&](const NodePointer& node) {
@@ -54,6 +62,7 @@ class MemoryStorage : public store::Storage {
     const auto lock = begin("open");
     const NodePointer node = find(path);
     if (!node) throw store::NotFound("no file " + path);
+    if (open_files >= descriptors) throw store::OutOfDescriptors("too many open files");
     return std::make_unique<Reading>(*this, node);
   }
 
@@ -64,7 +73,19 @@ class MemoryStorage : public store::Storage {
       for (const auto& [name, child] : node->names)
         entries.push_back({name, child->is_folder, child->data.size(), false, child->modified});
     }
+    entries_listed += entries.size();
     return entries;
+  }
+
+  bool exists(const std::string& path) override {
+    const auto lock = begin("exists");
+    return find(path) != nullptr;
+  }
+
+  void overwrite(const std::string& path, std::string_view contents) override {
+    const auto lock = begin("overwrite");
+    if (kind_ == Kind::kBareMount && find(path)) throw store::Unsupported("cannot overwrite " + path);
+    (slot(path) = std::make_shared<Node>())->data = contents;
   }
 
   void make_folder(const std::string& folder) override {
@@ -74,12 +95,16 @@ class MemoryStorage : public store::Storage {
 
   void sync_folder(const std::string& folder) override {
     const auto lock = begin("sync_folder");
+    if (!renames_) return;
+    if (!find(folder)) throw store::NotFound("no folder " + folder);
     find(folder)->synced_names = find(folder)->names;
   }
 
   void rename(const std::string& from, const std::string& to) override {
     const auto lock = begin("rename");
     if (!renames_) throw std::logic_error("an object store was asked to rename");
+    if (kind_ == Kind::kBareMount) throw store::Unsupported("cannot rename " + from);
+    if (!find(from)) throw store::NotFound("no " + from);
     if (find(to) && !find(to)->names.empty()) throw Error("directory not empty: " + to);
     slot(to) = find(from);
     erase(from);
@@ -96,11 +121,6 @@ class MemoryStorage : public store::Storage {
     if (!find(folder)->names.empty()) return false;
     erase(folder);
     return true;
-  }
-
-  std::unique_ptr<store::Lock> lock(const std::string& /*path*/) override {
-    const auto lock = begin("lock");
-    return std::make_unique<store::Lock>();
   }
 
  private:
@@ -126,7 +146,9 @@ class MemoryStorage : public store::Storage {
     void finish() override {
       const auto lock = storage.begin("finish");
       node->finished = true;
-      if (!storage.renames_) storage.slot(path) = node;
+      if (storage.renames_) return;
+      storage.make_with_parents(path.substr(0, path.rfind('/')));
+      storage.slot(path) = node;
     }
     MemoryStorage& storage;
     std::string path;
@@ -134,13 +156,19 @@ class MemoryStorage : public store::Storage {
   };
 
   struct Reading : store::ReadFile {
-    Reading(MemoryStorage& storage, NodePointer node) : storage(storage), node(std::move(node)) {}
+    Reading(MemoryStorage& storage, NodePointer node) : storage(storage), node(std::move(node)) {
+      ++storage.open_files;
+    }
+    ~Reading() override { --storage.open_files; }
     uint64_t size() const override { return node->data.size(); }
-    ConstBytes read(uint64_t offset, size_t size, Buffer& /*scratch*/) const override {
+    ConstBytes read(uint64_t offset, size_t size, Buffer& scratch) const override {
       const auto lock = storage.begin("read");
       if (offset + size > node->data.size()) throw std::logic_error("a read past the end");
       storage.bytes_read += size;
-      return std::as_bytes(std::span(node->data)).subspan(offset, size);
+      if (size == 0) return {};
+      if (scratch.size() < size) scratch = Buffer(size);
+      std::memcpy(scratch.data(), node->data.data() + offset, size);
+      return scratch.bytes().first(size);
     }
     MemoryStorage& storage;
     NodePointer node;
@@ -194,6 +222,7 @@ class MemoryStorage : public store::Storage {
     return copy;
   }
 
+  const Kind kind_;
   const bool renames_;
   std::mutex mutex_;
   int64_t clock_ = 0;

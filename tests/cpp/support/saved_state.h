@@ -76,6 +76,8 @@ struct Saves {
         return checkpoint->step;
       } catch (const CorruptionError& error) {
         fallback.damaged(error.what());
+      } catch (const store::Gone& error) {
+        fallback.gone(error.what());
       }
     }
     return -1;

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import tidemill
-from checkpoint.training import fingerprint, held, make_state, train
+from checkpoint.training import fingerprint, held, make_state, train, trusting
 from tidemill import Checkpointer
 from tidemill._checkpoint import saver
 
@@ -27,7 +27,7 @@ def test_nothing_from_after_the_save_is_stored(tmp_path, lazy, device):
     state["average"] = torch.ones(5000, device=device)
     train(state, 1)
     expected = fingerprint(state)
-    with Checkpointer(tmp_path, lazy=lazy) as ckpt, held(ckpt):
+    with trusting(Checkpointer(tmp_path, lazy=lazy)) as ckpt, held(ckpt):
         handle = ckpt.save(1, state)
         state["average"].mul_(2)
         train(state, 3)
@@ -48,7 +48,7 @@ def test_nothing_from_after_the_save_is_stored(tmp_path, lazy, device):
 def test_a_write_around_the_fence_discards_that_save_and_later_ones_are_eager(tmp_path, write):
     state = trained()
     weight = state["model"][0].weight
-    with Checkpointer(tmp_path) as ckpt:
+    with trusting(Checkpointer(tmp_path)) as ckpt:
         with held(ckpt):
             handle = ckpt.save(1, state)
             write(weight)
@@ -66,7 +66,7 @@ def test_a_write_around_the_fence_discards_that_save_and_later_ones_are_eager(tm
 
 def test_close_raises_if_the_last_save_was_discarded(tmp_path):
     model = nn.Embedding(100, 64, max_norm=0.1)
-    ckpt = Checkpointer(tmp_path)
+    ckpt = trusting(Checkpointer(tmp_path))
     with held(ckpt):
         ckpt.save(1, {"model": model, "optimizer": torch.optim.SGD(model.parameters())})
         model(torch.tensor([3]))
@@ -77,7 +77,7 @@ def test_close_raises_if_the_last_save_was_discarded(tmp_path):
 def test_fence_makes_any_write_safe(tmp_path, device):
     state = trained(device)
     expected = fingerprint(state)
-    with Checkpointer(tmp_path) as ckpt, held(ckpt):
+    with trusting(Checkpointer(tmp_path)) as ckpt, held(ckpt):
         ckpt.save(1, state)
         ckpt.fence()
         state["model"][0].weight.data.untyped_storage().resize_(0)
@@ -88,7 +88,7 @@ def test_parameters_whose_wrapper_frees_them_are_captured_at_once(tmp_path):
     state = trained()
     state["model"][0].weight._fsdp_flattened = True
     expected = fingerprint(state)
-    with Checkpointer(tmp_path) as ckpt, held(ckpt):
+    with trusting(Checkpointer(tmp_path)) as ckpt, held(ckpt):
         ckpt.save(1, state)
         state["model"][0].weight.data.untyped_storage().resize_(0)
     assert fingerprint(ckpt.load()) == expected
@@ -98,14 +98,14 @@ def test_with_a_closure_the_fence_comes_after_it(tmp_path, monkeypatch):
     state = trained()
     events = []
     fence = saver.Saver.fence
-    monkeypatch.setattr(saver.Saver, "fence", lambda self: (events.append("fence"), fence(self)))
+    monkeypatch.setattr(saver.Saver, "fence", lambda *given: (events.append("fence"), fence(*given)))
 
     def closure():
         events.append("closure")
         state["model"][0].weight.grad = torch.ones(48, 48)
 
     expected = fingerprint(state["model"])
-    with Checkpointer(tmp_path) as ckpt, held(ckpt):
+    with trusting(Checkpointer(tmp_path)) as ckpt, held(ckpt):
         ckpt.save(1, state["model"])
         state["optimizer"].step(closure)
         state["optimizer"].step(closure=closure)
@@ -119,7 +119,7 @@ def test_a_compiled_optimizer_step_is_fenced(tmp_path):
     state["model"][0].weight.grad = torch.ones(48, 48)
     step()
     expected = fingerprint(state["model"])
-    with Checkpointer(tmp_path) as ckpt, held(ckpt):
+    with trusting(Checkpointer(tmp_path)) as ckpt, held(ckpt):
         ckpt.save(1, {"model": state["model"], "optimizer": state["optimizer"]})
         step()
     assert fingerprint(ckpt.load()["model"]) == expected != fingerprint(state["model"])
@@ -129,7 +129,7 @@ def test_tensors_live_until_they_are_read_and_no_longer(tmp_path, device):
     state = trained(device)
     expected = fingerprint(state)
     moment = weakref.ref(state["optimizer"].state[state["model"][0].weight]["exp_avg"])
-    with Checkpointer(tmp_path) as ckpt:
+    with trusting(Checkpointer(tmp_path)) as ckpt:
         with held(ckpt):
             handle = ckpt.save(1, state)
             del state
@@ -144,7 +144,7 @@ def test_tensors_live_until_they_are_read_and_no_longer(tmp_path, device):
 def test_a_save_is_ordered_after_the_callers_stream(tmp_path):
     weight = nn.Parameter(torch.zeros(4096, 4096, device="cuda"))
     torch.cuda.synchronize()
-    with Checkpointer(tmp_path) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
+    with trusting(Checkpointer(tmp_path)) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(500_000_000)
         weight.data.add_(1)
         ckpt.save(1, {"weight": weight, "optimizer": torch.optim.SGD([weight])})
@@ -156,7 +156,7 @@ def test_ctrl_c_while_training_stands_still_is_raised_and_loses_nothing(tmp_path
     weight = nn.Parameter(torch.randn(2000, 1000))
     optimizer = torch.optim.SGD([weight])
     # The pool is too small and the writer is held, so the stall lasts until after the signal.
-    with Checkpointer(tmp_path, staging_bytes=0, lazy=lazy) as ckpt, held(ckpt) as release:
+    with trusting(Checkpointer(tmp_path, staging_bytes=0, lazy=lazy)) as ckpt, held(ckpt) as release:
         main = threading.get_ident()
         threading.Timer(0.3, lambda: (signal.pthread_kill(main, signal.SIGINT), release())).start()
         with pytest.raises(KeyboardInterrupt):

@@ -2,7 +2,9 @@
 
 import collections
 import json
+import random
 import struct
+import time
 
 import numpy as np
 import pytest
@@ -143,12 +145,13 @@ def test_a_part_loads_without_the_rest(tmp_path):
     "value",
     [
         object(),
-        {1},
         len,
-        torch.nn.Linear,
+        str,
+        random.SystemRandom(),
+        time.gmtime(0),
         np.array([None]),
         torch.empty(1, device="meta"),
-        collections.deque(),
+        {collections.namedtuple("Key", "w")(torch.ones(1)): 0},
     ],
     ids=lambda value: type(value).__name__,
 )
@@ -181,6 +184,12 @@ def test_nesting_has_a_limit(tmp_path):
         '["pickle", "x"]',
         '["tensor", "absent", false]',
         '["dict", 1]',
+        '["enum", 1]',
+        '["enum", ["list", 1, 1]]',
+        '["deque", ["list", ["list"], -1]]',
+        '["fraction", ["list", 1, 0]]',
+        '["bytearray", 1000000000000]',
+        '["numpy_random", ["dict", "bit_generator", "seed"]]',
         '["tensor", 5, false]',
         '["versioned", 1, null]',
         '["optimizer", null, "SGD"]',

@@ -2,6 +2,9 @@
 
 import resource
 import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,8 +28,11 @@ def full_disk():
         signal.signal(signal.SIGXFSZ, handler)
 
 
-@pytest.mark.parametrize("ask", [lambda c: c.save(3, {}), Checkpointer.wait, Checkpointer.close])
-def test_a_failure_is_raised_once_at_the_next_call_and_earlier_checkpoints_stay(tmp_path, ask):
+@pytest.mark.parametrize(
+    ("ask", "left"),
+    [(lambda c: c.save(3, {}), "step-3"), (Checkpointer.wait, "step-1"), (Checkpointer.close, "step-1")],
+)
+def test_a_failure_is_raised_once_at_the_next_call_and_costs_no_other_checkpoint(tmp_path, ask, left):
     with Checkpointer(tmp_path, keep=1) as ckpt:
         ckpt.save(1, {"n": 1}).wait()
         with full_disk():
@@ -34,7 +40,7 @@ def test_a_failure_is_raised_once_at_the_next_call_and_earlier_checkpoints_stay(
             assert ckpt.load() == {"n": 1}
         with pytest.raises(tidemill.Error, match=r"step 2 was not saved: cannot write .*File too large"):
             ask(ckpt)
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".lock", "000001-step-1"]
+    assert [path.name[7:] for path in tmp_path.glob("[!.]*")] == [left]
 
 
 def test_a_second_writer_is_refused_and_readers_are_not(tmp_path):
@@ -119,3 +125,19 @@ def test_a_callers_mistake_does_not_shield_a_checkpoint_from_pruning(tmp_path):
             ckpt.load(only=["m"])
         ckpt.save(2, {"n": 2})
     assert ckpt.steps() == [2]
+
+
+def test_threads_that_race_on_the_first_save_all_store_theirs(tmp_path):
+    def work(ckpt, gate, first):
+        gate.wait()
+        return [ckpt.save(step, {"n": step}).wait() for step in (first, first + 4)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for trial in range(20):
+            with Checkpointer(tmp_path / str(trial)) as ckpt, ThreadPoolExecutor(4) as pool:
+                list(pool.map(work, [ckpt] * 4, [threading.Barrier(4)] * 4, range(4)))
+            assert [ckpt.load(step)["n"] for step in range(8)] == [*range(8)]
+    finally:
+        sys.setswitchinterval(interval)

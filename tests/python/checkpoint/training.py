@@ -89,11 +89,17 @@ class Stuck:
 @contextmanager
 def held(ckpt):
     stuck = Stuck()
-    ckpt._group = _core.Group(stuck)
+    ckpt._group = lambda: _core.Group(stuck)
     try:
         yield stuck.go.set
     finally:
         stuck.go.set()
+
+
+def trusting(ckpt):
+    """Skips probation, so that even the first save is lazy."""
+    ckpt._saver._probation.cleared = lambda names: True
+    return ckpt
 
 
 def flip(path, at=60):

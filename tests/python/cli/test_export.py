@@ -48,6 +48,49 @@ def test_the_model_is_found_and_tied_tensors_have_both_names(export, tmp_path):
     assert_same(export(tmp_path / "run", "--dtype", "bf16"), cast)
 
 
+@pytest.mark.parametrize("compiled", ["model", "layers", "both"])
+def test_names_lose_what_torch_compile_added(export, tmp_path, compiled):
+    def make():
+        blocks = [torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2)) for _ in range(2)]
+        return torch.nn.ModuleDict({"not_orig_mod": torch.nn.Sequential(*blocks)})
+
+    def wrap(model):
+        for index in range(2) if compiled != "model" else ():
+            model.not_orig_mod[index] = torch.compile(model.not_orig_mod[index], backend="eager")
+        return torch.compile(model, backend="eager") if compiled != "layers" else model
+
+    expected = (model := make()).state_dict()
+    with tidemill.Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, {"model": wrap(model)})
+        checkpointer.wait()
+        assert_same(export(tmp_path / "run"), expected)
+        checkpointer.restore({"model": (plain := make())})
+        assert_same(plain.state_dict(), expected)
+        checkpointer.save(2, {"model": plain})
+        other = (fresh := make()).state_dict()
+        checkpointer.restore({"model": wrap(fresh)})
+        assert_same(other, expected)
+
+
+def test_names_that_differ_only_by_torch_compile_are_refused(command, tmp_path):
+    tidemill.save({"_orig_mod.w": torch.ones(1), "w": torch.zeros(1)}, tmp_path / "a.tide")
+    result = command("export", tmp_path / "a.tide", tmp_path / "a.safetensors")
+    assert result.code == 1 and "two tensors would have that name" in result.err
+
+
+def test_the_name_of_another_format_is_refused(command, train, out, tmp_path):
+    train(steps=1)
+    tidemill.save({"w": torch.ones(1)}, tmp_path / "a.tide")
+    for source in (out, tmp_path / "a.tide"):
+        for name in ("out.pt", "out.PTH", "out.bin", "out.ckpt", "out.q4.gguf", "out.tar.gz"):
+            result = command("export", source, target := tmp_path / name)
+            assert result.code == 1 and f"give {target.with_suffix('.safetensors')}" in result.err
+            assert not target.exists()
+    for name in ("llama-3.1-8b", "qwen2.5", "model.final", "on-purpose.ckpt/"):
+        assert command("export", out, f"{tmp_path}/{name}").code == 0
+        assert weights(tmp_path / name) == weights(out / "model")
+
+
 def test_every_dtype_keeps_its_bits(export, tmp_path):
     # The safetensors package cannot load this one into PyTorch.
     dtypes = [getattr(torch, name) for name in DTYPES.values() if name != "float8_e8m0fnu"]

@@ -11,7 +11,7 @@ import pytest
 
 import tidemill
 from cli_support import metrics, outcome, run_in_child, weights
-from forked import SERVER
+from forked import launch
 from tidemill._cli.main import main
 
 # Ten epochs of shuffled data, with dropout.
@@ -24,8 +24,7 @@ def start(train_flags, out, tmp_path):
 
     def start(killed_at=None, **changes):
         arguments = train_flags(**{"out": out} | changes)
-        children.append(SERVER.Process(target=run_in_child, args=(arguments, tmp_path / "log", killed_at)))
-        children[-1].start()
+        children.append(launch(run_in_child, arguments, tmp_path / "log", killed_at))
         return children[-1]
 
     yield start

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import tidemill
-from engine.tiny import plain, tiny_model
+from engine.tiny import plain, tiny_engine, tiny_model
 from integration_support import EXAMPLES
 from tiny_trainer import ROWS, tiny_trainer
 
@@ -37,7 +37,7 @@ def run(page, number=0, **names):
 
 def test_every_fragment_has_a_test_here():
     counts = {page: len(found) for page, found in FRAGMENTS.items()}
-    assert counts == {"engine": 1, "integrations": 3, "many-ranks": 1, "object-storage": 1}
+    assert counts == {"engine": 2, "integrations": 3, "many-ranks": 1, "object-storage": 1}
 
 
 def test_engine():
@@ -50,6 +50,19 @@ def test_engine():
     assert names["engine"].steps == 10
     assert tidemill.Checkpointer("runs/a").steps() == [990, 1000]
     assert Path("runs/a/model/model.safetensors").exists()
+
+
+def test_engine_accepts_changes():
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 10.0}}
+    first, engine = tiny_engine(), tiny_engine(config=rope)
+    first.step([plain()])
+    with tidemill.Checkpointer("runs/a") as ckpt:
+        ckpt.save(1, first)
+        names = {"ckpt": ckpt, "state": engine, "engine": engine, "tree": ckpt.load()}
+        with pytest.raises(tidemill.Error, match="rope_theta"):
+            ckpt.restore(engine)
+        run("engine", 1, **names)
+    assert engine.steps == 1
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

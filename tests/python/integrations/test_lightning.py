@@ -2,6 +2,7 @@ import dataclasses
 import enum
 import os
 import pickle
+import signal
 import sys
 import threading
 from argparse import Namespace
@@ -13,7 +14,14 @@ import fsspec
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from omegaconf import OmegaConf
 
 import tidemill
 from integration_support import Disk, assert_same, run_example
@@ -88,6 +96,61 @@ def disk(monkeypatch):
 
 def at_epoch_start(actions):
     return LambdaCallback(on_train_epoch_start=lambda trainer, _: actions.get(trainer.current_epoch, int)())
+
+
+@pytest.mark.parametrize(
+    ("callback", "lazy"),
+    [
+        (lambda: StochasticWeightAveraging(1e-2, swa_epoch_start=2), False),
+        (WeightAveraging, False),
+        (
+            lambda: LambdaCallback(on_train_end=lambda _, model: model.layers[0].weight.data[1, 1].add_(1)),
+            True,
+        ),
+    ],
+    ids=["stochastic", "plain", "a write at the end"],
+)
+@pytest.mark.filterwarnings("ignore:.*(SWA|Swapping|lr_scheduler)")
+def test_callbacks_that_replace_the_weights_cost_no_checkpoint(tmp_path, disk, callback, lazy):
+    hold, last = disk.held(), []
+
+    def release(trainer, _):
+        last.append(trainer.strategy.checkpoint_io._last)
+        hold.__exit__(None, None, None)
+
+    def hold_the_last_save():
+        trainer.strategy.checkpoint_io.wait()
+        hold.__enter__()
+
+    plain = make_trainer(callback(), top(tmp_path / "theirs", k=-1), plugin=False, max_epochs=3)
+    plain.fit(Model(), DATA)
+    extra = (
+        at_epoch_start({plain.current_epoch - 1: hold_the_last_save}),
+        LambdaCallback(on_train_end=release),
+    )
+    trainer = make_trainer(callback(), *extra, top(tmp_path / "ours", k=-1), max_epochs=3)
+    trainer.fit(Model(), DATA)
+    assert last[0].stats.lazy == lazy
+    for theirs in (tmp_path / "theirs").iterdir():
+        ours = tidemill.load(tmp_path / "ours" / theirs.name)
+        assert_same(ours["state_dict"], torch.load(theirs, weights_only=False)["state_dict"])
+
+
+def test_slurms_signal_in_mid_step_saves_nothing_and_lets_the_job_be_queued_again(tmp_path):
+    class Signalled(Model):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters())
+            optimizer.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGUSR1))
+            return optimizer
+
+    trainer = make_trainer(max_epochs=1)
+    before = signal.signal(signal.SIGUSR1, lambda *_: trainer.save_checkpoint(tmp_path / "hpc_ckpt_1.ckpt"))
+    try:
+        with pytest.warns(UserWarning, match="will resume from an earlier checkpoint"):
+            trainer.fit(Signalled(), DATA)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert os.listdir(tmp_path) == []
 
 
 def test_the_files_and_their_contents_are_lightnings_own(tmp_path):
@@ -255,19 +318,41 @@ def test_hyperparameters_come_back_as_they_were(tmp_path):
     assert_same(loaded.state_dict(), saved.state_dict())
 
 
-def test_a_file_goes_through_load_and_save_without_its_classes(tmp_path, monkeypatch):
+def test_a_file_loads_without_its_classes_and_goes_through_load_and_save(tmp_path, monkeypatch):
     extra = {"settings": Settings(Colour.RED, (1, 2)), "path": Path("a")}
     saved_with(extra, tmp_path / "a.ckpt")
     assert b"__tidemill__" not in (tmp_path / "a.ckpt").read_bytes()
     with monkeypatch.context() as patch:
         patch.delitem(globals(), "Settings")
         assert TidemillCheckpointIO().load_checkpoint(tmp_path / "a.ckpt")["hyper_parameters"] == {"width": 8}
-        loaded = tidemill.load(tmp_path / "a.ckpt")
-    assert loaded["hyper_parameters"]["extra"]["path"] == {"__tidemill__": "path", "value": "a"}
-    keys = ("hyper_parameters", "extra", "path", "value")
-    assert tidemill.load(tmp_path / "a.ckpt", only=[keys])[keys[0]] == {"extra": {"path": {"value": "a"}}}
-    tidemill.save(loaded, tmp_path / "b.ckpt")
+        with pytest.warns(UserWarning, match="Settings was not found, so a plain dict stands in"):
+            assert type(tidemill.load(tmp_path / "a.ckpt")["hyper_parameters"]["extra"]["settings"]) is dict
+    tidemill.save(tidemill.load(tmp_path / "a.ckpt"), tmp_path / "b.ckpt")
     assert load_from_checkpoint(Model, tmp_path / "b.ckpt").hparams["extra"] == extra
+
+
+@pytest.mark.parametrize(
+    "value", [enum.Enum("Local", "A").A, defaultdict(lambda: 0)], ids=["class", "factory"]
+)
+def test_what_would_come_back_as_a_stand_in_is_refused(tmp_path, value):
+    with pytest.raises(tidemill.Error, match=r"cannot save mine: .*(top level of a module|built-in type)"):
+        TidemillCheckpointIO().save_checkpoint({"mine": value}, tmp_path / "a.ckpt")
+
+
+def test_omegaconf_hyperparameters_come_back_as_a_config(tmp_path):
+    class Configured(lightning.LightningModule):
+        def __init__(self, config):
+            super().__init__()
+            self.save_hyperparameters(config)
+            self.config = config
+
+    config = OmegaConf.create({"width": 8, "head": {"width": "${width}"}})
+    trainer = make_trainer()
+    trainer.strategy.connect(Configured(config))
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    loaded = load_from_checkpoint(Configured, tmp_path / "a.ckpt").config
+    assert OmegaConf.to_container(loaded) == OmegaConf.to_container(config)
+    assert loaded.head.width == 8
 
 
 def test_a_removal_that_fails_is_a_warning(tmp_path):

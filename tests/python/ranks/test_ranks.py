@@ -59,3 +59,8 @@ def test_the_example_runs(tmp_path):
     assert "checkpoints: [5, 10]" in torchrun(
         2, Path(__file__).parents[3] / "examples/many_ranks.py", tmp_path
     )
+
+
+def test_a_late_rank_costs_only_the_checkpoints_that_it_missed_and_all_stop_together(tmp_path):
+    ranks = [start(plain_ranks.be_late, tmp_path, rank) for rank in range(3)]
+    assert [drain(channel) for _, channel in ranks] == [[([1, 3, 6], [False, True], 3)]] * 3

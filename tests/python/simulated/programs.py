@@ -12,7 +12,7 @@ import torch
 
 import gpu_sim
 import tidemill
-from checkpoint.training import fingerprint, make_state, train
+from checkpoint.training import fingerprint, make_state, train, trusting
 from engine.tiny import plain, tiny_engine
 from tidemill import Checkpointer, _core
 from tidemill._cli.main import main
@@ -79,7 +79,7 @@ def save_views(folder):
     torch.cuda.reset_peak_memory_stats()
     with Checkpointer(folder, lazy=False) as ckpt:
         ckpt.save(1, {"weights": views[:5]})
-    with Checkpointer(folder) as ckpt:
+    with trusting(Checkpointer(folder)) as ckpt:
         ckpt.save(2, weights(views[:5]))
         rise = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         ckpt.save(3, {"weights": views})
@@ -94,7 +94,7 @@ def save_what_is_still_on_its_way(folder):
     """The copy is queued on a side stream, and the simulator runs it only when something waits for it."""
     values = torch.randn(64, 1024).pin_memory()
     state = weights([torch.zeros(64, 1024, device="cuda")])
-    with Checkpointer(folder) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
+    with trusting(Checkpointer(folder)) as ckpt, torch.cuda.stream(torch.cuda.Stream()):
         state["weights"][0].data.copy_(values, non_blocking=True)
         ckpt.save(1, state).wait()
         # A restore comes after such a copy too.
@@ -109,7 +109,7 @@ def break_a_kernel_between_saves(folder, kernel):
     """Returns the steps that were committed, and the error if there was one."""
     values = [torch.randn(256, 1024, device="cuda") for _ in range(8)]
     error = None
-    with Checkpointer(folder) as ckpt:
+    with trusting(Checkpointer(folder)) as ckpt:
         ckpt.save(1, weights(values)).wait()
         with gpu_sim.configured(**kernel):
             try:
@@ -136,12 +136,12 @@ def save_as_memory_comes_free(folder):
     """Returns the largest batch of each save."""
     values = [torch.randn(20 * 256, 1024, device="cuda")]
     batches = []
-    with Checkpointer(folder, codec="none", check_on_device=False) as ckpt:
+    with trusting(Checkpointer(folder, codec="none", check_on_device=False)) as ckpt:
         for step, free_mib in enumerate([60, 100, 1000]):
             with gpu_sim.configured(memory_bytes=gpu_sim.counts()["device_bytes"] + (free_mib << 20)):
                 gpu_sim.reset()
                 ckpt.save(step, weights(values)).wait()
-                batches.append(gpu_sim.counts()["largest_grid.encode_kernel"])
+                batches.append(gpu_sim.counts()["largest_grid.pack_kernel"])
     return batches
 
 
@@ -149,7 +149,7 @@ def save_columns(folder):
     base = torch.randn(6, 500, 400, device="cuda")
     views = [base[:, :, 7], base[::2, 10:13, 5:300:3].permute(2, 0, 1), base[0, 0].unfold(0, 8, 2)]
     gpu_sim.reset()
-    with Checkpointer(folder) as ckpt:
+    with trusting(Checkpointer(folder)) as ckpt:
         ckpt.save(1, weights(views))
     assert_stored(ckpt, views)
     return sum(view.nbytes for view in views)
@@ -158,7 +158,7 @@ def save_columns(folder):
 def save_to_a_full_disk(folder):
     values = [torch.randn(3072, 1024, device="cuda")]
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    with Checkpointer(folder, staging_bytes=0, codec="none") as ckpt:
+    with trusting(Checkpointer(folder, staging_bytes=0, codec="none")) as ckpt:
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, -1))
         with pytest.raises(tidemill.Error) as failure:
             ckpt.save(1, weights(values)).wait()
@@ -173,7 +173,7 @@ def save_with_nvcomp(folder):
     ctypes.CDLL(Path(__file__).parents[3] / "build/gpu-sim/libnvcomp.so.6")
     values = [(torch.arange(2 * 256 * 1024) % 1000).float().cuda(), torch.randint(256, (999,)).byte().cuda()]
     blank = weights([torch.zeros_like(each) for each in values])
-    with Checkpointer(folder, codec="zstd") as ckpt:
+    with trusting(Checkpointer(folder, codec="zstd")) as ckpt:
         ckpt.save(1, weights(values))
         ckpt.restore(blank)
     assert_stored(ckpt, values)
@@ -184,7 +184,7 @@ def save_with_nvcomp(folder):
 def save_from_two_gpus(folder):
     values = [torch.randn(300, 1024, device=f"cuda:{index}") for index in (1, 2, 1)]
     blank = weights([torch.zeros_like(each) for each in values])
-    with Checkpointer(folder, staging_bytes=0) as ckpt:
+    with trusting(Checkpointer(folder, staging_bytes=0)) as ckpt:
         ckpt.save(1, weights(values))
         ckpt.restore(blank)
     assert all(map(torch.equal, blank["weights"], values))
@@ -195,7 +195,7 @@ def save_in_batches(folder, tiles):
     """Returns the counts of the first save, and those of the second at its fence and at its end."""
     values = [torch.randn(256 * tiles, 1024).cuda()]
     state = weights(values)
-    with Checkpointer(folder, check_on_device=False) as ckpt:
+    with trusting(Checkpointer(folder, check_on_device=False)) as ckpt:
         ckpt.save(1, state).wait()
         first = gpu_sim.counts()
         gpu_sim.reset()

@@ -5,7 +5,7 @@ import torch
 
 import gpu_sim
 import tidemill
-from checkpoint.training import flip, held
+from checkpoint.training import flip, held, trusting
 from simulated import programs
 from simulated.machines import run_on
 from tidemill import Checkpointer
@@ -52,14 +52,14 @@ def test_damage_after_the_gpus_own_check_fails_that_call_alone(tmp_path):
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T], ids=["dense", "transposed"])
-def test_a_write_around_the_fence_discards_that_save(view, tmp_path):
+def test_a_write_of_one_value_around_the_fence_discards_that_save(view, tmp_path):
     state = programs.weights([view(torch.randn(64, 128, device="cuda"))])
-    with Checkpointer(tmp_path, staging_bytes=0) as ckpt:
+    with trusting(Checkpointer(tmp_path, staging_bytes=0)) as ckpt:
         with held(ckpt):
             # This fills the pool, which holds up the lane before it reaches the next save.
             ckpt.save(1, programs.weights([torch.randn(1024, 1024, device="cuda")]))
             handle = ckpt.save(2, state)
-            state["weights"][0].data.add_(1)
+            state["weights"][0].data[1, 2] += 1
         with pytest.raises(tidemill.Error, match="weights/0 was written to"):
             handle.wait()
         with pytest.warns(UserWarning, match="weights/0"):

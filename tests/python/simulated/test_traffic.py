@@ -8,7 +8,7 @@ import torch
 
 import gpu_sim
 import tidemill
-from checkpoint.training import held
+from checkpoint.training import held, trusting
 from simulated import programs
 from simulated.machines import run_on
 from tidemill import Checkpointer
@@ -38,7 +38,7 @@ def test_tiles_that_the_gpu_does_not_encode_cross_raw_and_pinned_for_the_encoder
     state = programs.weights([values.cuda()])
     blank = programs.weights([torch.zeros_like(values).cuda()])
     gpu_sim.reset()
-    with Checkpointer(tmp_path / "gpu", codec=codec) as ckpt:
+    with trusting(Checkpointer(tmp_path / "gpu", codec=codec)) as ckpt:
         # The encoder pool cannot start, so the fence has done without it.
         with held(ckpt):
             handle = ckpt.save(1, state)
@@ -60,9 +60,11 @@ def test_batches_fill_the_gpu_and_the_host_waits_once_for_each(tmp_path):
     outcome = run_on({"multiprocessors": resident // 2}, programs.save_in_batches, tmp_path, tiles)
     first, second, stored_bytes = outcome.value
     batches = tiles // resident
-    assert (second["launches.encode_kernel"], second["largest_grid.encode_kernel"]) == (batches, resident)
-    # One more wait is for the samples, and one for the last download.
-    assert second["cuEventSynchronize"] == batches + 2
+    # One more launch checksums every tile, on the caller's stream.
+    assert (second["launches.encode_kernel"], second["blocks.encode_kernel"]) == (batches + 1, 2 * tiles)
+    assert second["largest_grid.pack_kernel"] == resident
+    # The others are for the samples, for the last download, and for each save's checksums, long done.
+    assert second["cuEventSynchronize"] == batches + 4
     assert second["bytes.driver.to_host.pinned"] == pytest.approx(stored_bytes, rel=0.001)
     assert second["cuMemcpyDtoHAsync"] < tiles
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
+from fsspec.spec import AbstractBufferedFile
 
 import tidemill
 from integration_support import assert_same
@@ -69,6 +70,62 @@ def test_a_missing_bucket_is_an_error(monkeypatch):
         tidemill.Checkpointer(f"gs://{bucket}/run").restore({})
     MemoryFileSystem().mkdir(bucket)
     assert tidemill.Checkpointer(f"gs://{bucket}/run").restore({}) is None
+
+
+class BucketFile(AbstractBufferedFile):
+    """A mock of the files of gcsfs and adlfs: closing one publishes it, and so does collecting it."""
+
+    def _initiate_upload(self):
+        self.blocks = []
+
+    def _upload_chunk(self, final=False):
+        self.blocks.append(self.buffer.getvalue())
+        if final:
+            MemoryFileSystem().pipe_file(self.path, b"".join(self.blocks))
+
+
+class Bucket(MemoryFileSystem):
+    def _open(self, path, mode="rb", **options):
+        if mode != "wb":
+            return super()._open(path, mode, **options)
+        self.latest = BucketFile(self, path, mode)
+        return self.latest
+
+    def cp_file(self, *arguments, **options):
+        """Returns with the copy still pending, as Azure's may."""
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    fs, name = Bucket(), uuid.uuid4().hex
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url: (fs, "/" + url.partition("://")[2]))
+    fs.mkdir(name)
+    return fs, name
+
+
+@pytest.mark.parametrize("protocol", ["gs", "az", "abfs", "oci"])
+def test_a_bucket_store_is_written_without_a_copy(bucket, protocol):
+    state = {"x": torch.randn(1000)}
+    with tidemill.Checkpointer(f"{protocol}://{bucket[1]}/run", keep=1) as ckpt:
+        ckpt.save(1, {})
+        ckpt.save(2, state)
+    assert ckpt.steps() == [2]
+    assert_same(ckpt.load(), state)
+
+
+@pytest.mark.parametrize("abandoned", [True, False])
+def test_half_a_file_never_replaces_an_object_in_a_bucket(bucket, abandoned):
+    fs, url = bucket[0], f"gs://{bucket[1]}/file"
+    tidemill.save("old", url)
+    file = ObjectStore(url, {}).create(url)
+    file.expect_at_most(10**12)
+    assert fs.latest.blocksize == 96 << 20
+    file.append(b"half")
+    if abandoned:
+        file.abandon()
+    del file, fs.latest
+    gc.collect()
+    assert tidemill.load(url) == "old"
 
 
 def test_secrets_stay_out_of_messages(monkeypatch):

@@ -16,7 +16,7 @@ import torch
 import tidemill
 from integration_support import assert_same, run_example
 from s3_server import SECRET
-from tidemill._storage import s3_backend
+from tidemill._storage import backend, s3_backend, s3_upload
 from tidemill._storage.object_store import ObjectStore
 
 MIB = 1 << 20
@@ -38,9 +38,9 @@ def before_request(monkeypatch):
     real = s3_backend.S3Backend.call
 
     def install(hook):
-        def call(backend, method, **arguments):
+        def call(self, method, **arguments):
             hook(method, arguments)
-            return real(backend, method, **arguments)
+            return real(self, method, **arguments)
 
         monkeypatch.setattr(s3_backend.S3Backend, "call", call)
 
@@ -99,34 +99,40 @@ def test_a_listing_follows_every_page(s3, url, before_request):
     assert len(pages) >= 5
 
 
-def test_parts_grow_so_that_the_largest_object_fits():
-    for first in (5 * MIB, 16 * MIB):
-        sizes = [s3_backend.part_size(first, number) for number in range(1, s3_backend.MOST_PARTS + 1)]
-        assert min(sizes) == first and max(sizes) <= 5 << 30
-    assert sum(sizes) > 5 << 40
+@pytest.mark.parametrize("size", [10**9, 117 * 10**9, 168 * 10**9, 10**12, 4 * 10**12, 5 << 40])
+def test_any_file_fits_the_parts_of_one_upload_and_goes_in_parallel(size):
+    part = max(16 * MIB, backend.least_part_bytes(size))
+    flying = s3_upload.parts_in_flight(part)
+    assert size <= 10_000 * part < max(10_000 * 17 * MIB, size + 10_000 * MIB)
+    assert flying == (8 if size <= 4 * 10**12 else 6)
+    assert (flying + 1) * part <= 4 << 30
 
 
-def test_an_upload_holds_few_parts_in_memory_as_they_grow(s3, url, monkeypatch, before_request):
-    monkeypatch.setattr(s3_backend, "_PARTS_PER_SIZE", 12)
-    monkeypatch.setattr(s3_backend, "_MOST_BYTES_IN_FLIGHT", 10 * MIB)
-    sizes = {}
-    before_request(
-        lambda _, given: "Body" in given and sizes.update({given["PartNumber"]: len(given["Body"])})
-    )
+def test_an_upload_sends_parts_together_and_holds_no_more(s3, url, monkeypatch, before_request):
+    monkeypatch.setattr(s3_upload, "_MEMORY_BYTES", 24 * MIB)
+    sizes, together = {}, threading.Barrier(3, timeout=60)
+
+    def watch(method, given):
+        if method == "upload_part":
+            sizes[given["PartNumber"]] = len(given["Body"])
+            together.wait()
+
     store = ObjectStore(url, {**s3.options, "part_bytes": 5 * MIB})
     store.list(url)
+    before_request(watch)
     file = store.create(f"{url}/big")
+    file.expect_at_most(60_000 * MIB)
     tracemalloc.start()
-    for block in range(128):
+    for block in range(70):
         file.append(bytes([block]) * MIB)
     file.finish()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 48 * MIB
-    assert [sizes[number] // MIB for number in sorted(sizes)] == [5] * 12 + [10] * 6 + [8]
+    assert peak < 36 * MIB  # Four parts, and one that is being freed.
+    assert [sizes[number] // MIB for number in sorted(sizes)] == [6] * 11 + [4]
     stored = store.open(f"{url}/big")
-    assert stored.size == 128 * MIB
-    assert stored.read(70 * MIB - 1, 2) == bytes([69, 70])
+    assert stored.size == 70 * MIB
+    assert stored.read(60 * MIB - 1, 2) == bytes([59, 60])
 
 
 def test_an_abandoned_upload_leaves_the_old_object_and_no_parts(s3, url):
@@ -154,12 +160,13 @@ def test_a_files_orphaned_upload_is_cleared_only_when_old(s3, url, monkeypatch):
 
 @pytest.mark.parametrize("mebibytes", [1, 6])
 def test_extra_arguments_reach_the_requests_that_take_them(s3, url, mebibytes):
-    extra = {"StorageClass": "REDUCED_REDUNDANCY", "ChecksumAlgorithm": "SHA256"}
+    extra = {"StorageClass": "REDUCED_REDUNDANCY", "ChecksumAlgorithm": "SHA256", "Metadata": {"run": "a"}}
     options = {**s3.options, "part_bytes": 5 * MIB, "s3_additional_kwargs": extra}
     tidemill.save(noise(mebibytes), url, storage_options=options)
     assert_same(tidemill.load(url, storage_options=options), noise(mebibytes))
     stored = s3.client.head_object(Bucket="bucket", Key=url.rpartition("/")[2], ChecksumMode="ENABLED")
     assert stored["StorageClass"] == "REDUCED_REDUNDANCY" and stored["ChecksumSHA256"]
+    assert "a" in stored["Metadata"].values()
 
 
 def test_a_forked_child_reads_on_connections_of_its_own(s3, url):
@@ -261,18 +268,16 @@ def test_the_newer_writer_wins_even_when_both_save_the_same_step(s3, url, before
     assert newer.load() == {"x": "newer"}
 
 
-def test_a_writer_that_is_replaced_as_it_commits_prunes_nothing(s3, url, before_request):
+def test_a_writer_that_is_replaced_as_it_commits_reports_and_prunes_nothing(s3, url, before_request):
     older = checkpointer(s3, url, keep=1)
     older.save(1, {"x": 1}).wait()
-    rival = ObjectStore(url, s3.options)
+    rival = checkpointer(s3, url.replace("s3:", "s3a:"))
     before_request(
-        lambda method, given: (
-            method == "put_object" and "manifest" in given["Key"] and rival.lock(f"{url}/.lock")
-        )
+        lambda method, given: method == "put_object" and "manifest" in given["Key"] and rival.lock()
     )
-    older.save(2, {"x": 2})
-    with pytest.warns(UserWarning, match="another writer"):
-        older.close()
+    with pytest.raises(tidemill.Error, match="another writer"):
+        older.save(2, {"x": 2}).wait()
+    older.close()
     assert older.steps() == [1, 2]
 
 

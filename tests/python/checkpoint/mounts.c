@@ -1,0 +1,71 @@
+// LD_PRELOAD: imitates the limits of some file systems, for paths that hold a folder with one of these names.
+//   gcsfuse     renames files, but only empty folders
+//   mountpoint  has no rename, flock, rmdir or fsync of a folder, and opens no existing file for writing
+//   nfs         grants every flock, as it does to processes on different nodes
+//   smb         denies every later open of a file that is locked
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+static int smb_locked;
+
+static int refuse(int code) {
+  errno = code;
+  return -1;
+}
+
+static int is_on(int fd, const char* mount) {
+  char link[64], path[4096] = "";
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+  return readlink(link, path, sizeof path - 1) > 0 && strstr(path, mount);
+}
+
+static int has_entries(const char* path) {
+  DIR* folder = opendir(path);
+  int count = 0;
+  while (folder && readdir(folder)) ++count;
+  if (folder) closedir(folder);
+  return count > 2;
+}
+
+int rename(const char* from, const char* to) {
+  if (strstr(from, "/mountpoint/")) return refuse(ENOSYS);
+  if (strstr(from, "/gcsfuse/") && has_entries(from)) return refuse(EMFILE);
+  return renameat(AT_FDCWD, from, AT_FDCWD, to);
+}
+
+int rmdir(const char* path) {
+  const int result = unlinkat(AT_FDCWD, path, AT_REMOVEDIR);  // A folder goes with its last file.
+  return strstr(path, "/mountpoint/") ? refuse(EPERM) : result;
+}
+
+int flock(int fd, int how) {
+  if (is_on(fd, "/mountpoint/")) return refuse(ENOSYS);
+  smb_locked |= is_on(fd, "/smb/");
+  return is_on(fd, "/nfs/") ? 0 : syscall(SYS_flock, fd, how);
+}
+
+int fsync(int fd) {
+  struct stat status;
+  if (is_on(fd, "/mountpoint/") && fstat(fd, &status) == 0 && S_ISDIR(status.st_mode))
+    return refuse(EOPNOTSUPP);
+  return syscall(SYS_fsync, fd);
+}
+
+int open(const char* path, int flags, ...) {
+  va_list rest;
+  va_start(rest, flags);
+  const int mode = flags & O_CREAT ? va_arg(rest, int) : 0;
+  va_end(rest);
+  if (strstr(path, "/mountpoint/") && (flags & O_ACCMODE) != O_RDONLY && access(path, F_OK) == 0)
+    return refuse(EPERM);
+  if (smb_locked && strstr(path, "/smb/") && strstr(path, "/.lock")) return refuse(EACCES);
+  return openat(AT_FDCWD, path, flags, mode);
+}
