@@ -11,26 +11,25 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from bench.checkpoint.savers import DcpAsync, Tidemill, timed
+from bench.checkpoint.savers import DcpAsync, DcpProcess, Tidemill, join_group, timed
 from bench.checkpoint.workload import Workload, scratch_folder
 from bench.report import machine, table, target
 from tidemill import _core
 
-REPEATS = 3
+REPEATS = 5
 TENSORS = 1000
 
 
 def one_rank(rank: int, folder: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
-    dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=2)
+    join_group(folder, rank, 2)
     work = Workload()
     fully_shard(work.model, mesh=init_device_mesh("cpu", (2,)))
     work.start()
     # DCP's background collectives need a group that training does not use.
     savers = [
         kind(folder / kind.__name__, work.model, work.optimizer, dist.new_group())
-        for kind in (DcpAsync, Tidemill)
+        for kind in (DcpAsync, DcpProcess, Tidemill)
     ]
     stalls: dict[str, list[float]] = {saver.name: [] for saver in savers}
     durables: dict[str, list[float]] = {saver.name: [] for saver in savers}
@@ -40,7 +39,8 @@ def one_rank(rank: int, folder: Path) -> None:
         dist.all_reduce(both, dist.ReduceOp.MAX)
         return both.item()
 
-    for repeat in range(REPEATS):
+    firsts = {saver.name: slowest(saver.first_save(work)) for saver in savers}
+    for repeat in range(1, REPEATS + 1):
         for saver in savers:
             if rank == 0:
                 for old in saver.folder.glob("0*"):
@@ -56,14 +56,15 @@ def one_rank(rank: int, folder: Path) -> None:
                 saver.wait()
             stalls[saver.name].append(slowest(stall))
     if rank == 0:
-        theirs, ours = rows = [(median(stalls[saver.name]), median(durables[saver.name])) for saver in savers]
+        *peers, ours = rows = [(median(stalls[each.name]), median(durables[each.name])) for each in savers]
         table(
             f"Two ranks of FSDP2, the slower one, in seconds (median of {REPEATS})",
-            ["", "stall, long step", "to durable"],
-            [(saver.name, *row) for saver, row in zip(savers, rows, strict=True)],
+            ["", "stall, long step", "to durable", "first stall"],
+            [(saver.name, *row, firsts[saver.name]) for saver, row in zip(savers, rows, strict=True)],
         )
-        target("stall / DCP async_save's", ours[0] / theirs[0], at_most=0.1)
-        target("to durable / DCP async_save's", ours[1] / theirs[1], at_most=0.6)
+        for saver, theirs in zip(savers, peers, strict=False):
+            target(f"stall / {saver.name}'s", ours[0] / theirs[0], at_most=0.1)
+            target(f"to durable / {saver.name}'s", ours[1] / theirs[1], at_most=0.6)
     dist.destroy_process_group()
 
 

@@ -11,9 +11,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import tidemill
+from bench.checkpoint.workload import Workload
 from tidemill._checkpoint.handle import SaveHandle
 
 warnings.filterwarnings("ignore", message="torch.distributed is disabled")
@@ -58,6 +61,15 @@ class Saver:
 
     def close(self) -> None:
         self.wait()
+
+    def first_save(self, work: Workload) -> float:
+        """Saves as step 0, before a long step, and gives the stall."""
+        stall = timed(self.save, 0)
+        work.backward(1)
+        stall += timed(self.fence)
+        work.update()
+        self.wait()
+        return stall
 
 
 class Peer(Saver):
@@ -125,17 +137,35 @@ class Dcp(Peer):
 
 class DcpAsync(Dcp):
     name = "DCP async_save"
+    mode = AsyncCheckpointerType.THREAD
     pending: Future[Any] | None = None
 
     def save(self, step: int) -> None:
         self.wait()
-        self.pending = dcp.async_save(self.state(), checkpoint_id=self.begin(step), process_group=self.group)  # type: ignore[assignment]
+        self.pending = dcp.async_save(  # type: ignore[assignment]
+            self.state(),
+            checkpoint_id=self.begin(step),
+            process_group=self.group,
+            async_checkpointer_type=self.mode,
+        )
 
     def wait(self) -> None:
         if self.pending is not None:
             self.pending.result()
             self.pending = None
             self.commit()
+
+
+class DcpProcess(DcpAsync):
+    """It needs `join_group`. Its first save starts the process, which then serves all later ones."""
+
+    name = "DCP process"
+    mode = AsyncCheckpointerType.PROCESS
+
+
+def join_group(folder: Path, rank: int = 0, ranks: int = 1) -> None:
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
+    dist.init_process_group("gloo", init_method=(folder / "meeting").as_uri(), rank=rank, world_size=ranks)
 
 
 class Tidemill(Saver):

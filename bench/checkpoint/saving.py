@@ -13,26 +13,32 @@ from bench.checkpoint.chart import chart
 from bench.checkpoint.savers import (
     Dcp,
     DcpAsync,
+    DcpProcess,
     Safetensors,
     Saver,
     Tidemill,
     TorchSave,
     drop_from_cache,
+    join_group,
     timed,
 )
 from bench.checkpoint.workload import Workload, scratch_folder
 from bench.report import RESULTS, gpu_parser, machine, record, table, target
 
-PEERS: list[type[Saver]] = [TorchSave, Safetensors, Dcp, DcpAsync]
 COLUMNS = ["stall, long step", "stall, step at once", "to durable", "cold restore"]
+
+
+def peers(work: Workload) -> list[type[Saver]]:
+    return [TorchSave, Safetensors, Dcp, DcpAsync, *([DcpProcess] if work.device == "cpu" else [])]
 
 
 def one_save(work: Workload, folder: Path, repeats: int) -> None:
     """The savers take turns, so that a slow spell of the disk hits them alike."""
-    savers = [kind(folder / kind.__name__, work.model, work.optimizer) for kind in [*PEERS, Tidemill]]
+    savers = [kind(folder / kind.__name__, work.model, work.optimizer) for kind in [*peers(work), Tidemill]]
     times: dict[str, dict[str, list[float]]] = {saver.name: defaultdict(list) for saver in savers}
     sizes = {}
-    for repeat in range(repeats):
+    firsts = {saver.name: saver.first_save(work) for saver in savers}
+    for repeat in range(1, repeats + 1):
         for saver in savers:
             row = times[saver.name]
             shutil.rmtree(saver.folder, ignore_errors=True)
@@ -61,8 +67,8 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
     result = {name: {column: median(row[column]) for column in COLUMNS} for name, row in times.items()}
     table(
         f"One checkpoint from {work.device}, in seconds (median of {repeats})",
-        ["", *COLUMNS, "GB"],
-        [[name, *row.values(), sizes[name]] for name, row in result.items()],
+        ["", *COLUMNS, "GB", "first stall"],
+        [[name, *row.values(), sizes[name], firsts[name]] for name, row in result.items()],
     )
     record(f"checkpoint-{work.device}", result)
     hardware = machine() + ("" if work.device == "cpu" else f" and one {torch.cuda.get_device_name()}")
@@ -74,7 +80,12 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
     target(
         "stall in a long step / torch.save's", ours[long_step] / result["torch.save"][long_step], at_most=0.01
     )
-    target("stall at once / DCP async_save's", ours[at_once] / result["DCP async_save"][at_once], at_most=1)
+    print(f"first stall / torch.save's: {firsts[Tidemill.name] / result['torch.save'][long_step]:.3f}")
+    target(
+        "stall at once / the fastest peer's",
+        ours[at_once] / min(row[at_once] for row in result.values()),
+        at_most=1,
+    )
     if work.device != "cpu":
         target("stall at once / a raw pinned copy", ours[at_once] / work.raw_copy_seconds(), at_most=1)
     for column, bound in ((durable, 0.8), (restore, 1)):
@@ -101,7 +112,7 @@ def whole_run(work: Workload, folder: Path, steps: int, every: int, repeats: int
         shutil.rmtree(folder / "run", ignore_errors=True)
         return seconds
 
-    kinds: list[type[Saver]] = [Saver, *PEERS, Tidemill]
+    kinds: list[type[Saver]] = [Saver, *peers(work), Tidemill]
     rounds = [{kind.name: measure(kind) for kind in kinds} for _ in range(repeats)]
     times = {kind.name: sorted(each[kind.name] for each in rounds) for kind in kinds}
     result = {name: median(seconds) for name, seconds in times.items()}
@@ -111,7 +122,7 @@ def whole_run(work: Workload, folder: Path, steps: int, every: int, repeats: int
         [(name, result[name], seconds[0], seconds[-1]) for name, seconds in times.items()],
     )
     ours = result[Tidemill.name]
-    fastest = min(result[kind.name] for kind in PEERS)
+    fastest = min(result[kind.name] for kind in peers(work))
     target(f"run saving every {every} / the fastest peer's", ours / fastest, at_most=1)
     if every == 1:
         target("speed-up over blocking DCP, saving every step", result[Dcp.name] / ours, at_least=2.2)
@@ -136,6 +147,8 @@ def main() -> None:
         if {"save", "run"} & set(args.parts):
             work = Workload(args.device, small=args.small)
             work.start()
+            if work.device == "cpu":
+                join_group(folder)
             if "save" in args.parts:
                 one_save(work, folder, args.repeats)
             for every in args.every if "run" in args.parts else ():
