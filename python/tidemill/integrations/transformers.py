@@ -22,6 +22,7 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 from transformers.utils import is_accelerate_available, is_sagemaker_mp_enabled
 
 from tidemill._checkpoint import pending
+from tidemill._checkpoint.options import warn_all
 from tidemill._core import Error
 from tidemill._state.extras import RngState
 from tidemill._state.reader import open_reader
@@ -135,6 +136,7 @@ class TidemillTrainerMixin(_Base):
             restorer = Restorer(reader, self.args.process_index, state)
             restorer.read()
             restorer.apply()
+        warn_all(restorer.warnings)
         return True
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

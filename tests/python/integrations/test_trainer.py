@@ -1,6 +1,7 @@
 import copy
 import os
 import shutil
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -58,6 +59,19 @@ def test_resuming_is_bit_identical(finished, plain, tmp_path, step):
     trainer = tiny_trainer(tmp_path, seed=1)
     trainer.train(resume_from_checkpoint=finished / f"checkpoint-{step}")
     assert_same(outcome(trainer), plain[1])
+
+
+def test_a_resume_says_what_it_could_not_restore(tmp_path):
+    def scheduled(**settings):
+        trainer = tiny_trainer(tmp_path, max_steps=3)
+        trainer.optimizer = torch.optim.SGD(trainer.model.parameters())
+        trainer.lr_scheduler = torch.optim.lr_scheduler.ConstantLR(trainer.optimizer)
+        trainer.lr_scheduler.settings = Namespace(**settings)
+        return trainer
+
+    scheduled(old=1).train()
+    with pytest.warns(UserWarning, match="scheduler/settings/new: it is not in the checkpoint"):
+        scheduled(old=1, new=2).train(resume_from_checkpoint=tmp_path / "checkpoint-2")
 
 
 @pytest.mark.gpu
