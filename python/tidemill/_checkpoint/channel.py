@@ -5,6 +5,7 @@ that fails drops it, and the next round connects under its own number.
 """
 
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -24,6 +25,9 @@ class Channel:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
         self.store, self.rank, self.size, self.timeout = store, rank, size, timeout
         self.gloo: Any = None
+        # Gloo's own thread may be late to let go of an exchange. If it were the last to, it would need the
+        # GIL to free the tensors, and asking for that while Python exits aborts the process.
+        self.recent: deque[Any] = deque(maxlen=2)
         self._rounds = 0
 
     def round(self) -> "Round":
@@ -69,9 +73,11 @@ class Round:
         try:
             if channel.gloo is None:
                 channel.gloo = self._connect()
-            start(channel.gloo).wait()
+            channel.recent.append(start(channel.gloo))
+            channel.recent[-1].wait()
         except RuntimeError as error:
             channel.gloo = None
+            channel.recent.clear()  # They would hold the connection open.
             self._give_up()
             raise Error(
                 f"another rank has died, or did not take part within {channel.timeout:g} s: {error}"

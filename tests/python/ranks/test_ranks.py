@@ -64,3 +64,7 @@ def test_the_example_runs(tmp_path):
 def test_a_late_rank_costs_only_the_checkpoints_that_it_missed_and_all_stop_together(tmp_path):
     ranks = [start(plain_ranks.be_late, tmp_path, rank) for rank in range(3)]
     assert [drain(channel) for _, channel in ranks] == [[([1, 3, 6], [False, True], 3)]] * 3
+
+
+def test_ranks_that_exit_straight_after_an_exchange_do_not_abort(tmp_path):
+    assert torchrun(2, Path(__file__).with_name("quick_exit.py"), tmp_path).count("restored:") == 2

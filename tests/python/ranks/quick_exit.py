@@ -1,0 +1,12 @@
+"""Exits straight after an exchange, and keeps the GIL from gloo's threads for as long as it can."""
+
+import sys
+
+import torch.distributed as dist
+
+import tidemill
+
+dist.init_process_group("gloo")
+sys.setswitchinterval(1)
+with tidemill.Checkpointer(sys.argv[1], group=dist.group.WORLD) as ckpt:
+    print("restored:", ckpt.restore({}))
