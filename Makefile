@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 FUZZ_SECONDS ?= 15
 # Without cached bytecode, every process that a test starts spends seconds compiling PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
-CXX_FILES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cu' '*.cuh')
+CXX_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: build demo test test-cpp test-python test-minio test-newest test-oldest tsan asan wheel package-check
 .PHONY: ptx ptx-check lint style types tidy format bench

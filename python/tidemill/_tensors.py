@@ -1,11 +1,14 @@
 """How PyTorch tensors cross into the core: as address, dtype, shape and device."""
 
 from functools import cache
+from typing import Any
 
 import torch
 
 from tidemill import _gpu
 from tidemill._core import MAX_GATHER_DIMS, Error, TensorView
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @cache
@@ -18,6 +21,16 @@ def torch_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise Error(f"PyTorch {torch.__version__} has no dtype {name}; a newer PyTorch can load this tensor")
     return dtype
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a strided tensor or parameter, and of no other subclass."""
+    return type(value) in _PLAIN and value.layout is torch.strided
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Its count of writes. An inference tensor keeps none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

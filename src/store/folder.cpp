@@ -217,7 +217,7 @@ void Folder::remove_leftovers(CommitStrategy::Scan& found) {
 
 void Folder::attach(const std::string& draft, const Attachment& attachment) {
   const std::string file = join(draft, attachment.name);
-  const std::string folder = file.substr(0, file.rfind('/'));
+  const std::string folder = folder_of(file);
   storage()->make_folder(folder);
   write_whole(*storage(), file, attachment.contents);
   if (folder != draft) storage()->sync_folder(folder);

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from tidemill import _tensors
+
 _DATA: Any = torch._C.TensorBase.__dict__["data"]
 # One expression may take several aliases before it writes through the first.
 _MOST_REMEMBERED = 8
@@ -48,7 +50,7 @@ class Watcher:
     def _forget(self, key: int, keep: int) -> None:
         aliases = self._aliases[key]
         while len(aliases) > keep:
-            if not (alias := aliases.popleft()).is_inference() and alias._version:
+            if _tensors.version(aliases.popleft()):
                 self._written.add(key)
 
 

@@ -12,7 +12,7 @@ from tidemill import _core
 from tidemill._arguments import AcceptedChanges, accepted_changes, whole_number
 from tidemill._checkpoint import pending
 from tidemill._checkpoint.dynamo import untraced
-from tidemill._checkpoint.files import load_from
+from tidemill._checkpoint.files import loading
 from tidemill._checkpoint.foreign import describe_other_checkpoints
 from tidemill._checkpoint.handle import SaveHandle
 from tidemill._checkpoint.options import Encoding, warn_all
@@ -214,11 +214,11 @@ class Checkpointer:
         Example:
             weights = ckpt.load(only=["model"])["model"]
         """
-        parts = only if only is None or isinstance(only, str) else list(only)
+        load = loading(device, only, rank)
 
         def attempt(path: str) -> Any:
             with self._open(path) as reader:
-                return load_from(reader, device, parts, rank)
+                return load(reader)
 
         return self._newest(step, attempt, Ranks())
 

@@ -1,7 +1,7 @@
 """`save` and `load`: one object in one file."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from tidemill._core import Error
 from tidemill._state import stale, tree
 from tidemill._state.flatten import Flattened
 from tidemill._state.loader import Loader
-from tidemill._state.reader import open_reader, read, read_tree
+from tidemill._state.reader import read_at, read_tree
 from tidemill._storage.location import PathLike, locate
 
 
@@ -78,17 +78,22 @@ def load(
     """
     location = locate(path, storage_options)
     pending.join_all(location.path)
-    parts = only if only is None or isinstance(only, str) else list(only)
-    return read(lambda: open_reader(location), lambda reader: load_from(reader, device, parts, rank))
+    return read_at(location, loading(device, only, rank))
 
 
-def load_from(
-    reader: _core.Reader, device: torch.device | str, only: Iterable[tree.Part] | None, rank: int
-) -> Any:
+def loading(
+    device: torch.device | str, only: Iterable[tree.Part] | None, rank: int
+) -> Callable[[_core.Reader], Any]:
+    """What loads from a reader. It may be given several in turn, even if `only` is an iterator."""
+    parts = None if only is None else list([only] if isinstance(only, str) else only)
+    return lambda reader: _load(reader, device, parts, rank)
+
+
+def _load(reader: _core.Reader, device: torch.device | str, parts: list[tree.Part] | None, rank: int) -> Any:
     rank = whole_number("rank", rank, least=0)
     node = read_tree(reader, rank)
-    if only is not None:
-        node = tree.select(node, [only] if isinstance(only, str) else only, reader.path)
+    if parts is not None:
+        node = tree.select(node, parts, reader.path)
     loader = Loader(reader, rank, device)
     loader.want(node)
     loader.read()

@@ -13,6 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from tidemill import _tensors
 from tidemill._checkpoint import dynamo, pending, steps
 from tidemill._checkpoint.aliases import Watcher
 from tidemill._state import optimizers, owners
@@ -31,7 +32,7 @@ def _is_pytorchs(optimizer: Optimizer) -> bool:
 
 
 def _versions(optimizer: Optimizer) -> int:
-    return sum(each._version for each in optimizers.parameters(optimizer) if not each.is_inference())
+    return sum(map(_tensors.version, optimizers.parameters(optimizer)))
 
 
 class _Start:

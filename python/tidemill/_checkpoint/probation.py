@@ -44,7 +44,9 @@ class Probation:
             if _is_whole(tensor) and (address := shards.local(tensor).untyped_storage().data_ptr()) in names
         ]
         digests = zip(leaves, _digests(leaves, core), strict=True)
-        before = {id(leaf.value): (leaf.name, _version(leaf.value), digest) for leaf, digest in digests}
+        before = {
+            id(leaf.value): (leaf.name, _tensors.version(leaf.value), digest) for leaf, digest in digests
+        }
         watcher = Watcher(leaf.value for leaf in leaves)
         self._trial = _Trial(
             set(names.values()),
@@ -71,7 +73,11 @@ class Probation:
         if len(in_state) < len(trial.in_state) or not tensors.keys() >= trial.before.keys():
             return None
         for key, (name, version, _) in trial.before.items():
-            if key in through_data or not _is_whole(tensors[key]) or _version(tensors[key]) != version:
+            if (
+                key in through_data
+                or not _is_whole(tensors[key])
+                or _tensors.version(tensors[key]) != version
+            ):
                 return name
         leaves = [Leaf(name, tensors[key]) for key, (name, _, _) in trial.before.items()]
         for (name, _, digest), now in zip(trial.before.values(), _digests(leaves, core), strict=True):
@@ -83,14 +89,9 @@ class Probation:
         return None
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _is_whole(tensor: torch.Tensor) -> bool:
     part = shards.local(tensor)
-    plain = type(part) in (torch.Tensor, torch.nn.Parameter) and part.layout is torch.strided
-    return plain and _tensors.readable(part) and part.untyped_storage().nbytes() > 0
+    return _tensors.is_plain(part) and _tensors.readable(part) and part.untyped_storage().nbytes() > 0
 
 
 def _digests(leaves: list[Leaf], core: _core.Snapshotter) -> list[int]:

@@ -39,7 +39,7 @@ _ROWS = (
 
 
 def _measure(path: str) -> tuple[int, int]:
-    raw, stored = reader.read(lambda: reader.open_reader(locate(path)), reader.sizes)
+    raw, stored = reader.read_at(locate(path), reader.sizes)
     if not raw:
         raise Error(f"{path} holds no tensors, so it has no ratio")
     return raw, stored

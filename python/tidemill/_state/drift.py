@@ -10,11 +10,11 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from tidemill import _tensors
 from tidemill._state import optimizers, owners, tree
 from tidemill._state.flatten import identity
 from tidemill._state.snapshots import Kind, Snapshot, contents, has_state, is_modules
 
-_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _SAMPLED_ENTRIES = 16
 
 
@@ -26,7 +26,7 @@ def _same(ours: Any, theirs: Any) -> bool:
     if isinstance(ours, list | tuple) and isinstance(theirs, list | tuple):
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
     if isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor):
-        plain = all(type(each) in _TENSORS and each.layout is torch.strided for each in (ours, theirs))
+        plain = _tensors.is_plain(ours) and _tensors.is_plain(theirs)
         return not plain or torch.equal(ours.cpu(), theirs.cpu())
     if isinstance(ours, np.ndarray):
         return np.array_equal(ours, theirs)
@@ -102,7 +102,7 @@ def _stateless_optimizer_change(value: dict[Any, Any], state: object) -> str | N
 
 
 def _memory(values: Any) -> set[object]:
-    return {identity(each) for each in values if type(each) in _TENSORS and each.layout is torch.strided}
+    return {identity(each) for each in values if _tensors.is_plain(each)}
 
 
 def _weights_in(state: object) -> set[object]:
@@ -151,7 +151,7 @@ def _users(tensor: torch.Tensor) -> int:
 
 def copied_keys(entries: Iterable[tuple[Any, Any]]) -> list[str]:
     """The tensors in a module's snapshot whose memory no other tensor uses, so no module either."""
-    plain = {key: item for key, item in entries if type(item) in _TENSORS and item.layout is torch.strided}
+    plain = {key: item for key, item in entries if _tensors.is_plain(item)}
     if torch.nn.Parameter in map(type, plain.values()):  # With keep_vars, they are the module's very tensors.
         return []
     alone = _users(torch.empty(1, device="cpu"))
@@ -185,7 +185,7 @@ def _module_change(value: dict[Any, Any]) -> str | None:
     extra, copies = extra_state_keys(value), copied_keys(value.items())
     if not (extra or copies):
         return ""
-    plain = (key for key, item in value.items() if type(item) in _TENSORS and item.layout is torch.strided)
+    plain = (key for key, item in value.items() if _tensors.is_plain(item))
     witness = min({key for key in plain if isinstance(key, str)}.difference(extra, copies), default=None)
     if witness is None:
         return ""

@@ -132,9 +132,9 @@ class Loader:
             return node
         return values.hashable(self.build(node)) if tree.holds(node, Typed) else self.build(node)
 
-    def make(self, node: Typed, content: Any, kind: type | None = None) -> Any:
+    def make(self, node: Typed, content: Any) -> Any:
         with self.well_formed():
-            return values.make(node.tag, content, self._build(node.details), self.classes, kind)
+            return values.make(node.tag, content, self._build(node.details), self.classes)
 
     def _build(self, node: Node) -> Any:
         if isinstance(node, Dict):

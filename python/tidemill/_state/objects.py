@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from tidemill import _tensors
 from tidemill._core import Error
 from tidemill._state import optimizers, owners, shards
 
@@ -149,8 +150,7 @@ def overwritten_by_deepspeed(weights: Iterable[object], path: str) -> list[str]:
 
 
 def _addresses(values: Iterable[Any]) -> set[int]:
-    plain = (each for each in values if type(each) in (torch.Tensor, torch.nn.Parameter))
-    return {each.data_ptr() for each in plain if each.layout is torch.strided} - {0}
+    return {each.data_ptr() for each in values if _tensors.is_plain(each)} - {0}
 
 
 def unclaimed_state(optimizer: Optimizer, path: str) -> list[str]:

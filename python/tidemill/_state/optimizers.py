@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.optim import Optimizer
 
+from tidemill import _tensors
 from tidemill._state.shards import local
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 # Every optimizer that has stepped, so that a state of bare state_dict()s is lazy too.
 stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
@@ -36,11 +36,7 @@ def with_state(optimizer: Optimizer, chosen: Iterable[torch.Tensor]) -> Iterator
 
 def storages(tensors: Iterable[torch.Tensor]) -> set[int]:
     """The addresses of the storages behind these tensors."""
-    return {
-        tensor.untyped_storage().data_ptr()
-        for tensor in map(local, tensors)
-        if type(tensor) in _PLAIN and tensor.layout is torch.strided
-    }
+    return {part.untyped_storage().data_ptr() for part in map(local, tensors) if _tensors.is_plain(part)}
 
 
 def _frees_storage(parameter: torch.Tensor) -> bool:

@@ -35,6 +35,11 @@ def read(opener: Callable[[], Reader], action: Callable[[Reader], T]) -> T:
                 patience.spend(str(error))
 
 
+def read_at(location: Location, action: Callable[[Reader], T]) -> T:
+    """As `read`, of what `open_reader` finds there."""
+    return read(lambda: open_reader(location), action)
+
+
 def _unless_gone(reader: Reader, action: Callable[[Reader], T]) -> T:
     try:
         return action(reader)

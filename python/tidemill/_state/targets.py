@@ -96,7 +96,7 @@ class Targets:
             match node:
                 case Value("sparse", [_, _, Value(_, shape), _]) if live.is_sparse and shape == [*live.shape]:
                     return self.by_value(node, live.device)
-        plain = type(live) in (torch.Tensor, torch.nn.Parameter) and live.layout is torch.strided
+        plain = _tensors.is_plain(live)
         here = _label(live.dtype, live.shape)
         if not isinstance(node, Stored) or here != self._describe(node):
             may_grow = mode is Mode.LOOSE and plain and not (live.is_floating_point() and live.numel())

@@ -169,8 +169,8 @@ def _take_instance_apart(value: Any) -> Parts | None:
     return Parts("subclass", instances.as_base(value), [*name_of(kind), *instances.extras(value)], kind)
 
 
-def make(tag: str, content: Any, details: Any, classes: Classes, kind: type | None = None) -> Any:
-    """The value, or else a stand-in and a warning. `kind` overrides the class that the file names."""
+def make(tag: str, content: Any, details: Any, classes: Classes) -> Any:
+    """The value, or else a stand-in and a warning."""
     if tag in _FROM_CONTENT:
         return _FROM_CONTENT[tag](content)
     if tag in generators.TAGS.values():
@@ -192,7 +192,7 @@ def make(tag: str, content: Any, details: Any, classes: Classes, kind: type | No
     if tag == "attributes":
         tag, details = "subclass", [*_ATTRIBUTE_DICT, None, {}]
     name = content if tag == "class" else details["class"] if tag == "wrapper" else details
-    if kind := kind or classes.find(name, lambda each: _fits(tag, each, content, details)):
+    if kind := classes.find(name, lambda each: _fits(tag, each, content, details)):
         return _instance(tag, kind, content, details, classes)
     return _stand_in(tag, name, content, classes)
 

@@ -12,7 +12,7 @@ from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._checkpoint.options import warn_all
 from tidemill._core import TRAINER_STATE_NAME, Attachment, CorruptionError, Error
 from tidemill._state import tree
-from tidemill._state.reader import open_reader, read, read_tree
+from tidemill._state.reader import read_at, read_tree
 from tidemill._storage.location import locate
 from tidemill._storage.publish import publishing
 
@@ -106,7 +106,7 @@ class TrainerFolder(Checkpointer):
                 if not Path(path, name).is_file():
                     raise Error(_NO_OPTIMIZER.format(path, name))
             return path
-        return read(lambda: open_reader(location), lambda reader: self._check_ours(reader, path, read_all))
+        return read_at(location, lambda reader: self._check_ours(reader, path, read_all))
 
     def _check_ours(self, reader: _core.Reader, path: str, read_all: bool) -> str:
         state_file, rank, ranks = Path(path, TRAINER_STATE_NAME), self._ranks.rank, self._ranks.size

@@ -140,7 +140,7 @@ class TidemillWriter(_Placed, StorageWriter):
             data = planner.resolve_data(item)
             if isinstance(data, io.BytesIO):
                 data = torch.from_numpy(np.frombuffer(data.getbuffer(), np.uint8))
-            if type(data) not in (torch.Tensor, torch.nn.Parameter) or data.layout is not torch.strided:
+            if not _tensors.is_plain(data):
                 raise Error(f"cannot save {item.index.fqn}: it is a {type(data).__name__} in {data.layout}")
             shape = item.tensor_data.size if item.tensor_data else data.shape
             # An empty shard's offset may lie outside the tensor.

@@ -22,7 +22,7 @@ from tidemill._state import configs, tree
 from tidemill._state.classes import Classes, UnknownClass
 from tidemill._state.flatten import Flattened, Loadable
 from tidemill._state.loader import Loader
-from tidemill._state.reader import open_reader, read, read_tree
+from tidemill._state.reader import read_at, read_tree
 from tidemill._state.values import UNSAVED
 from tidemill._storage.location import Location, PathLike, locate
 
@@ -234,7 +234,7 @@ def _read(
     pending.join_all(location.path)
     if _is_torch_file(path):  # From before the plugin was added.
         return TorchCheckpointIO().load_checkpoint(os.fspath(path), weights_only=weights_only)
-    return read(lambda: open_reader(location), lambda reader: _load(reader, map_location))
+    return read_at(location, lambda reader: _load(reader, map_location))
 
 
 def _load(reader: Reader, map_location: Any) -> dict[str, Any]:
