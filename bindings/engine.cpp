@@ -1,6 +1,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -171,6 +172,9 @@ void bind_pipeline(nb::module_& module) {
             self.core->evaluate(adapter, {stream, input_bytes, 0, input_room});
           },
           "layers"_a, "stream"_a, "input_bytes"_a, "input_room"_a, ReleaseGil())
+      .def(
+          "keep_weights", [](Self self, const std::set<size_t>& layers) { self.core->keep_weights(layers); },
+          ReleaseGil())
       .def("weights", &buffer<&Pipeline::weights>)
       .def("gradient", &buffer<&Pipeline::gradient>)
       .def("input", &buffer<&Pipeline::input>)

@@ -110,6 +110,7 @@ void Optimizer::begin_overwrite() {
 
 void Optimizer::end_overwrite(uint64_t steps) {
   steps_ = steps;
+  ++overwrites_;
   torn_ = false;
 }
 

@@ -62,6 +62,8 @@ class Optimizer {
   // On return, no update or checkpoint uses the host state, and it counts as torn until end_overwrite.
   void begin_overwrite();
   void end_overwrite(uint64_t steps);
+  // Frozen weights change only when this does.
+  uint64_t overwrites() const { return overwrites_; }
 
   const std::vector<std::shared_ptr<Block>>& blocks() const { return blocks_; }
   const std::vector<Buffer>& gradient_buffers() const { return gradients_; }
@@ -80,6 +82,7 @@ class Optimizer {
   std::vector<device::WorkQueue::Ticket> block_updated_;
   double lr_ = 0;
   uint64_t steps_ = 0;
+  uint64_t overwrites_ = 0;
   // Written by the queue's thread, in the order of `land`, so thread timing cannot change its rounding.
   double sum_of_squares_ = 0;
   std::atomic<bool> torn_ = false;

@@ -32,17 +32,16 @@ Pipeline::Pipeline(std::shared_ptr<device::Device> device, std::shared_ptr<Optim
       compute_{"compute", nullptr},
       down_{"download", device_->make_stream()} {
   if (optimizer_->blocks().size() < 2) fail("cannot train a model with no layers");
-  std::array<size_t, kSlots> weight_bytes{};
+  std::array<size_t, 2> weight_bytes{};
   std::array<size_t, kSlots> gradient_bytes{};
   for (size_t block = 0; block <= layer_count(); ++block) {
     const size_t slot = slot_of(block);
-    weight_bytes[slot] = std::max(weight_bytes[slot], host(block).weights().size());
+    if (block > 0) weight_bytes[block % 2] = std::max(weight_bytes[block % 2], host(block).weights().size());
     gradient_bytes[slot] = std::max(gradient_bytes[slot], host(block).gradient_bytes());
   }
-  for (size_t slot = 0; slot < kSlots; ++slot) {
-    weights_[slot].memory = allocate(weight_bytes[slot]);
-    gradients_[slot].memory = allocate(gradient_bytes[slot]);
-  }
+  kept_[0].slot.memory = allocate(host(0).weights().size());
+  for (size_t slot = 0; slot < 2; ++slot) streamed_[slot].memory = allocate(weight_bytes[slot]);
+  for (size_t slot = 0; slot < kSlots; ++slot) gradients_[slot].memory = allocate(gradient_bytes[slot]);
   // Only what crosses the link is pinned: never the moments or the lower halves.
   for (const auto& block : optimizer_->blocks()) pinned_.push_back(device_->pin(block->weights()));
   for (const Buffer& buffer : optimizer_->gradient_buffers()) pinned_.push_back(device_->pin(buffer.bytes()));
@@ -57,8 +56,22 @@ DeviceBytes Pipeline::allocate(size_t bytes) {
   return {{owner, owner->memory.get()}, bytes};
 }
 
+void Pipeline::keep_weights(const std::set<size_t>& layers) {
+  std::erase_if(kept_, [&](const auto& kept) { return kept.first > 0 && !layers.contains(kept.first - 1); });
+  for (const size_t layer : layers) {
+    if (kept_.contains(layer + 1)) continue;
+    DeviceBytes memory = allocate(host(layer + 1).weights().size());
+    kept_[layer + 1].slot.memory = std::move(memory);
+  }
+}
+
+Pipeline::Slot& Pipeline::weight_slot(size_t block) {
+  return kept_.contains(block) ? kept_.at(block).slot : streamed_[block % 2];
+}
+
 DeviceBytes Pipeline::weights(size_t block) const {
-  return weights_[slot_of(block)].memory.slice(0, host(block).weights().size());
+  if (kept_.contains(block)) return kept_.at(block).slot.memory;
+  return streamed_[block % 2].memory.slice(0, host(block).weights().size());
 }
 
 DeviceBytes Pipeline::gradient(size_t block) const {
@@ -71,8 +84,9 @@ DeviceBytes Pipeline::input(size_t layer) const {
 
 size_t Pipeline::device_bytes() const {
   size_t bytes = input_memory_.size;
-  for (size_t slot = 0; slot < kSlots; ++slot)
-    bytes += weights_[slot].memory.size + gradients_[slot].memory.size;
+  for (const auto& [block, kept] : kept_) bytes += kept.slot.memory.size;
+  for (const Slot& slot : streamed_) bytes += slot.memory.size;
+  for (const Slot& slot : gradients_) bytes += slot.memory.size;
   return bytes;
 }
 
@@ -126,9 +140,10 @@ void Pipeline::guarded(const std::function<void()>& schedule) {
   attempt([&] { down_.stream->synchronize(); });
   optimizer_->timeline().add("compute", "transfer_wait", 0, computed);
   attempt([&] { optimizer_->timeline().settle(*compute_.stream); });
-  for (auto* slots : {&weights_, &gradients_}) {
-    for (Slot& slot : *slots) slot = {slot.memory, nullptr, {}};
-  }
+  const auto forget_events = [](Slot& slot) { slot = {slot.memory, nullptr, {}}; };
+  for (auto& [block, kept] : kept_) forget_events(kept.slot);
+  std::ranges::for_each(streamed_, forget_events);
+  std::ranges::for_each(gradients_, forget_events);
   if (!error) return;
   // Whether the state is torn is known only once the streaming updates already queued have run.
   attempt([&] { optimizer_->wait_for_all(); });
@@ -157,7 +172,7 @@ void Pipeline::evaluate(Layers& layers, const Run& run) {
 
 size_t Pipeline::run_forward(Layers& layers) {
   const size_t count = layer_count();
-  Slot* outer = &weights_[0];
+  Slot* outer = &weight_slot(0);
   upload_weights(0);
   upload_weights(1);
   bool trains_embedding = false;
@@ -171,8 +186,7 @@ size_t Pipeline::run_forward(Layers& layers) {
     const size_t block = layer + 1;
     Slot& input = inputs_[input_slot(layer)];
     if (layer >= first && layer < run_.spilled) download("input", block, input, spill_space(layer));
-    submit(compute_, "forward", block,
-           {{&weights_[slot_of(block)], &input}, {&inputs_[input_slot(layer + 1)]}},
+    submit(compute_, "forward", block, {{&weight_slot(block), &input}, {&inputs_[input_slot(layer + 1)]}},
            [&] { layers.forward(layer); });
     if (layer + 2 < count) upload_weights(block + 2);
   }
@@ -185,17 +199,17 @@ size_t Pipeline::run_forward(Layers& layers) {
 void Pipeline::run_backward(Layers& layers, size_t first) {
   for (size_t layer = layer_count(); layer-- > first;) {
     const size_t block = layer + 1;
-    const size_t slot = slot_of(block);
-    submit(compute_, "backward", block, {{&weights_[slot], &inputs_[input_slot(layer)]}, {&gradients_[slot]}},
+    submit(compute_, "backward", block,
+           {{&weight_slot(block), &inputs_[input_slot(layer)]}, {&gradients_[slot_of(block)]}},
            [&] { layers.backward(layer); });
     if (layer >= first + 2) {
-      upload_weights(block - 2);
+      if (!kept_.contains(block - 2)) upload_weights(block - 2);
       if (layer - 2 < run_.spilled) upload("input", block - 2, inputs_[layer % 2], spill_space(layer - 2));
     }
     download_gradient(block);
   }
   if (host(0).gradient_bytes() == 0) return;
-  submit(compute_, "backward", 0, {{&weights_[0]}, {&gradients_[0]}}, [&] { layers.embed_backward(); });
+  submit(compute_, "backward", 0, {{&weight_slot(0)}, {&gradients_[0]}}, [&] { layers.embed_backward(); });
   download_gradient(0);
 }
 
@@ -229,13 +243,14 @@ std::shared_ptr<device::Event> Pipeline::submit(Lane& lane, std::string_view nam
   return end;
 }
 
-void Pipeline::poison(Lane& lane, Slot& slot) {
+void Pipeline::poison(Lane& lane, Slot& slot, size_t bytes) {
   if (!options_.poison) return;
-  submit(lane, "poison", 0, {{}, {&slot}}, [&] { lane.stream->fill(slot.memory.bytes(), 0xFF); });
+  submit(lane, "poison", 0, {{}, {&slot}},
+         [&] { lane.stream->fill(slot.memory.bytes().first(bytes), 0xFF); });
 }
 
 void Pipeline::upload(std::string_view name, size_t block, Slot& slot, ConstBytes from) {
-  poison(up_, slot);
+  poison(up_, slot, from.size());
   submit(up_, name, block, {{}, {&slot}}, [&] {
     up_.stream->upload({slot.memory.data.get(), from.data(), from.size()});
   });
@@ -250,14 +265,20 @@ std::shared_ptr<device::Event> Pipeline::download(std::string_view name, size_t 
 // The host's copy is safe until the upload ends, because its next update follows the layer's backward.
 void Pipeline::upload_weights(size_t block) {
   optimizer_->wait_for(block);
-  upload("weights", block, weights_[slot_of(block)], host(block).weights());
+  const auto kept = kept_.find(block);
+  const bool has_frozen = kept != kept_.end() && kept->second.frozen_since == optimizer_->overwrites();
+  // The trainable weights come first, and are as large as their gradient.
+  const Bytes weights = host(block).weights();
+  const Bytes stale = has_frozen ? weights.first(host(block).gradient_bytes()) : weights;
+  if (!stale.empty()) upload("weights", block, weight_slot(block), stale);
+  if (kept != kept_.end()) kept->second.frozen_since = optimizer_->overwrites();
 }
 
 void Pipeline::download_gradient(size_t block) {
   if (host(block).gradient_bytes() == 0) return;
   Slot& slot = gradients_[slot_of(block)];
   optimizer_->land(block, download("gradient", block, slot, optimizer_->gradient(block)));
-  poison(down_, slot);
+  poison(down_, slot, slot.memory.size);
 }
 
 }  // namespace tidemill::engine

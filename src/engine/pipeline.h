@@ -5,7 +5,9 @@
 
 #include <array>
 #include <functional>
+#include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "device/device.h"
@@ -67,7 +69,11 @@ class Pipeline {
   // Calls embed, forward and loss only, with room for just two inputs.
   void evaluate(Layers& layers, const Run& run);
 
-  // A block is always at the same address, which it shares with every second layer.
+  // Gives exactly these layers device memory of their own. Their weights then cross the link once a step, and
+  // the frozen ones only once. If this throws, some of the layers have it.
+  void keep_weights(const std::set<size_t>& layers);
+
+  // Only keep_weights moves a block. A layer that is not kept shares its address with every second layer.
   DeviceBytes weights(size_t block) const;
   DeviceBytes gradient(size_t block) const;
   // Only for the current run.
@@ -88,6 +94,11 @@ class Pipeline {
     std::shared_ptr<device::Event> written;
     std::vector<std::shared_ptr<device::Event>> reads;
   };
+  struct KeptWeights {
+    Slot slot;
+    // The optimizer's count of overwrites when the frozen weights were uploaded.
+    std::optional<uint64_t> frozen_since;
+  };
   struct Lane {
     std::string_view name;
     std::unique_ptr<device::Stream> stream;
@@ -100,6 +111,7 @@ class Pipeline {
   size_t layer_count() const { return optimizer_->blocks().size() - 1; }
   const Block& host(size_t block) const { return *optimizer_->blocks().at(block); }
   size_t input_slot(size_t layer) const;
+  Slot& weight_slot(size_t block);
   DeviceBytes allocate(size_t bytes);
   void prepare(const Run& run, size_t input_slots);
   void guarded(const std::function<void()>& schedule);
@@ -112,7 +124,7 @@ class Pipeline {
                                         const std::function<void()>& work);
   void upload(std::string_view name, size_t block, Slot& slot, ConstBytes from);
   std::shared_ptr<device::Event> download(std::string_view name, size_t block, Slot& slot, Bytes to);
-  void poison(Lane& lane, Slot& slot);
+  void poison(Lane& lane, Slot& slot, size_t bytes);
   void upload_weights(size_t block);
   void download_gradient(size_t block);
   Bytes spill_space(size_t layer) const;
@@ -125,7 +137,9 @@ class Pipeline {
   Buffer spill_;
   device::Memory spill_pinned_;
   DeviceBytes input_memory_;
-  std::array<Slot, kSlots> weights_;
+  // By block. Block 0 is always among them.
+  std::map<size_t, KeptWeights> kept_;
+  std::array<Slot, 2> streamed_;
   std::array<Slot, kSlots> gradients_;
   std::vector<Slot> inputs_;
   Run run_;

@@ -158,6 +158,21 @@ TEST(Pipeline, TheScheduleHoldsUnderRandomDelaysAndPoison) {
   }
 }
 
+TEST(Pipeline, TheScheduleHoldsWhicheverWeightsAreKept) {
+  const std::vector<std::set<size_t>> choices = {{0, 1, 2, 3, 4, 5}, {3, 4, 5}, {0, 2}, {}, {1, 5}};
+  for (const bool streaming : {false, true}) {
+    Trainer trainer(6, mode(streaming));
+    const size_t least = trainer.pipeline->device_bytes();
+    for (const std::set<size_t>& layers : choices) {
+      trainer.pipeline->keep_weights(layers);
+      ASSERT_TRUE(trainer.step(layers.size() % 3).applied);
+      EXPECT_EQ(trainer.pipeline->device_bytes() - trainer.pipeline->input_capacity(),
+                least + layers.size() * kWidth * 4);
+    }
+    EXPECT_EQ(trainer.weights(), expected_weights(6, choices.size()));
+  }
+}
+
 TEST(Pipeline, EvaluationSeesTheLatestUpdate) {
   Trainer trainer(5, mode(false));
   trainer.step(2);
