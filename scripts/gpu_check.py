@@ -31,9 +31,14 @@ class Stage:
         return self.arguments.startswith("-m pytest")
 
 
+# These have no GPU test, and import packages that a GPU host need not have.
+IGNORED = " ".join(
+    f"--ignore tests/python/checkpoint/test_{name}.py" for name in ("configs", "tensor_subclasses")
+)
 STAGES = {
     "save-tests": Stage(
-        "-m pytest -q -m gpu tests/python/codec tests/python/checkpoint", "-k test_fence_makes_any_write_safe"
+        f"-m pytest -q -m gpu tests/python/codec tests/python/checkpoint {IGNORED}",
+        "-k test_fence_makes_any_write_safe",
     ),
     "train-tests": Stage(
         "-m pytest -q -m gpu tests/python/engine tests/python/cli", "-k test_the_layer_loop"

@@ -1,4 +1,4 @@
-"""Training speed on one GPU in bf16, on Llamas with random weights. Every peer checkpoints its layers."""
+"""Training speed on one GPU in bf16, on Llamas with random weights. The offloading peers checkpoint their layers."""
 
 import gc
 import importlib.util
@@ -6,10 +6,11 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,11 +18,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from transformers import LlamaConfig
 
 from bench import report
-from bench.engine.workload import Batches, TorchTrainer, checkpointed_model, llama, random_batches
+from bench.engine.workload import Batches, TorchTrainer, checkpointed_model, llama, packed, random_batches
 from tidemill import Engine, _core
-from tidemill._engine import sizes
+from tidemill._engine import gradients, sizes
+from tidemill._engine.attention import cudnn
 from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.memory import Most
 from tidemill._engine.options import Options
+
+# For a 7B model on one H100, as its paper reports. It was not run here.
+MEGATRAIN_TFLOPS = 272
 
 Step = Callable[[Batches], object]
 Make = Callable[[LlamaConfig, str], Step]
@@ -49,19 +55,26 @@ FULL = Scale(
 SMALL = Scale((32, 64, 96), 2, 16, llama(64, 128, 2, 256), llama(64, 128, 3, 256), "gloo")
 
 
-def tidemill(config: LlamaConfig, device: str) -> Step:
+def random_engine(config: LlamaConfig, device: str) -> Engine:
     # from_config draws its weights on one CPU core, which takes over a minute for 7B.
     def draw(shape: torch.Size) -> torch.Tensor:
         return torch.ones(shape) if len(shape) == 1 else 0.02 * torch.randn(shape, device=device)
 
     engine = Engine(config, Options(device=device, dtype="bfloat16"))
     engine._state.load_weights(((w.name, draw(w.shape)) for w in Skeleton(config).weights), fresh=True)
-    return engine.step
+    return engine
 
 
-def resident(config: LlamaConfig, device: str) -> Step:
-    """All in bf16, which is PyTorch at its fastest, though it has no float32 masters."""
-    return TorchTrainer(checkpointed_model(config, device, torch.bfloat16), device).step
+def tidemill(config: LlamaConfig, device: str) -> Step:
+    return random_engine(config, device).step
+
+
+def resident(config: LlamaConfig, device: str, *, checkpointing: bool = True) -> Step:
+    """All in bf16, which is eager PyTorch at its fastest, though it has no float32 masters."""
+    model = checkpointed_model(config, device, torch.bfloat16)
+    if not checkpointing:
+        model.gradient_checkpointing_disable()
+    return TorchTrainer(model, device).step
 
 
 def fsdp2(config: LlamaConfig, device: str) -> Step:
@@ -147,9 +160,13 @@ def against_peers(scale: Scale) -> None:
     offloading: dict[str, Make] = {"FSDP2, CPU offload": fsdp2}
     if importlib.util.find_spec("deepspeed"):
         offloading["DeepSpeed ZeRO-3, CPU offload"] = partial(zero3, rows=scale.rows)
+    fitting: dict[str, Make] = {
+        "resident PyTorch with checkpointing": resident,
+        "resident PyTorch without it": partial(resident, checkpointing=False),
+    }
     rates = {"tidemill": tokens_per_second(tidemill, scale.fitting, scale)}
     with process_group(scale.collectives):
-        for name, make in {"resident PyTorch": resident, **offloading}.items():
+        for name, make in {**fitting, **offloading}.items():
             try:
                 rates[name] = tokens_per_second(make, scale.fitting, scale)
             except Exception as error:  # A peer that fails should not cost the other figures.
@@ -157,7 +174,7 @@ def against_peers(scale: Scale) -> None:
     title = f"Tokens/s, {parameters(scale.fitting) / 1e9:.1f}B parameters"
     show(title, scale, [(name, *map(round, values)) for name, values in rates.items()])
     for name in list(rates)[1:]:
-        bound = 1.84 if name in offloading else 0.9
+        bound = 1.84 if name in offloading else 1
         report.target(
             f"tokens/s at 32k against {name}", rates["tidemill"][1] / rates[name][1], at_least=bound
         )
@@ -169,9 +186,51 @@ def large_model(scale: Scale) -> None:
     if _core.available_memory() < 15 * count:
         report.unmeasured("TFLOPS on 7B at 32k", f"it needs {15 * count / 2**30:.0f} GiB of host memory")
         return
-    teraflops = [6 * count * rate / 1e12 for rate in tokens_per_second(tidemill, scale.large, scale)]
-    show(f"TFLOPS as 6 x {count / 1e9:.2f}B parameters x tokens", scale, [("tidemill", *teraflops)])
-    report.target("TFLOPS on 7B at 32k", teraflops[1], at_least=400)
+    engine = random_engine(scale.large, "cuda")
+    size = scale.rows * scale.length
+    few, usual, many = (
+        random_batches(tokens // size, scale.rows, scale.length, scale.large.vocab_size)
+        for tokens in scale.tokens
+    )
+    runner, patch = engine._runner, mock.patch.object
+    # Weights that have once made way do not come back, so the steps that keep the most run first.
+    variants: dict[str, tuple[Batches, AbstractContextManager[Any]]] = {
+        "a quarter of the tokens": (few, nullcontext()),
+        "as it comes": (usual, nullcontext()),
+        "nothing kept": (usual, patch(runner, "most", Most(0, 0))),
+        "not fused": (usual, patch(engine._templates, "_fused_layer", None)),
+        "gradients added after the product": (usual, patch(gradients, "has_wide_products", lambda _: False)),
+        "without cuDNN's attention": (usual, cudnn(allowed=False)),
+        "packed rows": (packed(usual), nullcontext()),
+        "packed rows, under a mask": (
+            packed(usual),
+            patch(engine, "_limits", replace(engine._limits, takes_examples=False)),
+        ),
+        "four times the tokens": (many, nullcontext()),
+    }
+    engine.step(few)  # Its update touches the moments' pages.
+    parts = ("forward", "backward", "transfer_wait", "update_wait")
+    rows: dict[str, list[float]] = {}
+    for name, (batches, switch) in variants.items():
+        with switch:
+            engine.step(batches)
+            result = engine.step(batches)
+        assert runner.latest and not result.skipped
+        teraflops = 6 * count * result.tokens / result.timings["total"] / 1e12
+        rows[name] = [
+            teraflops,
+            runner.latest.placement.kept,
+            *(result.timings[part] for part in ("total", *parts)),
+        ]
+        print(f"{name}: {teraflops:.4g} TFLOPS", flush=True)
+    report.table(
+        f"TFLOPS as 6 x {count / 1e9:.2f}B parameters x {scale.tokens[1]} tokens, and seconds",
+        ["", "TFLOPS", "layers kept", "step", *parts],
+        [(name, *row) for name, row in rows.items()],
+    )
+    for name, (teraflops, *_) in rows.items():
+        report.figure(f"{name}, against MegaTrain's published TFLOPS", teraflops / MEGATRAIN_TFLOPS)
+    report.target("TFLOPS on 7B at 32k", rows["as it comes"][0], at_least=400)
 
 
 def main() -> None:

@@ -23,6 +23,13 @@ def random_batches(count: int, rows: int, length: int, vocabulary: int) -> Batch
     return [{"input_ids": batch, "labels": batch} for batch in ids]
 
 
+def packed(batches: Batches) -> Batches:
+    """The same tokens as examples of half a row, a quarter, and two eighths."""
+    length = batches[0]["input_ids"].shape[1]
+    positions = torch.cat([torch.arange(length // share) for share in (2, 4, 8, 8)])[None]
+    return [{**batch, "position_ids": positions} for batch in batches]
+
+
 def checkpointed_model(config: LlamaConfig, device: str, dtype: torch.dtype) -> Any:
     with torch.device(device):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype).train()

@@ -32,9 +32,11 @@ Freeze = Annotated[
     typer.Option(metavar="PATTERN", help="Freeze parameters that match, such as '*.mlp.*'. Repeatable."),
 ]
 DeviceMemory = Annotated[
-    int | None, flags.size("Offload activations to stay under this. [default: 90% of a GPU's free memory]")
+    int | None, flags.size("Device memory to use. [default: 90% of a GPU's free memory]")
 ]
 HostMemory = Annotated[int | None, flags.size("Host memory to plan for. [default: what is available]")]
 StagingMemory = Annotated[
     int | None, flags.size("Host memory that buffers a checkpoint. [default: half of what is spare]")
 ]
+Fuse = Annotated[bool, typer.Option(help="On a GPU, fuse a wide model's small kernels with torch.compile.")]
+Compile = Annotated[bool, typer.Option("--compile", help="Use torch.compile for any model, on any device.")]

@@ -56,6 +56,8 @@ def plan(
     device_memory: model_flags.DeviceMemory = None,
     host_memory: model_flags.HostMemory = None,
     staging_memory: model_flags.StagingMemory = None,
+    fuse: model_flags.Fuse = True,
+    compile: model_flags.Compile = False,
     tflops: Annotated[
         float | None,
         flags.number(f"Sustained compute. [default: measured, or {_ASSUMED_GPU_TFLOPS:g} for an absent GPU]"),
@@ -93,6 +95,11 @@ def plan(
     seconds, to_hide = planner.step_time(tokens, flops=tflops * 1e12, link=link_speed, updates=updates)
     path = SavePath(ratio, storage_speed, codec_speed, _COPY_SPEED, needs.staging_bytes)
     result = SimpleNamespace(**vars(needs), step_seconds=seconds, tokens_to_hide_transfers=to_hide)
+    result.layers, result.spilled_layers, result.kept_layers = len(planner.sizes.layers), *needs.placement[:2]
+    result.resident_layers, result.sliced_layers = (
+        len(needs.placement.resident),
+        needs.placement.by_slice * planner.sizes.sliceable * result.layers,
+    )
     result.stored_bytes, result.write_seconds = needs.state_bytes / ratio, needs.state_bytes / path.speed
     result.stall_seconds = path.stall_seconds(needs.state_bytes, seconds)
     assumptions: list[tuple[str, Any, Any]] = [
@@ -115,7 +122,7 @@ def plan(
         figures = {
             name: value if name.endswith("_seconds") else round(value)
             for name, value in sorted(vars(result).items())
-            if not name.startswith("fits_")
+            if not name.startswith("fits_") and name != "placement"
         }
         verdict = {"model": model, "fits": problem is None, "problem": problem}
         print_json(verdict | figures | {"assumptions": {name: value for name, value, _ in assumptions}})
@@ -140,7 +147,13 @@ def _print_plan(model: str, plan: SimpleNamespace, tokens: int, *, device_is_hos
         ("Device memory", plan.device_bytes),
         ("  weights and gradients in flight", plan.slot_bytes),
         ("  layer inputs", plan.input_bytes),
-        ("  working tensors", plan.working_bytes),
+        (
+            "  working tensors" + (", a slice of tokens at a time" if plan.sliced_layers else ""),
+            plan.working_bytes,
+        ),
+        ("Kept on top, for speed", plan.kept_activation_bytes + plan.kept_weight_bytes),
+        (f"  activations of {plan.kept_layers} of {plan.layers} layers", plan.kept_activation_bytes),
+        (f"  weights of {plan.resident_layers} of {plan.layers} layers", plan.kept_weight_bytes),
         ("Checkpoint", plan.stored_bytes),
     ]
     times = [

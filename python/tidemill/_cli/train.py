@@ -130,7 +130,8 @@ def train(
     device_memory: model_flags.DeviceMemory = None,
     host_memory: model_flags.HostMemory = None,
     staging_memory: model_flags.StagingMemory = None,
-    compile: Annotated[bool, typer.Option("--compile", help="Use torch.compile on the layers.")] = False,
+    fuse: model_flags.Fuse = True,
+    compile: model_flags.Compile = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log to TensorBoard, in --out.")] = False,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline of the latest steps, for Perfetto.")

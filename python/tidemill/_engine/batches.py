@@ -1,7 +1,7 @@
 """Checks micro-batches, and works out on the host which tokens have a loss, so the device is never asked."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ class InputLimits:
     packing: bool
     # Whether a mask that only pads on the right may be left out.
     drops_masks: bool
+    # Whether attention can be given the examples' lengths in place of a mask.
+    takes_examples: bool
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,13 @@ class MicroBatch:
     targets: torch.Tensor
     tokens: int
     label_tokens: int
+    # Of the examples, if attention takes those in place of a mask. All tensors are then one long row.
+    lengths: list[int] | None = None
 
     @property
     def needs_dense_mask(self) -> bool:
+        if self.lengths:
+            return False
         if (mask := self.inputs.get("attention_mask")) is not None:
             return not mask.all()
         positions = self.inputs.get("position_ids")
@@ -56,7 +62,8 @@ def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -
     ]
     # With no mask, transformers leaves grouped queries to SDPA, whose fused GPU kernels for them take only
     # 16-bit floats. Its fallback would hold all the scores.
-    fused = device.type == "cpu" or dtype != torch.float32
+    takes_examples = families.takes_examples(skeleton.config)
+    fused = takes_examples or device.type == "cpu" or dtype != torch.float32
     return InputLimits(
         family=skeleton.config.model_type,
         input_vocabulary=len(skeleton.model.get_input_embeddings().weight),
@@ -64,6 +71,7 @@ def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -
         positions=getattr(config, "max_position_embeddings", None) if len(tables) > 1 else None,
         packing=families.supports_packing(skeleton.config),
         drops_masks=fused and families.is_causal(skeleton.config),
+        takes_examples=takes_examples,
     )
 
 
@@ -125,7 +133,26 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         # Ones allow the fast causal kernels just as no mask does, and GPT-2 does not warn of padding.
         inputs["attention_mask"] = torch.ones_like(ids)
     tokens = ids.numel() if mask is None else int(mask.sum())
-    return MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
+    batch = MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
+    return _as_examples(batch) if limits.takes_examples else batch
+
+
+def _as_examples(batch: MicroBatch) -> MicroBatch:
+    """Unchanged if it needs its mask. With only one row, a compiled layer meets only one changing size."""
+    ids, mask = batch.inputs["input_ids"], batch.inputs.get("attention_mask")
+    if mask is not None and not mask.all():
+        return batch
+    positions = batch.inputs.get("position_ids", torch.arange(ids.shape[1], device="cpu")).expand_as(ids)
+    last = torch.ones_like(ids, dtype=torch.bool)
+    last[:, :-1] = _example_ends(positions, mask)
+    ends = last.flatten().nonzero().flatten() + 1
+    return replace(
+        batch,
+        inputs={"input_ids": ids.view(1, -1), "position_ids": positions.reshape(1, -1)},
+        mask=None if batch.mask is None else batch.mask.view(1, -1),
+        targets=batch.targets.view(1, -1),
+        lengths=ends.diff(prepend=ends.new_zeros(1)).tolist(),
+    )
 
 
 def _matrix(key: str, value: Any) -> torch.Tensor:

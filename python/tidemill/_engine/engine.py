@@ -21,7 +21,8 @@ from tidemill import _core, _gpu
 from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
 from tidemill._engine import state, timings
-from tidemill._engine.batches import MicroBatch, MicroBatches, in_runs, input_limits, read_micro_batches
+from tidemill._engine.batches import MicroBatches, in_runs, input_limits, read_micro_batches
+from tidemill._engine.fusion import room_for_graphs
 from tidemill._engine.hf import conversion, families, source
 from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.check import Findings, check_family
@@ -29,17 +30,15 @@ from tidemill._engine.hf.export import export
 from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.templates import Templates
-from tidemill._engine.memory import DEVICE_SHARE, MemoryModel
+from tidemill._engine.memory import MemoryModel
 from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
-from tidemill._engine.passes import Passes
+from tidemill._engine.runner import OUT_OF_MEMORY, Runner, device_limit
 from tidemill._engine.sizes import ModelSizes
 from tidemill._state import owners
 
 _TRACE_SPANS = 200_000
 # The sizes that `device_memory` is held against leave out the padding between tensors.
 _ALIGNMENT_ALLOWANCE = 1 << 20
-# Evaluation sends the model through the device once for each run of micro-batches, of up to this many tokens.
-_EVALUATION_TOKENS = {"cpu": 8192, "cuda": 65536}
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,8 @@ class Engine:
         Args:
             name_or_dir: A Hugging Face model's name or folder, with unquantised safetensors weights.
             **options: AdamW's `lr`, `betas`, `eps` and `weight_decay`; `max_grad_norm`, `device`, `dtype`,
-                `update`, `freeze`, `router_loss`, `device_memory`, `compile` and `trace`. See docs/engine.md.
+                `update`, `freeze`, `router_loss`, `device_memory`, `threads`, `fuse`, `compile` and `trace`.
+                See docs/engine.md.
         Raises:
             Error: An option is invalid, or the model is missing, unsupported or too large for the device.
         Example:
@@ -111,18 +111,17 @@ class Engine:
             weight.trainable &= weight.name not in findings.unused
 
         self._options = options
-        self._sizes = ModelSizes(skeleton)
-        self._memory = MemoryModel(self._sizes, self.dtype.itemsize, self.device.type)
+        self._memory = MemoryModel(ModelSizes(skeleton), self.dtype.itemsize, self.device.type)
         self._limits = input_limits(skeleton, self.device, self.dtype)
-        self._device_memory = options.device_memory or _default_device_memory(self.device)
-        self._memory.require_room(1, self._device_memory)
+        limit = device_limit(options, self.device)
+        self._memory.require_room(1, limit)
         # With a GPU, one core is left to launch its kernels.
-        threads = max(1, _core.available_cores() - (self.device.type == "cuda"))
+        threads = options.threads or max(1, _core.available_cores() - (self.device.type == "cuda"))
         self._state = state.HostState(skeleton, options, self.device, threads)
         self._pipeline = _core.Pipeline(
             self._state.optimizer,
             -1 if self.device.type == "cpu" else self.device.index,
-            memory_limit=self._device_memory + _ALIGNMENT_ALLOWANCE,
+            memory_limit=limit + _ALIGNMENT_ALLOWANCE,
             **vars(options._simulation),
         )
         self._templates = Templates(
@@ -133,7 +132,10 @@ class Engine:
             dtype=self.dtype,
             tuple_length=findings.tuple_length,
             router_loss=router_loss,
-            compile=options.compile,
+            compile=families.compiles(config, self.device.type, fuse=options.fuse, compile=options.compile),
+        )
+        self._runner = Runner(
+            self._templates, self._pipeline, self._state.optimizer, self._memory, options, limit
         )
         self._trace: deque[_core.Span] = deque(maxlen=_TRACE_SPANS if options.trace else 0)
         self._restoring = False
@@ -166,16 +168,10 @@ class Engine:
         labelled = [batch for batch in batches if batch.label_tokens]
         if not labelled:
             raise _no_labels("step", len(batches))
-        with self._computing("step", labelled, training=True) as (passes, stream):
+        with self._computing("step", training=True) as stream:
             optimizer = self._state.optimizer
             start = optimizer.now()
-            working = self._working_bytes(labelled)
-            self._memory.require_room(passes.padded_tokens, self._device_memory)
-            spilled = self._memory.spilled_layers(passes.padded_tokens, working, self._device_memory)
-            self._make_room((len(self._sizes.layers) + 1 - spilled) * passes.input_bytes)
-            room = self._input_room(working)
-            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
-            loss = passes.mean_loss.item()
+            outcome, loss = self._runner.step(labelled, stream, rate)
             if not outcome.applied:
                 self._require_whole("finish the step, whose gradient is not finite")
             return StepResult(
@@ -198,17 +194,15 @@ class Engine:
         """
         total, tokens, label_tokens, count = 0.0, 0, 0, 0
         batches = read_micro_batches(micro_batches, self._limits)
-        for run in in_runs(batches, self._evaluation_tokens()):
+        for run in in_runs(batches, self._runner.evaluation_tokens()):
             count += len(run)
             tokens += sum(batch.tokens for batch in run)
             if labelled := [batch for batch in run if batch.label_tokens]:
-                with self._computing("evaluate", labelled, training=False) as (passes, stream):
-                    self._make_room(2 * passes.input_bytes)
-                    room = self._input_room(self._working_bytes(labelled))
-                    self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
+                with self._computing("evaluate", training=False) as stream:
+                    loss = self._runner.evaluate(labelled, stream)
                     self._take_spans()
                 labels = sum(batch.label_tokens for batch in labelled)
-                total += passes.mean_loss.item() * labels
+                total += loss * labels
                 label_tokens += labels
         if not label_tokens:
             raise _no_labels("evaluate", count)
@@ -353,10 +347,8 @@ class Engine:
             )
 
     @contextmanager
-    def _computing(
-        self, action: str, batches: list[MicroBatch], *, training: bool
-    ) -> Iterator[tuple[Passes, int]]:
-        """Gives the passes and the stream to run them on, whatever modes the caller has set."""
+    def _computing(self, action: str, *, training: bool) -> Iterator[int]:
+        """Gives the stream to compute on, whatever modes the caller has set."""
         on_gpu = self.device.type == "cuda"
         with (
             self._exclusive(),
@@ -364,6 +356,7 @@ class Engine:
             torch.enable_grad(),
             torch.autocast(self.device.type, enabled=False),
             torch.cuda.device(self.device) if on_gpu else nullcontext(),
+            room_for_graphs(),
         ):
             self._require_whole(action)
             if on_gpu:
@@ -371,45 +364,18 @@ class Engine:
                 _gpu.warn(_core.take_gpu_warnings(self.device.index), stacklevel=5)
             if self._templates.model.training != training:
                 self._templates.model.train(training)
-            passes = Passes(self._templates, self._pipeline, self._sizes, batches, training=training)
             try:
-                yield passes, torch.cuda.current_stream().cuda_stream if on_gpu else 0
-            except torch.OutOfMemoryError as error:
+                yield torch.cuda.current_stream().cuda_stream if on_gpu else 0
+            except OUT_OF_MEMORY as error:
                 raise Error(
-                    f"cannot {action}: {self.device} is out of memory; use smaller micro-batches, or lower "
-                    "device_memory so that more layer inputs wait on the host"
+                    f"cannot {action}: {self.device} is out of memory; use smaller micro-batches, or "
+                    "fewer tokens a step"
                 ) from error
-
-    def _working_bytes(self, batches: list[MicroBatch]) -> int:
-        counts = [batch.targets.numel() for batch in batches]
-        seq_len = max(batch.targets.shape[1] for batch in batches)
-        masked = any(batch.needs_dense_mask for batch in batches)
-        return self._memory.working_bytes(sum(counts), max(counts), seq_len=seq_len, masked=masked)
-
-    def _input_room(self, working: int) -> int:
-        return max(0, self._device_memory - self._memory.slot_bytes - working)
-
-    def _make_room(self, input_bytes: int) -> None:
-        """The pipeline allocates beside PyTorch, whose cache may hold all that the GPU has free."""
-        if self.device.type == "cuda" and input_bytes > self._pipeline.input_capacity:
-            torch.cuda.empty_cache()
-
-    def _evaluation_tokens(self) -> int:
-        fitting = (self._device_memory - self._memory.slot_bytes) // (4 * self._memory.input_bytes(1))
-        return min(_EVALUATION_TOKENS[self.device.type], fitting)
 
     def _take_spans(self) -> list[_core.Span]:
         spans = self._state.optimizer.take_spans()
         self._trace.extend(spans)
         return spans
-
-
-def _default_device_memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return 2**62
-    with torch.cuda.device(device):
-        torch.cuda.empty_cache()
-    return int(DEVICE_SHARE * torch.cuda.mem_get_info(device)[0])
 
 
 def _no_labels(action: str, micro_batches: int) -> Error:

@@ -1,9 +1,23 @@
 """Sums each parameter's gradient over the micro-batches, in float32, at its place in a block's slot."""
 
+from functools import cache
 from itertools import pairwise
 
 import torch
 from torch import nn
+
+
+@cache
+def has_wide_products(device: torch.device) -> bool:
+    """Whether a product of bfloat16 can add into float32, as from PyTorch 2.8 on Ampere and later GPUs."""
+    ones = torch.ones(16, 16, dtype=torch.bfloat16, device=device)
+    total = torch.full_like(ones, torch.nan, dtype=torch.float32)
+    try:
+        for beta in (0, 1):
+            torch.addmm(total, ones, ones, torch.float32, beta=beta, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 32).all())
 
 
 class GradientSum:
@@ -21,10 +35,13 @@ class GradientSum:
         self.empty = False
 
     def add_product(self, left: torch.Tensor, right: torch.Tensor) -> None:
-        if left.dtype != self.values.dtype:
+        beta = 0 if self.empty else 1  # With beta 0, old NaNs are not read.
+        if left.dtype == self.values.dtype:
+            self.values.addmm_(left, right, beta=beta)
+        elif has_wide_products(left.device):
+            torch.addmm(self.values, left, right, torch.float32, beta=beta, out=self.values)
+        else:
             self.add(left @ right)
-            return
-        self.values.addmm_(left, right, beta=0 if self.empty else 1)  # With beta 0, old NaNs are not read.
         self.empty = False
 
     def take_grad(self, parameter: torch.Tensor) -> None:
@@ -54,10 +71,12 @@ class BlockGradient:
             total.empty = True
             parameter.grad = None  # An interrupt can come between autograd and our hook.
 
+    def sums(self) -> list[torch.Tensor]:
+        """Each parameter's sum so far, which is cleared if it has had no term."""
+        return [total.values.zero_() if total.empty else total.values for _, total in self._members]
+
     def end(self) -> None:
-        for _, total in self._members:
-            if total.empty:
-                total.values.zero_()
+        self.sums()
         # The padding after a tensor counts in the norm, and another layer's gradient may have been there.
         for start, following in pairwise([*sorted(self._ends), len(self._sums)]):
             if self._ends[start] < following:

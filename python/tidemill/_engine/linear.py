@@ -1,10 +1,17 @@
-"""A forward for `nn.Linear` that saves work when a layer is recomputed and differentiated."""
+"""An `nn.Linear` that saves work when a layer is recomputed and differentiated.
 
+Its products are operators that `torch.compile` cannot see into. So one compiled graph serves every layer,
+whether or not it skips its last product, and wherever its gradients are summed.
+"""
+
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from tidemill._engine.gradients import GradientSum
@@ -21,14 +28,15 @@ class LastProduct:
     """
 
     def __init__(self) -> None:
-        self._observed = False
+        self.observed = False
         self._skipping = False
         self._skipped: int | None = None
         self._calls: Counter[int] = Counter()
         self._latest: int | None = None
 
     def recompute(self, forward: Callable[[], Result]) -> Result:
-        if self._observed:
+        """The first call must not be compiled."""
+        if self.observed:
             try:
                 self._skipping = True
                 return forward()
@@ -39,37 +47,81 @@ class LastProduct:
             result = forward()
         if self._latest is not None and self._calls[self._latest] == 1:
             self._skipped = self._latest
-        self._observed = True
+        self.observed = True
         return result
 
     def skips(self, linear: int) -> bool:
-        return self._skipping and linear == self._skipped and torch.is_grad_enabled()
+        return self._skipping and linear == self._skipped
 
     def note_call(self, linear: int) -> None:
         self._calls[linear] += 1
-        self._latest = linear
+        # Without a gradient nothing is saved, whatever becomes of the result.
+        self._latest = linear if torch.is_grad_enabled() else None
 
     def _note_save(self, tensor: torch.Tensor) -> torch.Tensor:
         self._latest = None
         return tensor.detach()
 
 
-class AccumulatingLinear:
+class AccumulatingLinear(nn.Linear):
     """Adds the weight's gradient straight into its sum, with no `.grad` in between."""
 
-    def __init__(self, module: torch.nn.Linear, total: GradientSum | None, last: LastProduct) -> None:
-        self.weight = module.weight
-        self.bias = module.bias
-        self.total = total
-        self._last = last
+    total: GradientSum | None
+    last: LastProduct
+    # Names this module to the operators. As a tensor it is an input of a compiled graph, not a constant.
+    ticket: torch.Tensor
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    @classmethod
+    def convert(cls, module: nn.Linear, total: GradientSum | None, last: LastProduct) -> None:
+        number = next(_NUMBERS)
+        module.__class__ = cls
+        vars(module).update(total=total, last=last, ticket=torch.tensor([number], device="cpu"))
+        assert isinstance(module, cls)
+        _LINEARS[number] = module
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.reshape(-1, input.shape[-1])
-        output: torch.Tensor = _Product.apply(
-            rows, self.weight, self.bias, self.total, self._last.skips(id(self))
-        )
-        self._last.note_call(id(self))
+        output: torch.Tensor = _Product.apply(rows, self.weight, self.bias, self.ticket)
+        if not torch.compiler.is_compiling():
+            self.last.note_call(id(self))
         return output.view(*input.shape[:-1], output.shape[-1])
+
+
+_NUMBERS = itertools.count()
+_LINEARS: WeakValueDictionary[int, AccumulatingLinear] = WeakValueDictionary()
+
+
+def _product(
+    rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, ticket: torch.Tensor
+) -> torch.Tensor:
+    linear = _LINEARS[int(ticket)]
+    if linear.last.skips(id(linear)):
+        return rows.new_full((len(rows), len(weight)), torch.nan)
+    return functional.linear(rows, weight, bias)
+
+
+def _product_backward(
+    gradient: torch.Tensor, rows: torch.Tensor | None, weight: torch.Tensor, ticket: torch.Tensor
+) -> torch.Tensor:
+    """Returns the gradient of the rows, and given the rows, adds the weight's to its sum."""
+    total = _LINEARS[int(ticket)].total
+    if rows is not None and total is not None:
+        total.add_product(gradient.T, rows)
+    return gradient @ weight
+
+
+_LIBRARY = torch.library.Library("tidemill", "DEF")
+_LIBRARY.define("product(Tensor rows, Tensor weight, Tensor? bias, Tensor ticket) -> Tensor")
+_LIBRARY.define("product_backward(Tensor gradient, Tensor? rows, Tensor weight, Tensor ticket) -> Tensor")
+_LIBRARY.impl("product", _product, "CompositeExplicitAutograd")
+_LIBRARY.impl("product_backward", _product_backward, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "tidemill::product", lambda rows, weight, *_: rows.new_empty(rows.shape[0], weight.shape[0])
+)
+torch.library.register_fake(
+    "tidemill::product_backward",
+    lambda gradient, _rows, weight, _ticket: gradient.new_empty(gradient.shape[0], weight.shape[1]),
+)
 
 
 class _Product(torch.autograd.Function):
@@ -79,25 +131,14 @@ class _Product(torch.autograd.Function):
         rows: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        total: GradientSum | None,
-        skip: bool,
+        ticket: torch.Tensor,
     ) -> torch.Tensor:
-        context.save_for_backward(None if total is None else rows, weight)
-        context.total = total
-        if skip:
-            return rows.new_full((len(rows), len(weight)), torch.nan)
-        return functional.linear(rows, weight, bias)
+        context.save_for_backward(rows if weight.requires_grad else None, weight, ticket)
+        context.wants_bias = bias is not None and bias.requires_grad
+        output: torch.Tensor = torch.ops.tidemill.product(rows, weight, bias, ticket)
+        return output
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rows, weight = context.saved_tensors
-        if context.total is not None:
-            context.total.add_product(gradient.T, rows)
-        wants_rows, _, wants_bias = context.needs_input_grad[:3]
-        return (
-            gradient @ weight if wants_rows else None,
-            None,
-            gradient.sum(0) if wants_bias else None,
-            None,
-            None,
-        )
+        of_rows = torch.ops.tidemill.product_backward(gradient, *context.saved_tensors)
+        return of_rows, None, gradient.sum(0) if context.wants_bias else None, None

@@ -1,20 +1,57 @@
-"""The memory that training needs, in bytes. The Engine spills by it, and `tidemill plan` reports it."""
+"""The memory that training needs, and what it keeps in the rest. The Engine and `tidemill plan` share it."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
 from tidemill._core import Error
 from tidemill._engine.sizes import ModelSizes
+from tidemill._engine.slices import slice_tokens
 
 # The default for `device_memory`, as a share of what the GPU has free.
 DEVICE_SHARE = 0.9
-# Eager attention's backward holds about four float32 copies of each score.
+# Eager attention's backward holds about four float32 copies of each score, and its forward leaves three.
 _SCORE_BYTES = 16
+_KEPT_SCORE_BYTES = 12
 
 
 def loss_chunk_tokens(vocab_size: int, device_type: str) -> int:
     """Enough tokens for an efficient product with the output matrix, and no more."""
     logits = 2**28 if device_type == "cuda" else 2**24
     return max(1, logits // vocab_size // 256) * 256
+
+
+class Load(NamedTuple):
+    """The size of a step. Token counts include padding."""
+
+    tokens: int
+    micro_batch_tokens: int
+    # The longest row, and whether attention over it takes a dense mask.
+    seq_len: int
+    masked: bool
+    fused: bool = False
+
+
+class Placement(NamedTuple):
+    """Where a step holds what. No choice here changes its result."""
+
+    # How many of the first layers' inputs wait on the host.
+    spilled: int = 0
+    # How many of the last layers keep their activations, and so are not recomputed.
+    kept: int = 0
+    # The layers whose weights stay on the device.
+    resident: tuple[int, ...] = ()
+    # Whether the feed-forward part holds the activations of only one slice of tokens at a time.
+    by_slice: bool = False
+
+
+class Most(NamedTuple):
+    """Limits on how many layers a placement keeps, or None."""
+
+    kept: int | None = None
+    resident: int | None = None
+
+
+_ALL = Most()
 
 
 class MemoryModel:
@@ -31,27 +68,52 @@ class MemoryModel:
         """One layer's input. A step keeps one for each layer, and the last layer's output."""
         return self.element_bytes * self.sizes.hidden_size * tokens
 
-    def working_bytes(self, tokens: int, micro_batch_tokens: int, *, seq_len: int, masked: bool) -> int:
-        """An estimate of what PyTorch allocates in a step, beside the Engine's own buffers.
-
-        `seq_len` is the longest row, and `masked` says whether packing or padding needs a mask.
-        """
+    def working_bytes(self, load: Load, *, by_slice: bool = False) -> int:
+        """An estimate of what PyTorch allocates in a step that recomputes every layer."""
         sizes, element = self.sizes, self.element_bytes
         # For each pair of a query and a key: kept for the whole step, and held while one layer runs.
         kept, held = 0, 0
         if sizes.eager_heads:
             kept, held = element * sizes.mask_kinds, _SCORE_BYTES * sizes.eager_heads
-        elif masked or (sizes.sliding_window is not None and seq_len >= sizes.sliding_window):
+        elif load.masked:
             kept, held = sizes.mask_kinds, element  # SDPA turns a mask of booleans into floats.
-        masks = kept * seq_len * tokens
-        layer = (element * sizes.layer_width + held * seq_len) * micro_batch_tokens
-        loss = 12 * sizes.vocab_size * min(tokens, loss_chunk_tokens(sizes.vocab_size, self.device_type))
-        return 2 * self.input_bytes(tokens) + element * sizes.largest_tensor + masks + max(layer, loss)
+        at_once = load.micro_batch_tokens
+        fed = slice_tokens(at_once) if by_slice and sizes.sliceable else at_once
+        layer = (16 * element * sizes.hidden_size + held * load.seq_len) * at_once
+        layer += element * (6 * sizes.inner_size * fed + sizes.largest_layer_tensor)
+        chunk = min(load.tokens, loss_chunk_tokens(sizes.vocab_size, self.device_type))
+        loss = 12 * sizes.vocab_size * chunk + element * sizes.largest_tensor
+        return 2 * self.input_bytes(load.tokens) + kept * load.seq_len * load.tokens + max(layer, loss)
 
-    def spilled_layers(self, tokens: int, working: int, cap: int) -> int:
-        """The fewest layer inputs that must wait on the host. Three always stay on the device."""
-        fitting = (cap - self.slot_bytes - working) // self.input_bytes(tokens)
-        return max(0, len(self.sizes.layers) + 1 - max(3, fitting))
+    def activation_bytes(self, load: Load) -> int:
+        """An estimate of what one layer saves for its backward pass, over all micro-batches."""
+        sizes, element = self.sizes, self.element_bytes
+        widths = sizes.fused_saved_width if load.fused else sizes.saved_width
+        pair = _KEPT_SCORE_BYTES * sizes.eager_heads or element * load.masked
+        return (element * widths + pair * load.seq_len) * load.tokens
+
+    def weight_bytes(self, layer: int) -> int:
+        return self.element_bytes * self.sizes.layers[layer].parameters
+
+    def fit(self, load: Load, cap: int) -> Placement:
+        """Gives up as little as the cap demands. Three layer inputs always stay on the device."""
+        inputs = len(self.sizes.layers) + 1
+        for by_slice in (False, True):
+            room = cap - self.slot_bytes - self.working_bytes(load, by_slice=by_slice)
+            fitting = room // self.input_bytes(load.tokens)
+            if fitting >= min(3, inputs):
+                break
+        return Placement(spilled=max(0, inputs - max(3, fitting)), by_slice=by_slice)
+
+    def spend(self, load: Load, room: int, most: Most) -> Placement:
+        """Activations come first, since they save compute. Weights save only uploads, which often overlap."""
+        layers = self.sizes.layers
+        kept = min(len(layers[: most.kept]), room // self.activation_bytes(load))
+        room -= kept * self.activation_bytes(load)
+        # Frozen weights save both of their uploads.
+        order = sorted(range(len(layers)), key=lambda i: (layers[i].trainable - layers[i].parameters, -i))
+        count = sum(total <= room for total in accumulate(map(self.weight_bytes, order[: most.resident])))
+        return Placement(kept=kept, resident=tuple(order[:count]))
 
     def require_room(self, tokens: int, cap: int) -> None:
         """Leaves out the working memory, since an estimate must not refuse a step."""
@@ -72,20 +134,24 @@ class Budget(NamedTuple):
 class Footprint:
     """All that a run holds on the device and the host. `tidemill plan --json` prints every number."""
 
-    def __init__(self, model: MemoryModel, tokens: int, working: int, budget: Budget, update: str) -> None:
+    def __init__(
+        self, model: MemoryModel, load: Load, budget: Budget, update: str, most: Most = _ALL
+    ) -> None:
         sizes, on_host = model.sizes, model.device_type == "cpu"
         self.parameters = sum(block.parameters for block in (sizes.outer, *sizes.layers))
         self.trainable = sum(block.trainable for block in (sizes.outer, *sizes.layers))
-        spilled = 0 if budget.device is None else model.spilled_layers(tokens, working, budget.device)
-        self.slot_bytes, self.working_bytes = model.slot_bytes, working
-        self.input_bytes = (len(sizes.layers) + 1 - spilled) * model.input_bytes(tokens)
+        self.placement = Placement() if budget.device is None else model.fit(load, budget.device)
+        spilled = self.placement.spilled
+        self.slot_bytes = model.slot_bytes
+        self.working_bytes = working = model.working_bytes(load, by_slice=self.placement.by_slice)
+        self.input_bytes = (len(sizes.layers) + 1 - spilled) * model.input_bytes(load.tokens)
         self.device_bytes = self.slot_bytes + self.input_bytes + self.working_bytes
         self.fits_device = budget.device is None or self.device_bytes <= budget.device
         # Master weights and two moments, which is also a checkpoint before compression.
         self.state_bytes = 4 * (self.parameters + 2 * self.trainable)
         gradients = model.gradients_in_flight if update == "streaming" else self.trainable
         self.gradient_bytes = model.element_bytes * gradients
-        self.spilled_bytes = spilled * model.input_bytes(tokens)
+        self.spilled_bytes = spilled * model.input_bytes(load.tokens)
         # Loading and exporting hold one float32 tensor, at a time when PyTorch's working memory is free.
         self.runtime_bytes = budget.runtime + max(0, 4 * sizes.largest_tensor - (working if on_host else 0))
         self.host_bytes = self.state_bytes + self.gradient_bytes + self.spilled_bytes + self.runtime_bytes
@@ -95,3 +161,17 @@ class Footprint:
         staging = max(spare, 0) / 2 if budget.staging is None else budget.staging
         self.staging_bytes = min(staging, self.state_bytes)
         self.fits_host = self.staging_bytes <= spare
+
+        # What is kept for speed comes on top of `device_bytes`. The host gives no warning before it runs out,
+        # so as the device it gives only half of what staging leaves.
+        rooms = [int(spare - self.staging_bytes) // 2] if on_host else []
+        rooms += [] if budget.device is None else [budget.device - self.device_bytes]
+        if self.placement == Placement():
+            self.placement = model.spend(load, max(0, min(rooms, default=0)), most)
+        self.kept_activation_bytes = self.placement.kept * model.activation_bytes(load)
+        self.kept_weight_bytes = sum(map(model.weight_bytes, self.placement.resident))
+
+    @property
+    def spent_bytes(self) -> int:
+        """All the device memory that the step uses."""
+        return self.device_bytes + self.kept_activation_bytes + self.kept_weight_bytes

@@ -10,6 +10,7 @@ import torch
 
 from tidemill import _gpu
 from tidemill._core import Error
+from tidemill._engine.memory import Budget
 
 _DTYPES = {
     "float32": torch.float32,
@@ -78,9 +79,13 @@ class Options:
     freeze: Sequence[str] = ()
     router_loss: bool | None = None
     device_memory: int | None = None
+    threads: int | None = None
+    fuse: bool = True
     compile: bool = False
     trace: bool = False
     _simulation: Simulation = field(default_factory=Simulation)
+    # `tidemill train` has planned the host's memory already.
+    _budget: Budget | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "Options":
@@ -114,5 +119,7 @@ class Options:
         self.freeze = (self.freeze,) if isinstance(self.freeze, str) else tuple(self.freeze or ())
         if not all(isinstance(pattern, str) for pattern in self.freeze):
             raise Error(f"freeze must be glob patterns as text, not {self.freeze!r}")
+        if self.threads is not None and (type(self.threads) is not int or not 1 <= self.threads <= 4096):
+            raise Error(f"threads must be None or a whole number from 1 to 4096, not {self.threads!r}")
         if self.device_memory is not None:
             self.device_memory = int(number("device_memory", self.device_memory, least=1, below=2**63))

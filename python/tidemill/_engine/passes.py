@@ -5,15 +5,17 @@ Nothing here reads a value from the device, so the host runs ahead of it, unless
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate
 
 import torch
-from torch.nn import functional
 
 from tidemill._core import Error, Pipeline
+from tidemill._engine.attention import Examples, cudnn
 from tidemill._engine.batches import IGNORED, MicroBatch
-from tidemill._engine.hf.stubs import LayerCall, RandomState
-from tidemill._engine.hf.templates import Templates
+from tidemill._engine.hf.stubs import LayerCall
+from tidemill._engine.hf.templates import Outputs, Templates
 from tidemill._engine.memory import loss_chunk_tokens
+from tidemill._engine.random_state import RandomState
 from tidemill._engine.sizes import ModelSizes
 
 
@@ -25,7 +27,8 @@ class Passes:
         sizes: ModelSizes,
         batches: Sequence[MicroBatch],
         *,
-        training: bool,
+        training: bool = True,
+        kept_layers: int = 0,
     ) -> None:
         self._templates = templates
         self._pipeline = pipeline
@@ -33,24 +36,34 @@ class Passes:
         self._chunk = loss_chunk_tokens(sizes.vocab_size, templates.device.type)
         self._batches = batches
         self._training = training
+        self._first_kept = len(templates.layers) - kept_layers
         self._label_tokens = sum(batch.label_tokens for batch in batches)
         self.padded_tokens = sum(batch.targets.numel() for batch in batches)
         self.input_bytes = self.padded_tokens * self._width * templates.dtype.itemsize
         # The mean over label tokens, once `loss` has run.
         self.mean_loss = torch.zeros((), dtype=torch.float64, device=templates.device)
 
-        # The first three have an entry for each micro-batch, and within it one for each layer.
+        # The first four have an entry for each micro-batch, and within it the first two one for each layer.
         self._calls: list[list[LayerCall]] = []
         self._router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]
         self._embedded: list[torch.Tensor] = []
+        self._may_plan: list[bool] = []
         self._random: list[RandomState] = []
+        # By layer and micro-batch: the input and the outputs of a graph that waits for its backward pass.
+        self._kept: dict[tuple[int, int], tuple[torch.Tensor, Outputs]] = {}
         self._hidden_gradients: list[torch.Tensor] = []
 
     def embed(self) -> bool:
         for batch, first_input in zip(self._batches, self._split(self._input(0)), strict=True):
             inputs = {key: self._upload(value) for key, value in batch.inputs.items()}
+            examples = None
+            if batch.lengths:
+                starts = torch.tensor([0, *accumulate(batch.lengths)], dtype=torch.int32, device="cpu")
+                examples = Examples(batch.lengths, self._upload(starts))
+            shapes = examples.runs if examples else [(batch.targets.shape[0], batch.targets.shape[1])]
+            self._may_plan.append(len(shapes) == 1 and self._templates.plans.admit(*shapes[0]))
             with torch.set_grad_enabled(self._training):
-                hidden, calls = self._templates.outside.embed(inputs)
+                hidden, calls = self._templates.outside.embed(inputs, examples)
             self._store(first_input, hidden)
             self._calls.append(calls)
             if hidden.requires_grad:
@@ -83,7 +96,7 @@ class Passes:
         ):
             chunk = hidden.index_select(0, rows).requires_grad_(self._training)
             with torch.set_grad_enabled(self._training):
-                loss = self._cross_entropy(chunk, targets) / self._label_tokens
+                loss = self._templates.loss(chunk, targets) / self._label_tokens
             self.mean_loss += loss.detach()
             if self._training:
                 loss.backward()
@@ -98,7 +111,7 @@ class Passes:
         try:
             self._random[layer].restore()
             for index, hidden in enumerate(self._split(self._input(layer))):
-                self._differentiate(layer, index, hidden.data.requires_grad_())
+                self._differentiate(layer, index, hidden)
         finally:
             resume.restore()
         self._templates.gradients[layer + 1].end()
@@ -108,18 +121,17 @@ class Passes:
             hidden.backward(gradient)
         self._templates.gradients[0].end()
 
-    def _run(self, layer: int, index: int, hidden: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        # SDPA's choice of kernel depends on requires_grad, and its kernels draw different dropout masks. So
-        # with dropout this pass must look just like the recomputation. Its graph is dropped on return.
-        tracked = self._training and self._templates.has_dropout
-        with torch.set_grad_enabled(tracked):
-            call = self._calls[index][layer]
-            output, logits = self._templates.run(layer, hidden.requires_grad_(tracked), call)
+    def _run(self, layer: int, index: int, hidden: torch.Tensor) -> Outputs:
+        templates = self._templates
+        keep = layer >= self._first_kept and (bool(self._embedded) or any(templates.trains[1 : layer + 2]))
+        # A compiled layer has other kernels without requires_grad. So has SDPA, and they draw different
+        # dropout masks. In both cases this pass must look just like the recomputation, and drop its graph.
+        tracked = self._training and (keep or templates.has_dropout or templates.fused)
+        with torch.set_grad_enabled(tracked), cudnn(self._may_plan[index]):
+            output, logits = templates.run(layer, hidden.requires_grad_(tracked), self._calls[index][layer])
+        if keep:
+            self._kept[layer, index] = hidden, (output, logits)
         return output.detach(), [tensor.detach() for tensor in logits]
-
-    def _cross_entropy(self, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        logits = self._templates.outside.logits(hidden).float()
-        return functional.cross_entropy(logits, targets, reduction="sum")
 
     def _add_router_loss(self) -> None:
         """Leaves in each saved router logit's `.grad` what its layer's backward must be fed."""
@@ -134,7 +146,12 @@ class Passes:
                 loss.backward()
 
     def _differentiate(self, layer: int, index: int, hidden: torch.Tensor) -> None:
-        output, logits = self._templates.recompute(layer, hidden, self._calls[index][layer])
+        if (layer, index) in self._kept:
+            hidden, (output, logits) = self._kept.pop((layer, index))
+        else:
+            hidden = hidden.data.requires_grad_()
+            with cudnn(self._may_plan[index]):
+                output, logits = self._templates.recompute(layer, hidden, self._calls[index][layer])
         gradient = self._hidden_gradients[index]
         router_gradients = [saved.grad for saved in self._router_logits[index].pop()]
         torch.autograd.backward([output, *logits], [gradient, *router_gradients])

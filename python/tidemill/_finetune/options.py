@@ -66,6 +66,8 @@ class Setup:
     device_memory: int | None
     host_memory: int | None
     staging_memory: int | None
+    fuse: bool
+    compile: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +102,6 @@ class Options(Setup):
     messages_column: str | None
     chat_template: str
     cache_dir: Path | None
-    compile: bool
     tensorboard: bool
     trace: Path | None
 

@@ -11,7 +11,8 @@ from tidemill import Error, _core
 from tidemill._cli.terminal import warn
 from tidemill._cli.units import format_size
 from tidemill._engine import sizes
-from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, MemoryModel
+from tidemill._engine.hf import families
+from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, Load, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
 from tidemill._finetune.options import Setup
 
@@ -61,6 +62,7 @@ class Planner:
         self.rows = min(
             setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1), setup.batch_size
         )
+        self.compiles = families.compiles(config, self.device.type, fuse=setup.fuse, compile=setup.compile)
         self.sizes = sizes.measure(config, setup.freeze)
         self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
 
@@ -73,9 +75,9 @@ class Planner:
     def plan(self, tokens: int, *, update: str | None = None, rows: int | None = None) -> Footprint:
         """For steps of that many tokens. `update` and `rows` try another setting than the given one."""
         at_once = min((rows or self.rows) * self.seq_len, tokens)
-        # The data is not known here, so rows count as packed, which needs masks.
-        working = self._memory.working_bytes(tokens, at_once, seq_len=min(self.seq_len, tokens), masked=True)
-        return Footprint(self._memory, tokens, working, self.budget, update or self._setup.update)
+        # The data is not known here, so rows count as packed or padded, for which some families need masks.
+        load = Load(tokens, at_once, min(self.seq_len, tokens), not self.sizes.takes_examples, self.compiles)
+        return Footprint(self._memory, load, self.budget, update or self._setup.update)
 
     def step_time(self, tokens: int, *, flops: float, link: float, updates: float) -> tuple[float, int]:
         """The seconds that a step takes at best, and the tokens that it needs to hide the transfers."""
@@ -86,9 +88,11 @@ class Planner:
         one_pass, update = a_token * tokens, plan.trainable / updates
         upload, spill = self.dtype.itemsize * parameters / link, plan.spilled_bytes / link
         forward = max(one_pass, upload, spill, 0 if streaming else update)
-        backward = max((2 + trainable / parameters) * one_pass, upload + spill, update if streaming else 0)
+        recomputed = 1 - plan.placement.kept / len(self.sizes.layers)
+        passes, again = 1 + recomputed + trainable / parameters, upload - plan.kept_weight_bytes / link
+        backward = max(passes * one_pass, again + spill, update if streaming else 0)
         loss = 6 * self.sizes.vocab_size * self.sizes.hidden_size * tokens / flops
-        # Forward has the least compute to hide an upload behind, since backward has three passes for it.
+        # Forward has the least compute to hide an upload behind, since backward has two or three passes for it.
         return forward + loss + backward, math.ceil(upload / a_token)
 
     def problem(self, tokens: int) -> str | None:

@@ -78,7 +78,7 @@ class Run:
             self._announce(planner.plan(tokens), staging, fresh=before is None)
             if before:
                 records.note_changes(before, record)
-            return self._train(self._load_engine(source), inputs, schedule, checkpointer, before)
+            return self._train(self._load_engine(source, staging), inputs, schedule, checkpointer, before)
 
     def _check_fits(self, tokens: int) -> None:
         if problem := self._planner.problem(tokens):
@@ -101,7 +101,7 @@ class Run:
             "micro_batch_size": planner.rows,
             "pack": self._pack,
             "update": options.update,
-            "compile": options.compile,
+            "compile": planner.compiles,
         }
         return inputs
 
@@ -136,7 +136,7 @@ class Run:
                 f"{self._options.out} has {format_size(free)} free; make room or lower --keep"
             )
 
-    def _load_engine(self, source: Source) -> Engine:
+    def _load_engine(self, source: Source, staging: int) -> Engine:
         options = self._options
         return Engine.from_pretrained(
             source,
@@ -151,8 +151,10 @@ class Run:
             freeze=options.freeze,
             router_loss=options.router_loss,
             device_memory=options.device_memory,
+            fuse=options.fuse,
             compile=options.compile,
             trace=options.trace is not None,
+            _budget=self._planner.budget._replace(staging=staging),
         )
 
     def _train(

@@ -280,21 +280,6 @@ def test_the_callers_modes_do_not_reach_the_step(mode):
         assert tiny_engine().step([plain()]).grad_norm == expected
 
 
-def test_compiled_templates_match_pytorch_and_share_their_graphs(device, tmp_path):
-    config = {"attention_dropout": 0.2, "num_hidden_layers": 3}
-    engine, reference = twins(tmp_path, config=config, device=device, compile=True)
-    graphs = []
-
-    def backend(graph, inputs, **_):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    # Inductor needs a minute for this on two cores. `make bench BENCH=engine.cpu ARGS=compile` runs it.
-    with torch.compiler.set_stance(force_backend=backend):
-        assert_steps_match(engine, reference, [[plain()], [plain(seed=1)]])
-    assert len(graphs) == 1  # With dropout, the forward pass runs the recomputation's graph.
-
-
 def test_timings_add_up_and_the_trace_shows_each_stream(device, tmp_path):
     engine = tiny_engine(device=device, trace=True)
     timings = engine.step([plain()]).timings

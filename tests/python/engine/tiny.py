@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from tidemill import Engine
 from tidemill._engine import state
+from tidemill._engine.memory import Most
 
 VOCABULARY = 96
 COMMON = {
@@ -89,20 +90,29 @@ def tiny_model(family="llama", **changes):
     return model
 
 
-def tiny_engine(family="llama", *, config=None, **options):
+# So that every test has layers of each kind: kept and recomputed, resident and streamed.
+MIXED = Most(kept=1, resident=1)
+NOTHING, ALL = Most(0, 0), Most()
+
+
+def keeping(engine, most):
+    engine._runner.most = most
+    return engine
+
+
+def tiny_engine(family="llama", *, config=None, most=MIXED, **options):
     torch.manual_seed(0)
     options = {"device": "cpu", "dtype": "float32", **HYPER, **options}
-    return Engine.from_config(tiny_config(family, **config or {}), **options)
+    return keeping(Engine.from_config(tiny_config(family, **config or {}), **options), most)
 
 
-def twins(folder, family="llama", *, config=None, device="cpu", dtype="float32", **options):
+def twins(folder, family="llama", *, config=None, device="cpu", dtype="float32", most=MIXED, **options):
     """An Engine and a Reference that start from the same weights."""
     model = tiny_model(family, **config or {})
     model.save_pretrained(folder)
     options = {**HYPER, **options}
-    return Engine.from_pretrained(folder, device=device, dtype=dtype, **options), Reference(
-        model, device, **options
-    )
+    engine = Engine.from_pretrained(folder, device=device, dtype=dtype, **options)
+    return keeping(engine, most), Reference(model, device, **options)
 
 
 def plain(rows=2, length=10, seed=0):

@@ -13,6 +13,7 @@ from tidemill._engine import state
 from tidemill._engine.hf import versions
 from tidemill._engine.hf.skeleton import Skeleton, build_model, find_layers
 from tidemill._engine.hf.source import first_line
+from tidemill._engine.memory import Most
 
 _SMALL_ENOUGH = 3_000_000
 _MOST_PARAMETERS = 200_000_000
@@ -120,7 +121,9 @@ def _compare(config: PreTrainedConfig, router_loss: bool, probe: Probe) -> Findi
     )
 
     engine = probe(config, findings, weights)
-    for _ in range(2):  # The second step takes the short cuts that the first has found.
+    # The first step keeps its activations. The next recomputes them, and finds short cuts for the last.
+    for kept in (None, 0, 0):
+        engine._runner.most = Most(kept)
         generator.manual_seed(1)
         result = engine.step([batch])
         if result.skipped or not abs(result.loss - loss.item()) <= 1e-5 * loss.item():

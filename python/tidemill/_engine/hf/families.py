@@ -10,6 +10,8 @@ TESTED = frozenset({
 
 # gpt-oss builds its mask without the positions, and Qwen3-Next's recurrent layers run across examples.
 _LEAK_WHEN_PACKED = frozenset({"gpt_oss", "qwen3_next"})
+# Narrower layers are bound by the time to launch their kernels, not by memory traffic.
+_LEAST_FUSED_WIDTH = 1024
 
 
 def is_tested(config: PreTrainedConfig) -> bool:
@@ -30,6 +32,17 @@ def supports_packing(config: PreTrainedConfig) -> bool:
         # Flash attention, for one, follows the positions only in a micro-batch of one row.
         and attention_implementation(config) in (None, "sdpa", "eager")
     )
+
+
+def takes_examples(config: PreTrainedConfig) -> bool:
+    """Whether attention is plain and causal, at most within a window, so that tidemill's can replace it."""
+    return supports_packing(config) and attention_implementation(config) in (None, "sdpa")
+
+
+def compiles(config: PreTrainedConfig, device_type: str, *, fuse: bool, compile: bool) -> bool:
+    """Whether the Engine's options ask for `torch.compile`."""
+    gains = device_type == "cuda" and is_tested(config) and config.hidden_size >= _LEAST_FUSED_WIDTH
+    return compile or (fuse and gains)
 
 
 def has_dropout(config: PreTrainedConfig) -> bool:

@@ -69,6 +69,14 @@ class Skeleton:
     def weights(self) -> list[Weight]:
         return [weight for block in self.blocks for weight in block]
 
+    @property
+    def feed_forwards(self) -> list[nn.Module]:
+        """Every layer's, if all are known to treat each token alone. Routers must see a whole micro-batch."""
+        if not families.is_tested(self.config):
+            return []
+        found: list[Any] = [layer.mlp for layer in self.layers]
+        return [] if any(hasattr(module, "experts") for module in found) else found
+
     def block_of(self, name: str) -> int:
         inside = name.startswith(self._prefix)
         return int(name.removeprefix(self._prefix).partition(".")[0]) + 1 if inside else 0

@@ -11,11 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from tidemill._core import Error
-from tidemill._engine.hf import families
+from tidemill._engine.attention import Examples
+from tidemill._engine.hf import attention, families
 from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.random_state import RandomState
 
 
 @dataclass(frozen=True)
@@ -24,20 +26,6 @@ class LayerCall:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-class RandomState:
-    """Where dropout's generators stand. Neither reading nor restoring waits for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._cpu = torch.get_rng_state()
-        self._cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
-            torch.cuda.set_rng_state(self._cuda, self._device)
 
 
 class _ReachedLastLayer(Exception):
@@ -64,12 +52,20 @@ class StubbedModel:
         self._model = skeleton.model
         self._layers = len(skeleton.layers)
         self._takes_ready_mask = families.is_tested(skeleton.config)
+        if families.takes_examples(skeleton.config):
+            self._model.config._attn_implementation = attention.NAME
         self._stub = _Stub(tuple_length)
         for index, layer in enumerate(skeleton.layers):
             layer.forward = partial(self._stub, index)
 
-    def embed(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, list[LayerCall]]:
+    def embed(
+        self, inputs: dict[str, torch.Tensor], examples: Examples | None
+    ) -> tuple[torch.Tensor, list[LayerCall]]:
         """The first layer's input, and every layer's other arguments."""
+        if examples:
+            # transformers hands a mask of four dimensions to the layers as it is.
+            stand_in = inputs["input_ids"].new_ones((1, 1, 1, 1), dtype=torch.bool)
+            inputs = {**inputs, "attention_mask": stand_in}
         seen: list[torch.Tensor] = []
         calls: list[LayerCall] = []
 
@@ -80,6 +76,11 @@ class StubbedModel:
                 raise self._refusal("it computes between its layers")
             if any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves((call.args, call.kwargs))):
                 raise self._refusal("its layers take a trained input beside the hidden state")
+            if examples:
+                both = call.args, call.kwargs
+                call = LayerCall(*tree_map(lambda leaf: examples if leaf is stand_in else leaf, both))
+                if not any(leaf is examples for leaf in tree_leaves((call.args, call.kwargs))):
+                    raise self._refusal("it changes the attention mask on its way to the layers")
             seen.append(hidden)
             calls.append(call)
             if len(calls) == self._layers:

@@ -151,6 +151,8 @@ def _call(func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(args[0].float(), args[1], False)
     if func in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         return func(*args[:3], args[0].dtype).to(args[3])
+    if func.name() == "aten::addmm.dtype_out":
+        return torch.addmm(*(each.to(args[3]) for each in args[:3]), **kwargs)
     results = func(*args, **kwargs)
     if func.namespace == "_c10d_functional":
         # The results are about to be copied to the device, so they must have arrived.

@@ -70,6 +70,9 @@ class SimulatedKernels(TorchDispatchMode):
         if _is_composite(func):
             with simulating():
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if func.namespace == "tidemill":  # Python functions that call other operators.
+            with simulating():
+                return func._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
         if _launches_nothing(func):
             return func(*args, **kwargs)
         if func is aten._to_copy.default and devices[0] != args[0].device:
