@@ -1,6 +1,9 @@
 #include "base/buffer.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdint>
 
 #include "base/fail.h"
 
@@ -8,21 +11,31 @@ namespace tidemill {
 
 Buffer::Buffer(size_t size) {
   if (size == 0) return;
-  void* data = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) fail("cannot allocate {} bytes of host memory", size);
+  const size_t page = getpagesize();
+  const size_t alignment = size >= kHugePageBytes ? kHugePageBytes : page;
+  const size_t spare = alignment - page;
+  void* mapped = size > SIZE_MAX - alignment ? MAP_FAILED
+                                             : mmap(nullptr, size + spare, PROT_READ | PROT_WRITE,
+                                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) fail("cannot allocate {} bytes of host memory", size);
+  const auto address = reinterpret_cast<uintptr_t>(mapped);
+  const size_t before = round_up(address, alignment) - address;
+  std::byte* data = static_cast<std::byte*>(mapped) + before;
+  if (before > 0) munmap(mapped, before);
+  if (before < spare) munmap(data + round_up(size, page), spare - before);
   // Only advice: huge pages make the first touch several times cheaper where the kernel allows them.
   madvise(data, size, MADV_HUGEPAGE);
-  bytes_ = {static_cast<std::byte*>(data), size};
+  bytes_ = {data, size};
 }
 
 Buffer::~Buffer() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-void Buffer::populate() const {
+void populate(ConstBytes pages) {
   // MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 refuse it, and it is only advice.
   constexpr int kPopulateWrite = 23;
-  if (!bytes_.empty()) madvise(bytes_.data(), bytes_.size(), kPopulateWrite);
+  if (!pages.empty()) madvise(const_cast<std::byte*>(pages.data()), pages.size(), kPopulateWrite);
 }
 
 void Buffer::keep_from_children() {

@@ -19,6 +19,13 @@ constexpr size_t round_up(size_t value, size_t multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// A buffer at least this large starts at a multiple of it, so its owner knows where its huge pages lie.
+inline constexpr size_t kHugePageBytes = 2 << 20;
+
+// Asks for these pages of a Buffer now instead of at first touch, which leaves their contents as they are.
+// They start at a page boundary. Other threads may be using them.
+void populate(ConstBytes pages);
+
 class Buffer {
  public:
   Buffer() = default;
@@ -37,8 +44,7 @@ class Buffer {
   // Leaves this memory out of forked children. A fork would otherwise make the parent copy each page that
   // it writes next, and fork itself would be slower. A child must not touch the buffer.
   void keep_from_children();
-  // Asks for all the pages now instead of at first touch. Other threads may be using the buffer.
-  void populate() const;
+  void populate() const { tidemill::populate(bytes_); }
 
  private:
   Bytes bytes_;

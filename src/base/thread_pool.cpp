@@ -101,11 +101,11 @@ class Helper {
     changed_.notify_one();
   }
 
-  // Takes the offer back, or waits for the job if it has begun.
-  void recall() {
+  // Waits for the job, unless it has yet to begin and the offer may be taken back.
+  void recall(LateHelper late) {
     const MutexLock lock(mutex_);
-    offered_ = nullptr;
-    while (running_) changed_.wait(mutex_);
+    if (late == LateHelper::kLeftOut) offered_ = nullptr;
+    while (offered_ != nullptr || running_) changed_.wait(mutex_);
   }
 
  private:
@@ -173,14 +173,14 @@ Helpers take_helpers(size_t count) {
 
 }  // namespace
 
-void run_with_helpers(size_t helpers, const std::function<void(size_t)>& task) {
+void run_with_helpers(size_t helpers, LateHelper late, const std::function<void(size_t)>& task) {
   if (helpers == 0) return task(0);
   Helpers taken = take_helpers(helpers);
   const Job job(task);
   size_t worker = 0;
   for (const auto& helper : taken) helper->offer(job, ++worker);
   task(0);
-  for (const auto& helper : taken) helper->recall();
+  for (const auto& helper : taken) helper->recall(late);
   if (Helpers* idle = idle_helpers()) idle->splice(idle->begin(), taken);
 }
 

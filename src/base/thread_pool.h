@@ -9,13 +9,17 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 
 namespace tidemill {
 
+// What becomes of a helper that has not begun by the time task(0) returns.
+enum class LateHelper : uint8_t { kLeftOut, kAwaited };
+
 // Runs task(0) on this thread and task(1) to task(helpers) on one thread each, and returns when none is
 // running. The task must not throw, and must be able to do all the work as task(0): a helper is left out if
-// the system has no thread for it, or if it has not begun by the time task(0) returns.
-void run_with_helpers(size_t helpers, const std::function<void(size_t worker)>& task);
+// the system has no thread for it. From one call to the next, a worker's number means the same thread.
+void run_with_helpers(size_t helpers, LateHelper late, const std::function<void(size_t worker)>& task);
 
 }  // namespace tidemill

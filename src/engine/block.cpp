@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/dtype.h"
 #include "base/fail.h"
-#include "base/parallel.h"
 
 namespace tidemill::engine {
 namespace {
@@ -35,7 +35,7 @@ Buffer unshared_buffer(size_t bytes) {
 Block::Block(std::vector<Parameter> parameters, bool bfloat16)
     : parameters_(std::move(parameters)), bfloat16_(bfloat16), offsets_(parameters_.size()) {
   size_t total = 0;
-  const auto place = [&](Group group) {
+  const auto lay_out = [&](Group group) {
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (group_of(parameters_[i]) != group) continue;
       offsets_[i] = total;
@@ -43,9 +43,9 @@ Block::Block(std::vector<Parameter> parameters, bool bfloat16)
     }
     return total;
   };
-  decayed_ = place(kDecayed);
-  trainable_ = place(kNotDecayed);
-  weights_ = unshared_buffer(place(kFrozen) * element_bytes());
+  decayed_ = lay_out(kDecayed);
+  trainable_ = lay_out(kNotDecayed);
+  weights_ = unshared_buffer(lay_out(kFrozen) * element_bytes());
   if (bfloat16_) lower_ = unshared_buffer(weights_.size());
   exp_avg_ = unshared_buffer(trainable_ * sizeof(float));
   exp_avg_sq_ = unshared_buffer(trainable_ * sizeof(float));
@@ -65,9 +65,33 @@ snapshot::HostTensor Block::tensor(size_t parameter, Plane plane) {
   return result;
 }
 
+// A share is whole huge pages in the narrowest planes, and so in all of them.
+Shares Block::shares(size_t threads) const {
+  return {ceil_div(trainable_, kItemElements), threads, kHugePageBytes / (kItemElements * element_bytes())};
+}
+
+void Block::place(ConstBytes plane, size_t bytes_each, size_t threads) const {
+  on_own_threads(shares(threads), [&](size_t begin, size_t end) {
+    populate(plane.first(std::min(end * kItemElements, trainable_) * bytes_each)
+                 .subspan(begin * kItemElements * bytes_each));
+  });
+}
+
+void Block::place_weights_and_gradient(ConstBytes gradient, size_t threads) const {
+  place(weights_.bytes(), element_bytes(), threads);
+  if (bfloat16_) place(lower_.bytes(), element_bytes(), threads);
+  place(gradient, element_bytes(), threads);
+}
+
+void Block::place_moments(size_t threads) {
+  if (std::exchange(moments_placed_, true)) return;
+  place(exp_avg_.bytes(), sizeof(float), threads);
+  place(exp_avg_sq_.bytes(), sizeof(float), threads);
+}
+
 double Block::sum_of_squares(ConstBytes gradient, size_t threads) const {
   std::vector<double> sums(ceil_div(trainable_, kItemElements));
-  parallel_for(sums.size(), threads, [&](size_t item, size_t) {
+  parallel_for(shares(threads), [&](size_t item, size_t) {
     const size_t begin = item * kItemElements;
     sums[item] = engine::sum_of_squares(gradient.data() + begin * element_bytes(), bfloat16_,
                                         std::min(kItemElements, trainable_ - begin));
@@ -84,7 +108,8 @@ AdamWSlice Block::slice(ConstBytes gradient, size_t begin, size_t end) const {
 void Block::update(const AdamWStep& step, ConstBytes gradient, size_t threads) {
   AdamWStep without_decay = step;
   without_decay.weight_scale = 1;
-  parallel_for(ceil_div(trainable_, kItemElements), threads, [&](size_t item, size_t) {
+  place_moments(threads);
+  parallel_for(shares(threads), [&](size_t item, size_t) {
     const size_t begin = item * kItemElements;
     const size_t end = std::min(begin + kItemElements, trainable_);
     const size_t middle = std::clamp(decayed_, begin, end);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/buffer.h"
+#include "base/parallel.h"
 #include "engine/adamw.h"
 #include "snapshot/host_tensor.h"
 
@@ -32,6 +33,12 @@ class Block : public std::enable_shared_from_this<Block> {
   Bytes weights() const { return weights_.bytes(); }
   size_t gradient_bytes() const { return trainable_ * element_bytes(); }
 
+  // Each thread touches its share of the trainable parameters, which puts those pages on its socket. These
+  // come before any other use of that memory, from the thread that will call `update`. The moments are apart
+  // so that they take no room until they are needed, and the first `update` places them if nothing else has.
+  void place_weights_and_gradient(ConstBytes gradient, size_t threads) const;
+  void place_moments(size_t threads);
+
   // Neither result depends on `threads`.
   double sum_of_squares(ConstBytes gradient, size_t threads) const;
   void update(const AdamWStep& step, ConstBytes gradient, size_t threads);
@@ -40,6 +47,8 @@ class Block : public std::enable_shared_from_this<Block> {
 
  private:
   size_t element_bytes() const { return bfloat16_ ? 2 : 4; }
+  Shares shares(size_t threads) const;
+  void place(ConstBytes plane, size_t bytes_each, size_t threads) const;
   AdamWSlice slice(ConstBytes gradient, size_t begin, size_t end) const;
 
   std::vector<Parameter> parameters_;
@@ -47,6 +56,7 @@ class Block : public std::enable_shared_from_this<Block> {
   std::vector<size_t> offsets_;
   size_t decayed_ = 0;
   size_t trainable_ = 0;
+  bool moments_placed_ = false;
   Buffer weights_;
   Buffer lower_;
   Buffer exp_avg_;

@@ -17,6 +17,12 @@ Optimizer::Optimizer(std::vector<std::shared_ptr<Block>> blocks, const Optimizer
   }
   for (const size_t size : sizes) gradients_.push_back(unshared_buffer(size));
   gradient_read_.resize(sizes.size());
+  // On the queue, whose threads do the updates. Otherwise pinning or loading would touch this memory first.
+  queue_.wait(queue_.push([this] {
+    for (size_t block = 0; block < blocks_.size(); ++block) {
+      blocks_[block]->place_weights_and_gradient(gradients_[buffer_of(block)].bytes(), options_.threads);
+    }
+  }));
 }
 
 void Optimizer::begin(double lr) {
@@ -99,6 +105,10 @@ StepOutcome Optimizer::finish(const std::function<void()>& before_commit) {
 }
 
 void Optimizer::begin_overwrite() {
+  // In a resumed run, the restore would be the first to touch them.
+  queue_.push([this] {
+    for (const auto& block : blocks_) block->place_moments(options_.threads);
+  });
   queue_.wait_for_all();
   for (const auto& block : blocks_) {
     block->region->announce_write();

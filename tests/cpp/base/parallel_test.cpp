@@ -78,6 +78,64 @@ TEST(ParallelFor, KeepsItsThreadsAndTheCallerIsWorkerZero) {
   EXPECT_EQ(worker_ids(4), first);
 }
 
+std::vector<size_t> boundaries(const Shares& shares) {
+  std::vector<size_t> all = {shares.begin(0)};
+  for (size_t worker = 0; worker < shares.workers(); ++worker) all.push_back(shares.end(worker));
+  return all;
+}
+
+TEST(Shares, AreWholeGranulesIfThereIsOneForEveryThread) {
+  using Items = std::vector<size_t>;
+  EXPECT_EQ(boundaries({43, 3, 4}), (Items{0, 12, 28, 43}));
+  EXPECT_EQ(boundaries({12, 3, 4}), (Items{0, 4, 8, 12}));
+  EXPECT_EQ(boundaries({11, 3, 4}), (Items{0, 3, 7, 11}));
+  EXPECT_EQ(boundaries({2, 3, 4}), (Items{0, 1, 2}));
+  EXPECT_EQ(boundaries({0, 3, 4}), (Items{0, 0}));
+}
+
+TEST(Shares, EachItemIsVisitedOnce) {
+  for (const size_t threads : {0, 1, 3, 8}) {
+    for (size_t count = 0; count < 100; ++count) {
+      std::vector<int> visits(count);
+      parallel_for(Shares(count, threads, 4), [&](size_t item, size_t) { ++visits.at(item); });
+      EXPECT_EQ(visits, std::vector<int>(count, 1));
+    }
+  }
+}
+
+TEST(Shares, ThreadsThatKeepPaceDoTheItemsThatTheyTouchedFirst) {
+  const Shares shares(12, 3, 4);
+  std::vector<pid_t> touched(12);
+  on_own_threads(shares, [&](size_t begin, size_t end) {
+    for (size_t item = begin; item < end; ++item) touched.at(item) = gettid();
+  });
+  EXPECT_EQ(std::set(touched.begin(), touched.end()).size(), 3);
+  // Loops of other widths come in between, as those of other blocks do.
+  for (const size_t width : {2, 5}) {
+    worker_ids(width);
+    std::barrier pace(3);
+    std::vector<pid_t> visited(12);
+    parallel_for(shares, [&](size_t item, size_t) {
+      visited.at(item) = gettid();
+      pace.arrive_and_wait();
+    });
+    EXPECT_EQ(visited, touched);
+  }
+}
+
+TEST(Shares, AWorkerFinishesItsOwnAndThenThoseOfOneThatIsStuck) {
+  std::latch both_began(2);
+  std::latch others_done(7);
+  std::vector<size_t> order;
+  parallel_for(Shares(8, 2, 4), [&](size_t item, size_t worker) {
+    if (item % 4 == 0) both_began.arrive_and_wait();
+    if (worker == 0) return others_done.wait();
+    order.push_back(item);
+    others_done.count_down();
+  });
+  EXPECT_EQ(order, (std::vector<size_t>{4, 5, 6, 7, 1, 2, 3}));
+}
+
 TEST(ParallelFor, PassesOnAnErrorFromAnyWorkerAndKeepsItsThreads) {
   const std::vector<pid_t> before = worker_ids(3);
   for (size_t failing = 0; failing < 3; ++failing) {

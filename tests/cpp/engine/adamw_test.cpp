@@ -123,8 +123,15 @@ TEST(Block, OnlyTrainableMatricesDecay) {
   }
 }
 
+TEST(Block, LargePlanesStartAtAHugePage) {
+  const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kHugePageBytes / 2 + 1}}}, true);
+  for (const Plane plane : {Plane::kMaster, Plane::kExpAvg, Plane::kExpAvgSq}) {
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(block->tensor(0, plane).view.data) % kHugePageBytes, 0);
+  }
+}
+
 TEST(Block, ResultsDoNotDependOnTheThreadCount) {
-  constexpr size_t kLarge = 4200 * kElementAlignment;
+  constexpr size_t kLarge = 14200 * kElementAlignment;
   const auto gradient = random_floats(kLarge, 1);
   const auto run = [&](size_t threads) {
     const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kLarge}}}, false);
