@@ -68,6 +68,7 @@ class Inputs:
         elif not len(training):
             raise Error(f"--eval-fraction leaves none of {plural(len(self.corpus), 'example')} to train on")
         self.order = batches.Order(training, batch_size=options.batch_size, seed=options.seed)
+        self.training_examples = len(training)
         self.held_out = len(self._held)
         self.corpora = (self.corpus, self._held_corpus)
         self.step_examples = min(options.batch_size, max(len(training), self.held_out))

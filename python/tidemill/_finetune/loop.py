@@ -22,6 +22,7 @@ from tidemill._finetune.options import Options
 from tidemill._finetune.record import Record
 from tidemill._finetune.schedule import Schedule
 from tidemill._finetune.summary import FIGURES, Saved, size
+from tidemill._finetune.waiting import WaitAdvisor
 
 _MOST_SKIPS_IN_A_ROW = 20
 # Named here, so that what metrics.jsonl promises does not follow the Engine's internals.
@@ -60,6 +61,15 @@ class Loop:
     saved: list[Saved] = field(default_factory=list)
     _writing: list[tuple[int, Any]] = field(default_factory=list)
     _skips: int = 0
+    _advisor: WaitAdvisor = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._advisor = WaitAdvisor(
+            device_type=self.engine.device.type,
+            streaming=self.options.update == "streaming",
+            batch_size=self.options.batch_size,
+            examples=self.inputs.training_examples,
+        )
 
     def run(self, step: int) -> int:
         """Trains on from `step` until the end or a signal. Returns the step reached, which is durable."""
@@ -116,6 +126,8 @@ class Loop:
         self._skips = self._skips + 1 if result.skipped else 0
         if result.skipped:
             warn(f"step {step} was skipped: {result.skip_reason}")
+        elif advice := self._advisor.add(result.timings):
+            note(f"note: {advice}")
         if self._skips >= min(_MOST_SKIPS_IN_A_ROW, self.schedule.steps):
             raise Error(f"the last {self._skips} steps were all skipped; try a lower --lr or --dtype float32")
         return line
