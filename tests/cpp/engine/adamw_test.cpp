@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <random>
@@ -11,6 +14,7 @@
 #include "base/halves.h"
 #include "engine/block.h"
 #include "engine/host_access.h"
+#include "engine/optimizer.h"
 #include "tidemill/error.h"
 
 namespace tidemill::engine {
@@ -128,6 +132,32 @@ TEST(Block, LargePlanesStartAtAHugePage) {
   for (const Plane plane : {Plane::kMaster, Plane::kExpAvg, Plane::kExpAvgSq}) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(block->tensor(0, plane).view.data) % kHugePageBytes, 0);
   }
+}
+
+size_t resident_bytes(void* start, size_t bytes) {
+  const size_t page = getpagesize();
+  std::vector<unsigned char> pages(ceil_div(bytes, page));
+  EXPECT_EQ(mincore(start, bytes, pages.data()), 0);
+  return page * std::ranges::count_if(pages, [](unsigned char flags) { return (flags & 1) != 0; });
+}
+
+TEST(Optimizer, TouchesItsMemoryBeforePinningLoadingOrARestoreCan) {
+  const Buffer probe(1);
+  const size_t untouched = resident_bytes(probe.data(), 1);
+  probe.populate();
+  if (resident_bytes(probe.data(), 1) == untouched) GTEST_SKIP() << "this kernel cannot populate pages";
+
+  constexpr size_t kElements = 7 << 19;
+  const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kElements}}}, true);
+  Optimizer optimizer({block}, {.adamw = {}, .max_grad_norm = {}, .threads = 3});
+  const auto weights = block->tensor(0, Plane::kMaster);
+  EXPECT_EQ(resident_bytes(weights.view.data, 2 * kElements), 2 * kElements);
+  EXPECT_EQ(resident_bytes(weights.lower, 2 * kElements), 2 * kElements);
+  EXPECT_EQ(resident_bytes(optimizer.gradient(0).data(), 2 * kElements), 2 * kElements);
+  void* moment = block->tensor(0, Plane::kExpAvg).view.data;
+  EXPECT_EQ(resident_bytes(moment, 4 * kElements), 0);
+  optimizer.begin_overwrite();
+  EXPECT_EQ(resident_bytes(moment, 4 * kElements), 4 * kElements);
 }
 
 TEST(Block, ResultsDoNotDependOnTheThreadCount) {
