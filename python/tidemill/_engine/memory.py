@@ -79,7 +79,7 @@ class MemoryModel:
             kept, held = sizes.mask_kinds, element  # SDPA turns a mask of booleans into floats.
         at_once = load.micro_batch_tokens
         fed = slice_tokens(at_once) if by_slice and sizes.sliceable else at_once
-        layer = (16 * element * sizes.hidden_size + held * load.seq_len) * at_once
+        layer = (16 * element * sizes.hidden_size + 4 * sizes.recurrent_size + held * load.seq_len) * at_once
         layer += element * (6 * sizes.inner_size * fed + sizes.largest_layer_tensor)
         chunk = min(load.tokens, loss_chunk_tokens(sizes.vocab_size, self.device_type))
         loss = 12 * sizes.vocab_size * chunk + element * sizes.largest_tensor
@@ -88,9 +88,12 @@ class MemoryModel:
     def activation_bytes(self, load: Load) -> int:
         """An estimate of what one layer saves for its backward pass, over all micro-batches."""
         sizes, element = self.sizes, self.element_bytes
-        widths = sizes.fused_saved_width if load.fused else sizes.saved_width
+        inner = (3 if load.fused else 4) * sizes.inner_size
+        products = element * (2 * sizes.hidden_size + 4 * sizes.attention_size + inner)
+        # Unfused norms compute in float32, and save their input and their result in it.
+        norms = (2 * element if load.fused else 8 + element) * sizes.normed_size
         pair = _KEPT_SCORE_BYTES * sizes.eager_heads or element * load.masked
-        return (element * widths + pair * load.seq_len) * load.tokens
+        return (products + norms + 4 * sizes.recurrent_size + pair * load.seq_len) * load.tokens
 
     def weight_bytes(self, layer: int) -> int:
         return self.element_bytes * self.sizes.layers[layer].parameters

@@ -33,11 +33,20 @@ class ModelSizes:
         # The feed-forward part's width for one token, over all the experts that it visits.
         self.inner_size: int = inner
         self.sliceable = bool(skeleton.feed_forwards)
-        # Estimates of the elements that a layer saves for each token's backward pass.
-        heads = getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", None) or 0)
-        attention = 4 * max(self.hidden_size, heads)
-        self.saved_width = 10 * self.hidden_size + attention + 4 * inner
-        self.fused_saved_width = 5 * self.hidden_size + attention + 3 * inner
+        heads = getattr(config, "num_attention_heads", 0)
+        self.attention_size = max(self.hidden_size, heads * (getattr(config, "head_dim", None) or 0))
+        # The elements of a token that one layer normalises. A narrower norm applies to each head.
+        self.normed_size = max(
+            sum(
+                self.hidden_size if weight.shape.numel() >= self.hidden_size else self.attention_size
+                for weight in block
+                if len(weight.shape) == 1 and weight.name.endswith(".weight")
+            )
+            for block in skeleton.blocks[1:]
+        )
+        # The float32 elements that a recurrent layer, such as Qwen3-Next's, saves for a token.
+        recurrent_heads = getattr(config, "linear_num_value_heads", 0)
+        self.recurrent_size = recurrent_heads * (16 * getattr(config, "linear_value_head_dim", 0) + 128)
         self.takes_examples = families.takes_examples(skeleton.config)
         # The heads whose scores are held in full, which is none unless attention is eager.
         eager = skeleton.model.config.get_text_config()._attn_implementation == "eager"
