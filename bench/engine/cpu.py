@@ -1,94 +1,88 @@
-"""The Engine's speed on the CPU: host AdamW, tokens a second, and overlap over a simulated slow link."""
+"""The Engine's speed on the CPU: tokens a second, packed rows, fusion, and overlap over a simulated slow link."""
 
 import argparse
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from bench import report
+from bench.checkpoint.workload import MODEL
 from bench.engine.workload import (
+    Batches,
     TorchTrainer,
-    checkpointed_model,
     llama,
     race,
     random_batches,
     ratio,
     whole_step,
 )
-from tidemill import Engine, _core
+from tidemill import Engine
 from tidemill._engine import sizes
+from tidemill._engine.memory import Budget, Footprint, Load, MemoryModel, Most
 from tidemill._engine.options import Simulation
 
 
-def adamw(rounds: int) -> None:
-    """Both sides take bf16 gradients, clip them by their global norm, and give bf16 weights."""
-    blocks, per_block, shape = 6, 4, (2048, 2048)
-    gradient = (0.01 * torch.randn(shape)).bfloat16()
-    gradients = [gradient.clone() for _ in range(blocks * per_block)]
-    weights = [torch.empty_like(gradient) for _ in gradients]
-    masters = [gradient.float() for _ in gradients]
-    upcast = [torch.empty(shape) for _ in gradients]
-    for master, buffer in zip(masters, upcast, strict=True):
-        master.grad = buffer
-    peer = torch.optim.AdamW(masters, lr=1e-5, weight_decay=0.1, fused=True)
-
-    def chain() -> None:
-        torch._foreach_copy_(upcast, gradients)
-        torch.nn.utils.clip_grad_norm_(masters, 1.0)
-        peer.step()
-        torch._foreach_copy_(weights, masters)
-
-    optimizer = _core.HostOptimizer(
-        [[(shape, True)] * per_block] * blocks,
-        bfloat16=True,
-        betas=(0.9, 0.999),
-        eps=1e-8,
-        weight_decay=0.1,
-        max_grad_norm=1.0,
-        streaming=False,
-        threads=torch.get_num_threads(),
-    )
-    for block in range(blocks):
-        torch.from_dlpack(optimizer.gradient(block)).view(torch.bfloat16).view(-1, *shape).copy_(gradient)
-
-    def ours() -> None:
-        optimizer.begin(1e-5)
-        for block in range(blocks):
-            optimizer.land(block)
-        optimizer.finish()
-        optimizer.wait()
-
-    seconds = race({"PyTorch: upcast, clip, fused step, downcast": chain, "tidemill": ours}, 2 * rounds)
-    count = gradient.numel() * len(gradients)
-    rates = {name: count / median(times) / 1e9 for name, times in seconds.items()}
-    report.table(f"Host AdamW, {count / 1e6:.0f}M parameters", ["", "billion parameters/s"], rates.items())
-    report.target("host AdamW against PyTorch's chain", ratio(*seconds.values()), at_least=1.8)
+def throughput(rounds: int) -> None:
+    """Each Engine races the PyTorch that a user would choose with that much memory."""
+    rows = []
+    batches = random_batches(1, 2, 512, 49152)
+    for name, checkpointing in (("memory to spare", False), ("a tight cap", True)):
+        model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+        if checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        cap = least_device_memory(model.config, batches) if checkpointing else None
+        engine = Engine.from_pretrained(MODEL, device="cpu", device_memory=cap)
+        contestants = {
+            "peer": partial(TorchTrainer(model, "cpu").step, batches),
+            "ours": partial(whole_step, engine, batches),
+        }
+        seconds = race(contestants, rounds)
+        assert engine._runner.latest
+        rates = [1024 / median(times) for times in seconds.values()]
+        rows.append((name, engine._runner.latest.placement.kept, *rates, ratio(*seconds.values())))
+        del contestants, model, engine
+    header = ["", "layers kept", "resident PyTorch", "tidemill", "ratio"]
+    report.table(f"Tokens/s in float32, {MODEL}, 2 rows of 512 tokens", header, rows)
+    for name, *_, speed in rows:
+        report.target(f"tokens/s against resident PyTorch, with {name}", speed, at_least=1)
 
 
-def throughput(rounds: int, compile: bool = False) -> None:
+def least_device_memory(config: LlamaConfig, batches: Batches) -> int:
+    """Room for every layer's input, and for nothing more."""
+    tokens = batches[0]["input_ids"].numel()
+    model = MemoryModel(sizes.measure(config), 4, "cpu")
+    return Footprint(model, Load(tokens, tokens, 0, False), Budget(0, None, 0, 0), "deferred").device_bytes
+
+
+def packing(rounds: int) -> None:
+    config = llama(256, 704, 4, 2048)
+    engine = Engine.from_config(config, device="cpu")
+    rows = []
+    for name, lengths in (("32 of 128", [128] * 32), ("16 of 96 and 16 of 160, in turn", [96, 160] * 16)):
+        examples = random_batches(1, 1, 4096, config.vocab_size)[0]["input_ids"][0].split(lengths)
+        groups = [torch.stack([each for each in examples if len(each) == n]) for n in sorted(set(lengths))]
+        ids, positions = torch.cat(examples), torch.cat([torch.arange(n) for n in lengths])
+        layouts = {
+            "one row": [{"input_ids": ids, "labels": ids, "position_ids": positions}],
+            "apart": [{"input_ids": group, "labels": group} for group in groups],
+        }
+        seconds = race({key: partial(whole_step, engine, each) for key, each in layouts.items()}, rounds)
+        rows.append((name, *map(median, seconds.values()), ratio(*seconds.values())))
+    report.table("Seconds a step, for examples of these lengths", ["", "in one row", "apart", "ratio"], rows)
+    report.target("packed against apart", max(row[-1] for row in rows), at_most=1.15)
+
+
+def fusion(rounds: int) -> None:
     config = llama(512, 1376, 4, 4096)
-    engine = Engine.from_config(config, device="cpu", compile=compile)
-    peer = TorchTrainer(checkpointed_model(config, "cpu", torch.float32), "cpu")
-    rows, ratios = [], []
-    for count, per_batch in ((1, 2), (2, 2)):
-        batches = random_batches(count, per_batch, 512, config.vocab_size)
-        seconds = race(
-            {"peer": partial(peer.step, batches), "ours": partial(whole_step, engine, batches)}, rounds
-        )
-        tokens = count * per_batch * 512
-        rates = [tokens / median(times) for times in seconds.values()]
-        rows.append((f"{count} x {per_batch * 512}", *rates))
-        ratios.append(ratio(seconds["peer"], seconds["ours"]))
-    report.table(
-        f"Tokens/s in float32, Llama of {peer.model.num_parameters() / 1e6:.0f}M parameters"
-        + (", tidemill with compile=True" if compile else ""),
-        ["micro-batches x tokens", "resident PyTorch", "tidemill", "ratio"],
-        [(*row, value) for row, value in zip(rows, ratios, strict=True)],
-    )
-    if not compile:
-        report.target("tokens/s against resident PyTorch", min(ratios), at_least=0.97)
+    batches = random_batches(1, 2, 512, config.vocab_size)
+    engines = {str(on): Engine.from_config(config, device="cpu", compile=on) for on in (False, True)}
+    seconds = race({name: partial(whole_step, engine, batches) for name, engine in engines.items()}, rounds)
+    assert engines["True"]._templates.fused
+    report.figure("speed with compile=True / without", ratio(*seconds.values()))
 
 
 def overlap(rounds: int) -> None:
@@ -106,6 +100,8 @@ def overlap(rounds: int) -> None:
 
     def run() -> dict[str, list[float]]:
         timings.clear()
+        for engine in engines.values():
+            engine._runner.most = Most(0, 0)  # So that every layer makes all its trips.
         return race({name: partial(step, name) for name in engines}, rounds)
 
     def spent(name: str, *parts: str) -> list[float]:
@@ -132,17 +128,17 @@ def overlap(rounds: int) -> None:
 
 def main() -> None:
     parts: dict[str, Callable[[int], None]] = {
-        "adamw": adamw,
         "throughput": throughput,
+        "packing": packing,
         "overlap": overlap,
-        "compile": partial(throughput, compile=True),
+        "compile": fusion,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; compile runs only if named")
     parser.add_argument("--rounds", type=int, default=9)
     arguments = parser.parse_args()
     print(report.machine("torch", "transformers"))
-    for name in arguments.parts or ["adamw", "throughput", "overlap"]:
+    for name in arguments.parts or ["throughput", "packing", "overlap"]:
         parts[name](arguments.rounds)
 
 

@@ -20,6 +20,7 @@ from tidemill import Checkpointer, Engine
 from tidemill._engine.hf.export import export
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import resolve
+from tidemill._engine.memory import Most
 from tidemill._finetune.options import Setup
 from tidemill._finetune.planning import Planner
 
@@ -27,6 +28,8 @@ Result = TypeVar("Result")
 GIB = 2**30
 TOKENS = 64
 STAGING = 64 << 20
+# These are measurements of what a run needs. It would otherwise also spend memory that is to spare.
+NOTHING_KEPT = Most(0, 0)
 MODES: dict[str, tuple[int, dict[str, Any]]] = {
     "streaming, bf16": (12, {"dtype": "bfloat16", "update": "streaming", "max_grad_norm": None}),
     "deferred, bf16": (14, {"dtype": "bfloat16"}),
@@ -68,6 +71,7 @@ def train(folder: Path, options: dict[str, Any]) -> tuple[float, list[tuple[str,
         return result
 
     engine = timed("load", lambda: Engine.from_pretrained(folder / "model", device="cpu", **options))
+    engine._runner.most = NOTHING_KEPT
     batches = random_batches(3, 1, TOKENS, engine.config.vocab_size)
     with Checkpointer(folder / "checkpoints", staging_bytes=STAGING) as checkpointer:
         resumed = bool(checkpointer.steps())
@@ -98,6 +102,8 @@ def planned_bytes(folder: Path, options: dict[str, Any]) -> tuple[float, float]:
         device_memory=None,
         host_memory=None,
         staging_memory=STAGING,
+        fuse=True,
+        compile=False,
     )
     plan = Planner(setup, resolve(setup.model).config).plan(TOKENS)
     total = plan.host_bytes + plan.staging_bytes
@@ -148,6 +154,7 @@ def device_memory(layers: int, rows: int, cap: int | None) -> tuple[float, float
     """In MiB: the pipeline's buffers, and how far the process's peak lies above its size after the step."""
     config = llama(64, 128, layers, 32000)
     engine = Engine.from_config(config, device="cpu", device_memory=cap)
+    engine._runner.most = NOTHING_KEPT
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     engine.step(random_batches(rows, 1, 512, config.vocab_size))
     return engine._pipeline.device_bytes / 2**20, (status("VmHWM") - status("VmRSS")) / 2**20

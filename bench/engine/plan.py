@@ -44,7 +44,8 @@ def _measure(model: str, flags: str) -> tuple[int, int, int]:
         train = ["train", *shared, "--data", f"{folder}/data.txt", "--out", f"{folder}/run"]
         train += ["--save-every", "1", "--keep", "1", "--max-grad-norm", "0" if "streaming" in flags else "1"]
         first, resumed = (_peak_bytes([*train, "--steps", steps]) for steps in ("2", "3"))
-    return plan["host_bytes"] + plan["staging_bytes"], first, resumed
+    parts = ("host", "staging", "kept_activation", "kept_weight")
+    return sum(plan[f"{part}_bytes"] for part in parts), first, resumed
 
 
 def main() -> None:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 from safetensors.torch import load_file
-from transformers import GptOssConfig, MixtralConfig
+from transformers import GptOssConfig, LlamaConfig, MixtralConfig
 
 H200 = ("--device", "cuda", "--device-memory", "141GB", "--host-memory", "1.5TiB", "--tflops", 400)
 
@@ -70,3 +70,21 @@ def test_huge_numbers_do_not_overflow(plan, command, model):
     assert not figures["fits"] and figures["input_bytes"] == 3 * 2 * 32 * most**2
     result = command("plan", "--model", model, "--tflops", "1e308")
     assert result.code == 2 and "too large or too small" in result.err
+
+
+def test_it_says_what_spare_memory_keeps(plan, command, make_model):
+    model = make_model(num_hidden_layers=6)
+    free = plan(model, *H200)
+    assert (free["layers"], free["kept_layers"], free["resident_layers"]) == (6, 6, 6)
+    flags = (*H200, "--device-memory", free["device_bytes"] + free["kept_activation_bytes"] // 3)
+    capped = plan(model, *flags)
+    assert (capped["kept_layers"], capped["resident_layers"]) == (2, 0)
+    assert capped["step_seconds"] > free["step_seconds"]
+    assert "activations of 2 of 6 layers" in command("plan", "--model", model, *flags).out
+
+
+def test_an_8b_model_with_rows_of_64k_tokens_fits_24_gb(plan, tmp_path):
+    sizes = {"vocab_size": 128256, "intermediate_size": 14336, "num_key_value_heads": 8}
+    LlamaConfig(**sizes, max_position_embeddings=131072).save_pretrained(tmp_path)
+    figures = plan(tmp_path, *H200, "--device-memory", "24GB", "--seq-len", 65536, "--batch-size", 1)
+    assert figures["fits"] and figures["sliced_layers"] == 32 and 8e9 < figures["parameters"] < 8.1e9

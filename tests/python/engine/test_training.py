@@ -325,3 +325,12 @@ def test_the_host_gradient_is_pinned_at_its_exact_size():
     engine = tiny_engine(device="cuda")
     gradient = torch.from_dlpack(engine._state.optimizer.gradient(1))
     assert gradient.is_pinned() and len(gradient) == len(torch.from_dlpack(engine._pipeline.gradient(1)))
+
+
+def test_the_number_of_threads_changes_no_bit():
+    engines = [tiny_engine(threads=threads, config={"vocab_size": 40_000}) for threads in (1, 5)]
+    for engine in engines:
+        engine.step([plain()])
+    assert_same_bits(*engines)
+    with pytest.raises(Error, match="threads must be"):
+        tiny_engine(threads=0)

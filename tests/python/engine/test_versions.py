@@ -111,7 +111,7 @@ def test_a_newer_version_whose_masks_ignore_packing_is_refused(pretend, monkeypa
     pretend(NEWER)
     monkeypatch.setattr(masking_utils, "find_packed_sequence_indices", lambda position_ids: None)
     with pytest.raises(tidemill.Error, match="packed into one row see each other"):
-        tiny_engine(config={"initializer_range": 0.02})
+        tiny_engine("gemma2", config={"initializer_range": 0.02})
 
 
 def test_every_private_override_of_the_trainer_is_listed():
