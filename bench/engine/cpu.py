@@ -1,4 +1,4 @@
-"""The Engine's speed on the CPU: tokens a second, packed rows, fusion, and overlap over a simulated slow link."""
+"""The Engine's speed on the CPU: tokens/s, packed rows, fusion, and overlap over a simulated slow link."""
 
 import argparse
 from collections.abc import Callable
@@ -28,7 +28,7 @@ from tidemill._engine.options import Simulation
 
 def throughput(rounds: int) -> None:
     """Each Engine races the PyTorch that a user would choose with that much memory."""
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     batches = random_batches(1, 2, 512, 49152)
     for name, checkpointing in (("memory to spare", False), ("a tight cap", True)):
         model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
@@ -36,7 +36,7 @@ def throughput(rounds: int) -> None:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         cap = least_device_memory(model.config, batches) if checkpointing else None
         engine = Engine.from_pretrained(MODEL, device="cpu", device_memory=cap)
-        contestants = {
+        contestants: dict[str, Callable[[], object]] = {
             "peer": partial(TorchTrainer(model, "cpu").step, batches),
             "ours": partial(whole_step, engine, batches),
         }
@@ -61,7 +61,7 @@ def least_device_memory(config: LlamaConfig, batches: Batches) -> int:
 def packing(rounds: int) -> None:
     config = llama(256, 704, 4, 2048)
     engine = Engine.from_config(config, device="cpu")
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for name, lengths in (("32 of 128", [128] * 32), ("16 of 96 and 16 of 160, in turn", [96, 160] * 16)):
         examples = random_batches(1, 1, 4096, config.vocab_size)[0]["input_ids"][0].split(lengths)
         groups = [torch.stack([each for each in examples if len(each) == n]) for n in sorted(set(lengths))]

@@ -1,4 +1,4 @@
-"""Training speed on one GPU in bf16, on Llamas with random weights. The offloading peers checkpoint their layers."""
+"""Training speed on one GPU in bf16, on Llamas with random weights. Offloading peers recompute layers."""
 
 import gc
 import importlib.util

@@ -25,7 +25,7 @@ from tidemill._engine.memory import Most
 SHRINK = 16
 LAYERS = 32
 aten = torch.ops.aten
-_LEFT_OUT = ("mm", "addmm", "empty", "new_empty", "_unsafe_view", "_scaled_dot_product")
+_LEFT_OUT = ("mm", "addmm", "linear", "matmul", "empty", "new_empty", "_unsafe_view", "_scaled_dot_product")
 # These do not read their first argument.
 _OVERWRITING = (aten.copy_, aten.new_full, aten.zeros_like, aten.zero_, aten.ones_like)
 

@@ -60,6 +60,9 @@ void Pipeline::keep_weights(const std::set<size_t>& layers) {
   std::erase_if(kept_, [&](const auto& kept) { return kept.first > 0 && !layers.contains(kept.first - 1); });
   for (const size_t layer : layers) {
     if (kept_.contains(layer + 1)) continue;
+    // The inputs of a larger run may be in the way. Each run allocates its own.
+    inputs_.clear();
+    input_memory_ = {};
     DeviceBytes memory = allocate(host(layer + 1).weights().size());
     kept_[layer + 1].slot.memory = std::move(memory);
   }

@@ -71,7 +71,7 @@ def attend(
     if size < query.shape[-1]:  # Flash attention takes heads of one size.
         value = functional.pad(value, (0, query.shape[-1] - size))
     kernel = None
-    if (window or len(examples.runs) > 1) and not dropout and _has_flash(query):
+    if (window or len(examples.runs) > 1) and not dropout and size <= query.shape[-1] and _has_flash(query):
         kernel = _checked_varlen(query.device, query.shape[1], key.shape[1], query.shape[2])
     output = (kernel or partial(_by_example, dropout=dropout))(query, key, value, examples, window, scale)
     return output if output.shape[-1] == size else output[..., :size]

@@ -28,6 +28,8 @@ class InputLimits:
     drops_masks: bool
     # Whether attention can be given the examples' lengths in place of a mask.
     takes_examples: bool
+    # Whether tokens count in the loss even if no label follows them, as they do in a router's.
+    counts_every_token: bool
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,9 @@ class MicroBatch:
         return positions is not None and bool((positions.diff() != 1).any())
 
 
-def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> InputLimits:
+def input_limits(
+    skeleton: Skeleton, device: torch.device, dtype: torch.dtype, *, router_loss: bool
+) -> InputLimits:
     config = skeleton.config.get_text_config()
     tables = [
         module for module in skeleton.model.get_decoder().modules() if isinstance(module, torch.nn.Embedding)
@@ -72,6 +76,7 @@ def input_limits(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -
         packing=families.supports_packing(skeleton.config),
         drops_masks=fused and families.is_causal(skeleton.config),
         takes_examples=takes_examples,
+        counts_every_token=router_loss,
     )
 
 
@@ -134,10 +139,10 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         inputs["attention_mask"] = torch.ones_like(ids)
     tokens = ids.numel() if mask is None else int(mask.sum())
     batch = MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
-    return _as_examples(batch) if limits.takes_examples else batch
+    return _as_examples(batch, limits) if limits.takes_examples else batch
 
 
-def _as_examples(batch: MicroBatch) -> MicroBatch:
+def _as_examples(batch: MicroBatch, limits: InputLimits) -> MicroBatch:
     """Unchanged if it needs its mask. With only one row, a compiled layer meets only one changing size."""
     ids, mask = batch.inputs["input_ids"], batch.inputs.get("attention_mask")
     if mask is not None and not mask.all():
@@ -145,6 +150,9 @@ def _as_examples(batch: MicroBatch) -> MicroBatch:
     positions = batch.inputs.get("position_ids", torch.arange(ids.shape[1], device="cpu")).expand_as(ids)
     last = torch.ones_like(ids, dtype=torch.bool)
     last[:, :-1] = _example_ends(positions, mask)
+    if not limits.counts_every_token:
+        # Padding at position 0 would be an example for each token, and flash attention rounds each up to 128.
+        last[:, :-1] &= (batch.targets != IGNORED).flip(1).cummax(1).values.flip(1)[:, :-1]
     ends = last.flatten().nonzero().flatten() + 1
     return replace(
         batch,

@@ -112,7 +112,7 @@ class Engine:
 
         self._options = options
         self._memory = MemoryModel(ModelSizes(skeleton), self.dtype.itemsize, self.device.type)
-        self._limits = input_limits(skeleton, self.device, self.dtype)
+        self._limits = input_limits(skeleton, self.device, self.dtype, router_loss=router_loss)
         limit = device_limit(options, self.device)
         self._memory.require_room(1, limit)
         # With a GPU, one core is left to launch its kernels.

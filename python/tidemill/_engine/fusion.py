@@ -26,6 +26,9 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 _SAMPLE = 1 << 20
 # In the whole process, since Engines share compiled graphs.
 _compilations = 0
+# The functions for which one of those graphs has given wrong results.
+_disagreed: set[Function] = set()
+_DIFFERENT = "its results differ from the eager code's"
 
 
 def _lower(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -39,8 +42,12 @@ def _backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
 
 
 def room_for_graphs() -> AbstractContextManager[Any]:
-    """PyTorch stops compiling a function after 8 variants, which the kinds of layer in one model can reach."""
-    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(recompile_limit=64)
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        # PyTorch stops compiling a function after 8 variants, which one model's kinds of layer can reach.
+        recompile_limit=64,
+        # Or else a graph traced without the routers' hooks would serve an Engine that has them.
+        skip_nnmodule_hook_guards=False,
+    )
     return patch
 
 
@@ -85,15 +92,17 @@ class Fused:
             return call(self.eager)
         random = RandomState(self._device)
         try:
-            result = call(self._compiled)
-            if self._checked_at == _compilations:
-                return result
-            del result
-            problem = self._compare(*(self._sample(trial, f, random) for f in (self.eager, self._compiled)))
-        except torch.OutOfMemoryError:
-            raise
+            if self.eager not in _disagreed:
+                result = call(self._compiled)
+                if self._checked_at == _compilations:
+                    return result
+                del result
+                self._compare(*(self._sample(trial, f, random) for f in (self.eager, self._compiled)))
+            problem = _DIFFERENT if self.eager in _disagreed else None
         except Exception as error:  # The compiler needs Triton and a C compiler, and may raise anything.
             cause = getattr(error, "inner_exception", error)
+            if isinstance(cause, torch.OutOfMemoryError):
+                raise cause from None
             problem = f"{type(cause).__name__}: {first_line(cause)}"
         random.restore()
         # If the model's own code is at fault, this raises its error.
@@ -112,13 +121,13 @@ class Fused:
         flat = (tensor.detach().flatten() for tensor in trial(function))
         return [values[:: len(values) // _SAMPLE | 1].to(torch.float32, copy=True) for values in flat]
 
-    def _compare(self, eager: list[torch.Tensor], compiled: list[torch.Tensor]) -> str | None:
+    def _compare(self, eager: list[torch.Tensor], compiled: list[torch.Tensor]) -> None:
         sizes = torch.stack([each.norm() for each in eager])
         errors = torch.stack([(ours - each).norm() for ours, each in zip(compiled, eager, strict=True)])
         if not sizes.isfinite().all():
-            return None  # The step will be skipped, and the next call is compared again.
+            return  # The step will be skipped, and the next call is compared again.
         # A gradient that should be zero, such as a key bias's, is only rounding noise.
-        if not (errors <= self._tolerance * (sizes + 1e-3 * sizes[1:].max())).all():
-            return "its results differ from the eager code's"
-        self._checked_at = _compilations
-        return None
+        if (errors <= self._tolerance * (sizes + 1e-3 * sizes[1:].max())).all():
+            self._checked_at = _compilations
+        else:
+            _disagreed.add(self.eager)

@@ -90,6 +90,7 @@ def block_gradients(slots: list[torch.Tensor]) -> list[BlockGradient]:
     outer, *layers = slots
     if outer.dtype == torch.float32:
         return [BlockGradient(slot, slot) for slot in slots]
+    has_wide_products(outer.device)  # Now, since in a step the lack of memory could pass for a no.
     shared = outer.new_empty(max(map(len, layers)), dtype=torch.float32)
     sums = [torch.empty_like(outer, dtype=torch.float32), *(shared[: len(layer)] for layer in layers)]
     return list(map(BlockGradient, slots, sums))

@@ -43,15 +43,22 @@ class Passes:
         # The mean over label tokens, once `loss` has run.
         self.mean_loss = torch.zeros((), dtype=torch.float64, device=templates.device)
 
-        # The first four have an entry for each micro-batch, and within it the first two one for each layer.
+        # By micro-batch, and then by layer.
         self._calls: list[list[LayerCall]] = []
         self._router_logits: list[list[list[torch.Tensor]]] = [[] for _ in batches]
+        # By micro-batch.
         self._embedded: list[torch.Tensor] = []
         self._may_plan: list[bool] = []
+        self._hidden_gradients: list[torch.Tensor] = []
+        # By layer.
         self._random: list[RandomState] = []
         # By layer and micro-batch: the input and the outputs of a graph that waits for its backward pass.
         self._kept: dict[tuple[int, int], tuple[torch.Tensor, Outputs]] = {}
-        self._hidden_gradients: list[torch.Tensor] = []
+
+    def close(self) -> None:
+        """An error's traceback holds this object, perhaps while the caller tries a smaller step."""
+        for held in (self._calls, self._router_logits, self._embedded, self._hidden_gradients, self._kept):
+            held.clear()
 
     def embed(self) -> bool:
         for batch, first_input in zip(self._batches, self._split(self._input(0)), strict=True):

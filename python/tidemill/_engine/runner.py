@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import torch
 
@@ -59,7 +59,7 @@ class Runner:
             load = self.load(batches)
             plan = self._plan(load, budget)
             try:
-                result = self._attempt(batches, stream, rate, plan)
+                result = self._attempt(batches, stream, rate, plan, budget)
                 break
             except OUT_OF_MEMORY:
                 lower = self._retreat(load, plan)
@@ -81,7 +81,7 @@ class Runner:
         """Returns the loss. Resident weights stay, unless they are in the way."""
         working = self._memory.working_bytes(self.load(batches))
         needed = working + 2 * self._memory.input_bytes(self.load(batches).tokens)
-        if self._templates.resident and needed <= self._unspent():
+        if self._templates.resident and needed <= self._unspent(self._budget):
             with suppress(*OUT_OF_MEMORY):
                 return self._evaluate(batches, stream, working)
             gc.collect()
@@ -114,25 +114,27 @@ class Runner:
         return None
 
     def _attempt(
-        self, batches: Sequence[MicroBatch], stream: int, rate: float, plan: Footprint
+        self, batches: Sequence[MicroBatch], stream: int, rate: float, plan: Footprint, budget: Budget
     ) -> tuple[_core.StepOutcome, float]:
         spilled, kept, resident, self._templates.slicer.by_slice = plan.placement
         self._clear_cache_for(plan.kept_weight_bytes, plan.input_bytes)
         self._templates.keep_weights(resident)
         passes = Passes(self._templates, self._pipeline, self._memory.sizes, batches, kept_layers=kept)
-        room = max(0, self._unspent() - plan.working_bytes - plan.kept_activation_bytes)
-        outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
+        room = max(0, self._unspent(budget) - plan.working_bytes - plan.kept_activation_bytes)
+        with closing(passes):
+            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
         return outcome, passes.mean_loss.item()
 
     def _evaluate(self, batches: Sequence[MicroBatch], stream: int, working: int) -> float:
         passes = Passes(self._templates, self._pipeline, self._memory.sizes, batches, training=False)
         self._clear_cache_for(0, 2 * passes.input_bytes)
-        self._pipeline.evaluate(passes, stream, passes.input_bytes, max(0, self._unspent() - working))
+        room = max(0, self._unspent(self._budget) - working)
+        self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
         return passes.mean_loss.item()
 
-    def _unspent(self) -> int:
+    def _unspent(self, budget: Budget) -> int:
         """What the weights and gradients leave of the budget."""
-        return (self._budget.device or 0) - self._memory.slot_bytes - self._resident_bytes()
+        return (budget.device or 0) - self._memory.slot_bytes - self._resident_bytes()
 
     def _resident_bytes(self) -> int:
         return sum(map(self._memory.weight_bytes, self._templates.resident or ()))

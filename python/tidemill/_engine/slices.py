@@ -22,7 +22,7 @@ class Slicer:
         self.by_slice = False
 
     def attach(self, feed_forward: nn.Module) -> None:
-        feed_forward.__class__ = _sliced(feed_forward.__class__)
+        feed_forward.__class__ = _sliced(feed_forward.__class__)  # type: ignore[arg-type]
         vars(feed_forward)["slicer"] = self
 
 

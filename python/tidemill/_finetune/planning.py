@@ -92,7 +92,7 @@ class Planner:
         passes, again = 1 + recomputed + trainable / parameters, upload - plan.kept_weight_bytes / link
         backward = max(passes * one_pass, again + spill, update if streaming else 0)
         loss = 6 * self.sizes.vocab_size * self.sizes.hidden_size * tokens / flops
-        # Forward has the least compute to hide an upload behind, since backward has two or three passes for it.
+        # Forward has the least compute to hide an upload behind: backward has two or three passes for it.
         return forward + loss + backward, math.ceil(upload / a_token)
 
     def problem(self, tokens: int) -> str | None:

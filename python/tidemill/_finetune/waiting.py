@@ -40,7 +40,7 @@ class WaitAdvisor:
         # The host's work is the same for any batch, while the pass that it runs beside grows with the batch.
         growth = {
             "AdamW on the host": seconds["update"] / seconds["backward" if self.streaming else "forward"],
-            # Each pass has about half of the uploads, and forward is the shorter.
+            # Forward is the shorter pass, and has at least half of the uploads.
             "its weights": seconds["upload"] / 2 / seconds["forward"],
             "its gradients to reach the host": seconds["download"] / seconds["backward"],
         }

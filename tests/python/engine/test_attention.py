@@ -9,6 +9,7 @@ from torch.nn import functional
 import gpu_sim
 from engine.tiny import assert_steps_match, packed, padded, plain, tiny_config, tiny_engine, twins
 from tidemill._engine import attention
+from tidemill._engine.batches import read_micro_batches
 from tidemill._engine.hf import families
 
 
@@ -163,6 +164,15 @@ def test_the_call_of_varlen_attention_suits_this_pytorch():
 def test_packed_rows_need_no_mask(attention_calls):
     tiny_engine().step([packed()])
     assert [call["mask"] for call in attention_calls] == [False] * 3 * 7
+
+
+@pytest.mark.parametrize(("family", "lengths"), [("llama", [7, 8]), ("mixtral", [7, 3, 1, 1, 1, 1, 1])])
+def test_padding_at_position_zero_joins_the_last_example_unless_a_router_counts_it(family, lengths, tmp_path):
+    engine, reference = twins(tmp_path, family)
+    batch = packed((7, 3, 1, 1, 1, 1, 1))
+    assert_steps_match(engine, reference, [[batch]])
+    [read] = read_micro_batches(batch, engine._limits)
+    assert read.lengths == lengths
 
 
 def test_cudnn_gets_only_a_few_round_shapes(monkeypatch):

@@ -37,6 +37,7 @@ def graphs(monkeypatch):
         return (inductor if on_gpu else trace_only)(graph, inputs)
 
     monkeypatch.setattr(fusion, "_lower", lower)
+    monkeypatch.setattr(fusion, "_disagreed", set())
     torch.compiler.reset()
     return made
 
@@ -57,6 +58,14 @@ def test_dropout_and_the_router_loss_match_pytorch(device, tmp_path):
     engine, reference = twins(tmp_path, "mixtral", config=config, device=device, compile=True)
     assert_steps_match(engine, reference, [[plain()], [plain(seed=1)]])
     assert engine._templates.fused
+
+
+def test_an_engine_with_a_router_loss_does_not_take_the_graphs_of_one_without():
+    options = {"config": {"num_hidden_layers": 1}}
+    tiny_engine("mixtral", compile=True, router_loss=False, **options).step([plain()])
+    fused, eager = (tiny_engine("mixtral", compile=on, **options) for on in (True, False))
+    assert fused.step([plain()]).loss == pytest.approx(eager.step([plain()]).loss, rel=1e-5)
+    assert fused._templates.fused
 
 
 def test_a_compiled_layer_skips_its_last_product_and_keeping_changes_no_bit(monkeypatch):
@@ -107,6 +116,26 @@ def test_each_new_compilation_is_compared_too(monkeypatch):
     with pytest.warns(RuntimeWarning, match="results differ"):
         engine.step([plain(3, 9)])
     assert not engine._templates.fused
+    # Its first shape is sound, but the wrong graph is still in PyTorch's cache.
+    later = tiny_engine(config={"num_hidden_layers": 1}, compile=True)
+    with pytest.warns(RuntimeWarning, match="results differ"):
+        later.step([plain()])
+    assert not later._templates.fused
+
+
+def test_running_out_of_memory_in_the_compiler_does_not_end_fusion(monkeypatch):
+    failures = [torch.OutOfMemoryError("no memory")]
+
+    def lower(graph, inputs):
+        if failures:
+            raise failures.pop()
+        return trace_only(graph, inputs)
+
+    monkeypatch.setattr(fusion, "_lower", lower)
+    engine = tiny_engine(config={"num_hidden_layers": 1}, compile=True)
+    with pytest.warns(UserWarning, match="starts the step again"):
+        engine.step([plain()])
+    assert engine._templates.fused
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """What a step keeps in spare device memory, and what it gives up when there is none."""
 
+import warnings
+import weakref
+
 import pytest
 import torch
 
@@ -130,6 +133,40 @@ def test_a_step_that_cannot_fit_fails_and_costs_later_steps_nothing():
     ):
         engine.step([plain()])
     assert engine.steps == 0 and layer_calls(engine, [plain()]) == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*starts the step again")
+def test_a_step_that_starts_again_frees_the_layer_inputs_that_it_gives_up():
+    engine = tiny_engine(most=NOTHING)
+    three = 3 * engine._memory.input_bytes(20)
+    run_out(
+        engine, lambda templates: templates.model.lm_head, lambda: engine._pipeline.input_capacity > three
+    )
+    assert not engine.step([plain()]).skipped
+    assert engine._runner.latest.placement.spilled == 2
+
+
+def test_resident_weights_take_the_place_of_a_large_evaluations_inputs():
+    # Wide enough that the weights are not lost in the allowance for alignment.
+    options = {"config": {"intermediate_size": 4096, "hidden_size": 256, "num_hidden_layers": 2}, "most": ALL}
+    roomy = tiny_engine(**options)
+    roomy.step([plain(1, 4)])
+    engine = tiny_engine(**options, device_memory=roomy._runner.latest.spent_bytes)
+    engine.evaluate([plain(1, 64)] * 64)
+    with warnings.catch_warnings(action="error"):
+        engine.step([plain(1, 4)])
+    assert len(engine._templates.resident) == 2
+
+
+def test_an_error_does_not_hold_the_kept_activations():
+    engine, saved = tiny_engine(most=ALL), []
+    engine._templates.layers[0].mlp.act_fn.register_forward_hook(
+        lambda _module, _args, output: saved.append(weakref.ref(output))
+    )
+    engine._templates.model.lm_head.register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        engine.step([plain()])
+    assert caught.tb and [each() for each in saved] == [None]
 
 
 def test_a_streaming_step_does_not_start_again_after_an_update():

@@ -24,8 +24,11 @@ def _attention(
     """Examples come in the mask's place, and all in one row."""
     if not isinstance(attention_mask, Examples):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
+    query, key, value = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
     output = attend(
-        *(each.squeeze(0).transpose(0, 1) for each in (query, key, value)),
+        query,
+        key,
+        value,
         attention_mask,
         window=kwargs.get("sliding_window"),
         scale=kwargs.get("scaling"),

@@ -1,7 +1,7 @@
 """transformers' layers as stateless templates: modules whose parameters are views of the device's slots.
 
-The views hold a layer's weights only while the pipeline says so, and the pipeline's writes do not pass through
-PyTorch, so they trip no version counter.
+The views hold a layer's weights only while the pipeline says so, and the pipeline's writes do not pass
+through PyTorch, so they trip no version counter.
 """
 
 from collections.abc import Sequence
