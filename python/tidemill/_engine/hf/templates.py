@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from tidemill._core import HostOptimizer, Pipeline
 from tidemill._engine.attention import Plans
@@ -21,6 +20,7 @@ from tidemill._engine.hf.router import RouterLoss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.stubs import LayerCall, StubbedModel
 from tidemill._engine.linear import AccumulatingLinear, LastProduct
+from tidemill._engine.loss import cross_entropy
 from tidemill._engine.random_state import RandomState
 from tidemill._engine.slices import Slicer
 
@@ -57,7 +57,7 @@ class Templates:
         self._pipeline = pipeline
         self._last_products = [LastProduct() for _ in skeleton.blocks]
         self._fused_layer = Fused("the layers", _forward, device, dtype) if compile else None
-        self._fused_loss = Fused("the loss", _cross_entropy, device, dtype) if compile else None
+        self._fused_loss = Fused("the loss", cross_entropy, device, dtype) if compile else None
         for name, module in self.model.named_modules() if compile else ():
             if name.rpartition(".")[2] in _NEVER_COMPILED:
                 module.__class__ = uncompiled(module.__class__)
@@ -131,7 +131,7 @@ class Templates:
         """The sum of the cross-entropies, from the last layer's output for these tokens."""
         logits, targets = without_base(self.outside.logits(hidden)), without_base(targets)
         if not (self._fused_loss and torch.is_grad_enabled()):
-            return _cross_entropy(logits, targets)
+            return cross_entropy(logits, targets)
 
         def trial(function: Function) -> list[torch.Tensor]:
             leaf = logits.detach().requires_grad_()
@@ -161,7 +161,3 @@ class Templates:
 
 def _forward(layer: nn.Module, hidden: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return type(layer).forward(layer, hidden, *args, **kwargs)  # The instance's own forward is the stub.
-
-
-def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(logits.float(), targets, reduction="sum")
