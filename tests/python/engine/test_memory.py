@@ -3,12 +3,22 @@
 import itertools
 
 import pytest
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from engine.tiny import NOTHING, keeping, packed, padded, plain, tiny_engine
 from tidemill._engine import slices
 from tidemill._engine.batches import read_micro_batches
 from tidemill._engine.memory import Most
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """The CPU's attention takes a megabyte of scratch for each thread, which would swamp a tiny model."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def estimate(engine, batches):
