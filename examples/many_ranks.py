@@ -31,4 +31,5 @@ with tidemill.Checkpointer(sys.argv[1], keep=2, group=dist.group.WORLD) as ckpt:
 
 if dist.get_rank() == 0:
     print("checkpoints:", ckpt.steps())
+dist.barrier()
 dist.destroy_process_group()

@@ -32,4 +32,5 @@ torch.testing.assert_close(
     [parameter.grad.full_tensor().cpu() for parameter in sharded.parameters()], expected
 )
 print(f"rank {rank} used {[name for name in gpu_sim.counts() if name.startswith('context.')]}")
+dist.barrier()  # A gloo thread that still holds a tensor when Python exits aborts the process.
 dist.destroy_process_group()

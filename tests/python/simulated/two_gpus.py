@@ -95,4 +95,5 @@ counts = gpu_sim.counts()
 assert counts["misuses"] == 0
 found["contexts"] = [name for name in counts if name.startswith("context.")]
 (folder / f"{rank}.json").write_text(json.dumps(found))
+dist.barrier()
 dist.destroy_process_group()
