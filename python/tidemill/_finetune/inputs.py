@@ -72,9 +72,12 @@ class Inputs:
         self.held_out = len(self._held)
         self.corpora = (self.corpus, self._held_corpus)
         self.step_examples = min(options.batch_size, max(len(training), self.held_out))
+        # What the exported model needs: the template if it is not the model's own, and what ends an answer.
+        self.chat_template = options.read_chat_template()
+        self.stop_tokens: list[int] = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         if self.corpus.report.plain_template:
             note("note: chats get a plain `User:` and `Assistant:` template, and so does the exported model")
-            tokenizer.chat_template = PLAIN_TEMPLATE
+            tokenizer.chat_template = self.chat_template = PLAIN_TEMPLATE
 
     def check_vocabulary(self, size: int) -> None:
         largest = max(corpus.report.largest_token for corpus in self.corpora)
