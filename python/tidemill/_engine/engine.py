@@ -23,10 +23,11 @@ from tidemill._core import Error
 from tidemill._engine import state, timings
 from tidemill._engine.batches import MicroBatches, in_runs, input_limits, read_micro_batches
 from tidemill._engine.fusion import room_for_graphs
-from tidemill._engine.hf import conversion, families, source
+from tidemill._engine.hf import conversion, families, source, vocabulary
 from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.check import Findings, check_family
 from tidemill._engine.hf.export import export
+from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.templates import Templates
@@ -79,10 +80,26 @@ class Engine:
         """
         parsed = Options.parse(options)
         found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
-        engine = cls(found.config, parsed)
-        engine._state.generation_config = found.generation_config
+        engine = cls._without_weights(found, parsed)
         tensors = conversion.read_pretrained(engine._templates.model, found.weight_files)
+        if rows := found.grown_from:
+            shapes = {name: each.shape for name, each in engine._templates.model.state_dict().items()}
+            tensors = ((name, vocabulary.fit(values, shapes[name], rows)) for name, values in tensors)
         engine._state.load_weights(tensors, fresh=False)
+        return engine
+
+    @classmethod
+    def _for_restore(cls, found: source.Source, **options: Any) -> Self:
+        """Reads no weights, and so refuses to step, evaluate, save or export until a restore has ended."""
+        engine = cls._without_weights(found, Options.parse(options))
+        engine._begin_restore()
+        return engine
+
+    @classmethod
+    def _without_weights(cls, found: source.Source, options: Options) -> Self:
+        engine = cls(found.config, options)
+        engine._state.name_source(found)
+        engine._origin = Origin.of(found, engine._templates.model)
         return engine
 
     @classmethod
@@ -138,6 +155,7 @@ class Engine:
             self._templates, self._pipeline, self._state.optimizer, self._memory, options, limit
         )
         self._trace: deque[_core.Span] = deque(maxlen=_TRACE_SPANS if options.trace else 0)
+        self._origin: Origin | None = None
         self._restoring = False
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -211,7 +229,9 @@ class Engine:
     def save_pretrained(
         self, folder: str | os.PathLike[str], *, dtype: str | torch.dtype = "float32"
     ) -> None:
-        """Writes the config and safetensors weights for transformers to load. Add the tokenizer yourself.
+        """Writes a Hugging Face folder: after `from_pretrained`, the source's files with the new weights.
+
+        That includes the source's tokenizer, unless the folder has one. See docs/export.md.
 
         Args:
             folder: Is created if needed. A model in it is replaced, and other files are left alone.
@@ -228,7 +248,7 @@ class Engine:
                 self.config,
                 lambda name: state.read(self._state.model[name]),
                 dtype=dtype,
-                generation_config=self._state.generation_config,
+                origin=self._origin,
             )
 
     def state_dict(self) -> dict[str, Any]:

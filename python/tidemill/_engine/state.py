@@ -3,6 +3,7 @@
 That tree is stored for ever, so docs/layouts.md specifies it and `VERSION` names it.
 """
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from tidemill import _core
 from tidemill._core import Error, HostOptimizer, HostTensor, Plane
 from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.hf.source import Source
 from tidemill._engine.options import Options
 from tidemill._state import owners
 from tidemill._tensors import dense, dtype_name, view
@@ -73,6 +75,13 @@ class HostState:
             if name in skeleton.persistent_buffers:
                 self.model[name] = value
                 self._device_buffers[name] = on_device
+
+    def name_source(self, source: Source) -> None:
+        """The stored config names the source's folder, so that `tidemill export` finds its files."""
+        config = copy.deepcopy(source.config)
+        config.name_or_path = str(source.folder.absolute())
+        self.config_text = config.to_json_string(use_diff=False)
+        self.generation_config = source.generation_config
 
     def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]], *, fresh: bool) -> None:
         """Fills a new state. Fresh weights come without buffers, which keep their initial values."""

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,11 @@ from safetensors import SafetensorError, safe_open
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from tidemill._core import Error
+from tidemill._engine.hf import vocabulary
+from tidemill._engine.hf.side_files import GENERATION_CONFIG
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
-GENERATION_CONFIG = "generation_config.json"
 _NO_PICKLES = (
     "pickled weights (pytorch_model.bin) are never loaded: if you trust them, convert them with "
     "transformers' from_pretrained and save_pretrained"
@@ -25,10 +26,18 @@ _NO_PICKLES = (
 
 @dataclass(frozen=True)
 class Source:
+    name: str
     config: PreTrainedConfig
     folder: Path
     weight_files: tuple[Path, ...] = ()
     generation_config: str | None = None
+    # The vocabulary's size in the files, if `config` has a larger one.
+    grown_from: int | None = None
+
+    def with_vocabulary(self, rows: int) -> "Source":
+        stored = self.grown_from or vocabulary.size(self.config)
+        config = vocabulary.resized(self.config, rows)
+        return replace(self, config=config, grown_from=stored if rows > stored else None)
 
 
 def first_line(error: BaseException) -> str:
@@ -42,16 +51,16 @@ def resolve(name_or_dir: str | os.PathLike[str], *, weights: bool = True) -> Sou
     name = os.path.expanduser(name_or_dir)
     if os.path.isfile(name):
         raise Error(f"model {name} is a file; give the folder with its config.json and safetensors weights")
-    config_file = _fetch(name, "config.json")
+    config_file = fetch(name, "config.json")
     if config_file is None:
         raise Error(f"model {name} has no config.json (an adapter must be merged into its base model first)")
     config = _read_config(config_file, f"model {name}")
     if not weights:
-        return Source(config, config_file.parent)
+        return Source(name, config, config_file.parent)
     require_trainable(config, f"model {name}")
-    generation = _fetch(name, GENERATION_CONFIG)
+    generation = fetch(name, GENERATION_CONFIG)
     generation_text = json.dumps(_read_json(generation), indent=2) if generation else None
-    return Source(config, config_file.parent, _weight_files(name), generation_text)
+    return Source(name, config, config_file.parent, weight_files(name), generation_text)
 
 
 def config_from_text(text: str) -> PreTrainedConfig:
@@ -71,7 +80,7 @@ def require_trainable(config: PreTrainedConfig, subject: str) -> None:
         )
 
 
-def _fetch(name: str, file: str) -> Path | None:
+def fetch(name: str, file: str) -> Path | None:
     if os.path.isdir(name):
         return Path(name, file) if os.path.isfile(Path(name, file)) else None
     try:
@@ -118,13 +127,13 @@ def _read_config(file: Path, subject: str) -> PreTrainedConfig:
     return config
 
 
-def _weight_files(name: str) -> tuple[Path, ...]:
-    if single := _fetch(name, WEIGHTS):
+def weight_files(name: str) -> tuple[Path, ...]:
+    if single := fetch(name, WEIGHTS):
         files = [single]
-    elif index := _fetch(name, WEIGHTS_INDEX):
+    elif index := fetch(name, WEIGHTS_INDEX):
         files = []
-        for shard in _shard_names(index):
-            if (file := _fetch(name, shard)) is None:
+        for shard in shard_names(index):
+            if (file := fetch(name, shard)) is None:
                 raise Error(f"model {name} lacks {shard}, which its {WEIGHTS_INDEX} lists")
             files.append(file)
     elif not os.path.isdir(name):
@@ -142,7 +151,7 @@ def _weight_files(name: str) -> tuple[Path, ...]:
     return tuple(files)
 
 
-def _shard_names(index: Path) -> list[str]:
+def shard_names(index: Path) -> list[str]:
     shards = _read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(shard, str) and Path(shard).name == shard for shard in shards.values()

@@ -1,0 +1,90 @@
+"""What an export needs of the model that training began with, kept so that the model may move or go.
+
+Only the tensors that the Engine does not hold, such as a vision tower, stay behind in the source's files.
+"""
+
+import hashlib
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tidemill._core import Error
+from tidemill._engine.hf import config_files, conversion, side_files, source, tokenizer_files
+
+_SAMPLE_ELEMENTS = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """A run's checkpoints store these fields, so docs/layouts.md specifies them."""
+
+    name: str
+    folder: str
+    files: side_files.Files
+    # The source's names for the tensors that the Engine holds. None if they are not known.
+    tensors: list[str] | None = None
+    # The source's other tensors, each with a digest.
+    unused: dict[str, str] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    complete: bool = True
+    # Only if training used another than the source's.
+    chat_template: str | None = None
+    # Whether the tokenizer is known to be the one that training used, so that nobody will save another.
+    settled: bool = False
+
+    @classmethod
+    def of(cls, found: source.Source, model: Any) -> Self:
+        """`model` is the transformers model that the source's weights load into."""
+        keys = conversion.homes(found.weight_files)
+        used = conversion.match(model, keys).used
+        unused = _tensors(found.weight_files, keys.keys() - used)
+        files, left_out, complete = side_files.read(found.name, found.folder)
+        weights = {source.WEIGHTS_INDEX, *(file.name for file in found.weight_files)}
+        return cls(
+            name=found.name,
+            folder=str(found.folder.absolute()),
+            files=files,
+            tensors=sorted(used),
+            unused={key: _digest(unused[key]) for key in sorted(unused)},
+            left_out=[name for name in left_out if name not in weights],
+            complete=complete,
+        )
+
+    def trained_with(self, chat_template: str | None, stop_tokens: Iterable[int]) -> Self:
+        files = config_files.with_stop_tokens(self.files, stop_tokens)
+        if chat_template is not None:
+            files = tokenizer_files.with_template(files, chat_template)
+        return replace(self, files=files, chat_template=chat_template, settled=True)
+
+    def unused_tensors(self, folder: str | Path) -> dict[str, torch.Tensor] | None:
+        """None unless the model in `folder` has them all, unchanged. They stay readable if it then goes."""
+        if not self.unused:
+            return {}
+        if not Path(folder).is_dir():
+            return None
+        try:
+            found = _tensors(source.weight_files(str(folder)), self.unused)
+        except (Error, OSError, SafetensorError):
+            return None
+        return found if {key: _digest(tensor) for key, tensor in found.items()} == self.unused else None
+
+
+def _tensors(files: Iterable[Path], keys: Collection[str]) -> dict[str, torch.Tensor]:
+    """They map the files, so they take no memory until they are read."""
+    found: dict[str, torch.Tensor] = {}
+    for file in files if keys else ():
+        with safe_open(file, "pt") as stored:
+            found |= {key: stored.get_tensor(key) for key in filter(keys.__contains__, stored.keys())}
+    return found
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    flat = tensor.reshape(-1)
+    digest = hashlib.sha256(str(list(tensor.shape)).encode())
+    for part in (flat[:_SAMPLE_ELEMENTS], flat[-_SAMPLE_ELEMENTS:]):
+        digest.update(part.view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()[:32]
