@@ -2,7 +2,7 @@
 
 import mmap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ import typer
 from tidemill import _core
 from tidemill._archive import safetensors_format
 from tidemill._cli import flags, model_flags, output, saved, weights
-from tidemill._cli.terminal import counting, note, print_json, say
+from tidemill._cli.terminal import counting, print_json, say
 from tidemill._cli.units import plural
 from tidemill._cli.weights import Weight
 from tidemill._core import Error
@@ -39,6 +39,13 @@ _OTHER_FORMATS = {
     ),
     *(".tflite", ".tide", ".torch", ".7z", ".bz2", ".gz", ".tar", ".tgz", ".xz", ".zip", ".zst"),
 }
+
+
+@dataclass(frozen=True)
+class _FolderFlags:
+    model: str | None
+    tokenizer: str | None
+    chat_template: str | None
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,15 @@ def export(
     rank: Annotated[int | None, flags.count("Only what this rank saved. [default: all]", at_least=0)] = None,
     dtype: Annotated[str | None, model_flags.dtype("Cast floats to this.")] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(metavar="NAME|DIR", help="Add this model's tokenizer to the folder.")
+        str | None,
+        typer.Option(metavar="NAME|DIR", help="Use this model's tokenizer. [default: the original's]"),
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME|DIR", help="The model that training began with, if it has moved."),
+    ] = None,
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A Jinja template. [default: the one trained with]")
     ] = None,
     force: flags.Force = False,
     json: flags.Json = False,
@@ -99,7 +114,9 @@ def export(
     target = output.local_path(out)
     done = read(
         lambda: _open(source, step),
-        lambda reader: _export(reader, out, key, rank, dtype, tokenizer, force),
+        lambda reader: _export(
+            reader, out, key, rank, dtype, _FolderFlags(model, tokenizer, chat_template), force
+        ),
     )
     if json:
         print_json({"path": target} | done)
@@ -114,7 +131,7 @@ def _export(
     key: str | None,
     rank: int | None,
     dtype: str | None,
-    tokenizer: str | None,
+    given: _FolderFlags,
     force: bool,
 ) -> dict[str, Any]:
     target = output.local_path(out)
@@ -129,8 +146,10 @@ def _export(
             f"cannot write {target}: export makes no {target.suffix} files; "
             f"give {target.with_suffix('.safetensors')}{or_folder}"
         )
-    if tokenizer and not folder:
-        raise Error("--tokenizer goes only with an Engine's checkpoint that is exported to a folder")
+    for name, value in asdict(given).items():
+        if value and not folder:
+            flag = "--" + name.replace("_", "-")
+            raise Error(f"{flag} goes only with an Engine's checkpoint that is exported to a folder")
 
     total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
     with (
@@ -139,7 +158,7 @@ def _export(
     ):
         tensors = _Source(reader, found, advance)
         if folder:
-            _write_folder(new, tensors, children(chosen), dtype, tokenizer)
+            _write_folder(new, tensors, children(chosen), dtype, given)
         else:
             _write_file(new, tensors, dtype)
         publish.sync_tree(new)
@@ -175,22 +194,26 @@ def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
 
 
 def _write_folder(
-    folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, tokenizer: str | None
+    folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, given: _FolderFlags
 ) -> None:
+    from tidemill._checkpoint.files import loading
     from tidemill._engine.hf import export as engine_export
     from tidemill._engine.state import VERSION
-    from tidemill._finetune.inputs import read_tokenizer
+    from tidemill._finetune.export import Request
+    from tidemill._finetune.folder import MARK
 
     if engine["version"] != VERSION:
         raise Error(f"cannot export an Engine's state of version {engine['version']}; upgrade tidemill")
-    if tokenizer:
-        read_tokenizer(tokenizer, tokenizer).save_pretrained(folder)
-    engine_export.export(
-        folder,
-        engine["config"],
-        source.tensor,
-        dtype=dtype or "float32",
+    top = children(read_tree(source.reader))
+    run = {}
+    if MARK in children(top.get("run")):
+        run = loading("cpu", top.keys() & {"run", "export"}, 0)(source.reader)
+    config, origin = Request(
+        config_text=engine["config"],
         generation_config=engine["generation_config"],
-    )
-    if not tokenizer:
-        note("A checkpoint holds no tokenizer; --tokenizer NAME|DIR adds one to the folder.")
+        record=run.get("run"),
+        export=run.get("export"),
+        checkpoint=source.reader.path,
+        **asdict(given),
+    ).resolve()
+    engine_export.export(folder, config, source.tensor, dtype=dtype or "float32", origin=origin)

@@ -93,7 +93,21 @@ class RunFolder:
     def begin(self, options: Options) -> None:
         """Records the flags, and that `model/` is no longer known to be the newest checkpoint's."""
         flags = asdict(options) | {"warmup": str(options.warmup), "save_every": str(options.save_every)}
-        self._write_marker(flags=flags)
+        self._write_marker(flags=flags, model_files=self._model_files())
+
+    def flags(self) -> dict[str, Any]:
+        return dict(self._read_marker().get("flags", {}))
+
+    def places(self, given: str) -> list[Path]:
+        """Where a path among the run's flags may lead now. The folder that it was relative to is not kept."""
+        depth = len(Path(self.flags().get("out", "")).parts)
+        bases = [*self.path.absolute().parents[max(depth - 1, 0) :][:1], Path.cwd()]
+        return list(dict.fromkeys(base / os.path.expanduser(given) for base in bases))
+
+    def _model_files(self) -> list[str]:
+        """What the last export wrote, which the next may not write again."""
+        marker = self._read_marker()
+        return list(marker.get("export", {}).get("files") or marker.get("model_files", ()))
 
     def sweep(self, caches_in_use: Iterable[Path]) -> None:
         """Removes what killed or refused commands left."""
@@ -116,15 +130,15 @@ class RunFolder:
         with publishing(self.model, ".model.") as new:
             new.mkdir()
             write(new)
-            files = sorted(path.name for path in new.iterdir())
+            files = sorted(path.relative_to(new).as_posix() for path in new.rglob("*"))
             if os.path.lexists(self.model):
-                self._spare_foreign_model(files)
+                self._spare_foreign_model([*files, *self._model_files()])
         self._write_marker(**self._read_marker() | {"export": {"step": step, "dtype": dtype, "files": files}})
 
-    def _spare_foreign_model(self, new_files: list[str]) -> None:
+    def _spare_foreign_model(self, written: list[str]) -> None:
         if self.model.is_dir() and not self.model.is_symlink():
-            ours = {*new_files, *(path.name for path in self.model.glob("model*.safetensors*"))}
-            if all(path.name in ours for path in self.model.iterdir()):
+            ours = {*written, *(path.name for path in self.model.glob("model*.safetensors*"))}
+            if all(path.relative_to(self.model).as_posix() in ours for path in self.model.rglob("*")):
                 return
         names = (self.path / f"model.old{number}" for number in itertools.count(1))
         kept = self.model.rename(next(path for path in names if not os.path.lexists(path)))

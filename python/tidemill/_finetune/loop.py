@@ -57,6 +57,7 @@ class Loop:
     checkpointer: Checkpointer
     metrics: Metrics
     record: Record
+    export: dict[str, Any]
     signals: list[int]
     saved: list[Saved] = field(default_factory=list)
     _writing: list[tuple[int, Any]] = field(default_factory=list)
@@ -145,7 +146,7 @@ class Loop:
 
     def _save(self, step: int) -> None:
         self.metrics.sync()
-        state = {"engine": self.engine, "run": self.record | {"step": step}}
+        state = {"engine": self.engine, "run": self.record | {"step": step}, "export": self.export}
         self._writing.append((step, self.checkpointer.save(step, state)))
 
     def _collect(self, *, wait: bool) -> None:

@@ -53,7 +53,7 @@ class Planner:
     """With `elsewhere`, a GPU that this machine lacks can be planned for."""
 
     def __init__(self, setup: Setup, config: Any, *, elsewhere: bool = False) -> None:
-        self._setup, self._config = setup, config
+        self._setup = setup
         self.present = not (elsewhere and setup.device.startswith("cuda") and not torch.cuda.is_available())
         self.device = resolve_device(setup.device) if self.present else torch.device("cuda")
         assumed = setup.dtype == "auto" and not self.present
@@ -63,14 +63,19 @@ class Planner:
             setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1), setup.batch_size
         )
         self.compiles = families.compiles(config, self.device.type, fuse=setup.fuse, compile=setup.compile)
-        self.sizes = sizes.measure(config, setup.freeze)
-        self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
+        self.measure(config)
 
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
         host, device = setup.host_memory or _core.available_memory() + resident, setup.device_memory
         if device is None and self.present and self.device.type == "cuda":
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
         self.budget = Budget(host, device, setup.staging_memory, runtime=resident + _RUNTIME_BYTES)
+
+    def measure(self, config: Any) -> None:
+        """Again if the vocabulary changes."""
+        self._config = config
+        self.sizes = sizes.measure(config, self._setup.freeze)
+        self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
 
     def plan(self, tokens: int, *, update: str | None = None, rows: int | None = None) -> Footprint:
         """For steps of that many tokens. `update` and `rows` try another setting than the given one."""

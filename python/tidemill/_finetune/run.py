@@ -11,9 +11,11 @@ from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
+from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
-from tidemill._engine.hf.source import Source, require_trainable, resolve
+from tidemill._engine.hf.source import Source, config_from_text, require_trainable, resolve
 from tidemill._engine.memory import Footprint
+from tidemill._finetune import export
 from tidemill._finetune import record as records
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.inputs import Inputs, load_tokenizer
@@ -45,6 +47,12 @@ class Run:
             options, source.folder, seq_len=self._planner.seq_len, router_loss=routed
         )
         self._tokenizer = load_tokenizer(options, self._name)
+        self._config = source.config
+        self._plan_for(vocabulary.rows_needed(source.config, self._tokenizer))
+
+    def _plan_for(self, rows: int) -> None:
+        if rows != self._planner.sizes.vocab_size:
+            self._planner.measure(vocabulary.resized(self._config, rows))
 
     def start(self) -> Summary:
         options, folder, planner, record = self._options, self._folder, self._planner, self._record
@@ -59,6 +67,9 @@ class Run:
             if before is None:
                 folder.check_no_model()
             records.refuse_changes(before, record, options.out)
+            if before:  # Its checkpoints have the size that it began with, whatever the tokenizer holds now.
+                stored = checkpointer.load(only=[("engine", "config")])["engine"]["config"]
+                self._plan_for(vocabulary.size(config_from_text(stored)))
 
             inputs = self._load_inputs()
             record |= records.describe_data(options, inputs.corpus)
@@ -67,7 +78,7 @@ class Run:
             tokens = inputs.step_examples * max(corpus.longest() for corpus in inputs.corpora)
             self._check_fits(tokens)
 
-            source = resolve(self._name)
+            source = resolve(self._name).with_vocabulary(planner.sizes.vocab_size)
             record |= records.describe_weights(source.weight_files)
             records.refuse_changes(before, record, options.out)
             folder.sweep(corpus.path for corpus in inputs.corpora)
@@ -78,7 +89,13 @@ class Run:
             self._announce(planner.plan(tokens), staging, fresh=before is None)
             if before:
                 records.note_changes(before, record)
-            return self._train(self._load_engine(source, staging), inputs, schedule, checkpointer, before)
+            elif source.grown_from:
+                note(
+                    f"note: the embeddings grow from {source.grown_from:,} to {planner.sizes.vocab_size:,} "
+                    "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
+                )
+            engine = self._load_engine(source, staging, restoring=before is not None)
+            return self._train(engine, inputs, schedule, checkpointer, before)
 
     def _check_fits(self, tokens: int) -> None:
         if problem := self._planner.problem(tokens):
@@ -136,9 +153,10 @@ class Run:
                 f"{self._options.out} has {format_size(free)} free; make room or lower --keep"
             )
 
-    def _load_engine(self, source: Source, staging: int) -> Engine:
+    def _load_engine(self, source: Source, staging: int, *, restoring: bool) -> Engine:
         options = self._options
-        return Engine.from_pretrained(
+        make = Engine._for_restore if restoring else Engine.from_pretrained
+        return make(
             source,
             device=options.device,
             dtype=options.dtype,
@@ -172,11 +190,13 @@ class Run:
         resumed = checkpointer.restore(state, partial=True, accept_changes=True) if before else None
         if resumed is not None:
             note(f"resuming from step {resumed} of {schedule.steps}")
+        assert engine._origin
+        origin = engine._origin = engine._origin.trained_with(inputs.chat_template, inputs.stop_tokens)
         folder.begin(options)
 
         def write_model(path: Path) -> None:
             engine.save_pretrained(path, dtype=options.export_dtype)
-            self._tokenizer.save_pretrained(path)
+            export.note_left_out(origin)
 
         plots = folder.tensorboard if options.tensorboard else None
         with deferred_signals() as signals, closing(Metrics(folder.metrics, resumed or 0, plots)) as metrics:
@@ -188,6 +208,7 @@ class Run:
                 checkpointer=checkpointer,
                 metrics=metrics,
                 record=self._record,
+                export=export.to_state(origin),
                 signals=signals,
             )
             step = loop.run(resumed or 0)
