@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: build demo test test-cpp test-python test-minio test-newest test-oldest tsan asan wheel package-check
-.PHONY: ptx ptx-check lint style types tidy format bench
+.PHONY: test-transformers-4 ptx ptx-check lint style types tidy format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
 .venv/.created: scripts/system-packages.sh
@@ -49,6 +49,12 @@ test-python: build
 # The Python tests with the newest and the oldest dependencies. ARGS goes to pytest.
 test-newest test-oldest: test-%: build
 	scripts/test-versions.sh $* $(ARGS)
+
+# Exports, loaded by transformers 4.57. Its folder goes first on a subprocess's path, so PyTorch is shared.
+test-transformers-4: build
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target build/transformers-4 --no-deps \
+	  transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
+	PYTHONPATH=tests/transformers_4 $(BIN)/pytest -q tests/transformers_4
 
 # The S3 tests again, against a real server in place of moto.
 test-minio: build

@@ -58,8 +58,8 @@ oldest)
 
   # Training and the Trainer, on the oldest transformers that they accept.
   install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'
-  run $tests/finetune $tests/engine/test_{families,loading}.py $tests/integrations/test_trainer.py \
-    $tests/cli/test_{export,plan,train,train_mistakes}.py "$@"
+  run $tests/finetune $tests/engine/test_{export,families,loading}.py $tests/integrations/test_trainer.py \
+    $tests/cli/test_{export,export_runs,plan,train,train_mistakes}.py "$@"
   exit "${failed:-0}"
   ;;
 *)
