@@ -31,7 +31,9 @@ def publish(root):
         model.save_pretrained(root / family / "source", max_shard_size="30KB")
         tokenizer = tiny_tokenizer()
         tokenizer.add_special_tokens({"additional_special_tokens": ["<|start|>"], "pad_token": "<s>"})
-        tokenizer.add_tokens([f"<new{number}>" for number in range(50 if family == "llama" else 0)])
+        tokenizer.add_tokens(
+            [f"<new{number}>" for number in range(50 if family in ("llama", "gemma3") else 0)]
+        )
         tokenizer.save_pretrained(root / family / "source", save_jinja_files=family != "llama")
 
 

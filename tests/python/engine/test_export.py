@@ -201,6 +201,13 @@ def test_the_users_tokenizer_is_never_mixed_with_the_sources(folder, out, order,
     assert described(AutoTokenizer.from_pretrained(out)) == described(expected)
 
 
+def test_extra_special_tokens_get_the_name_that_every_version_reads(folder, out):
+    edit_json(folder / "tokenizer_config.json", extra_special_tokens=["<|start|>"])
+    trained(folder).save_pretrained(out)
+    assert "extra_special_tokens" not in read_json(out / "tokenizer_config.json")
+    assert AutoTokenizer.from_pretrained(out).all_special_tokens == ["<|end|>", "<|start|>"]
+
+
 def test_a_tokenizer_left_by_another_model_gets_a_warning(folder, out):
     out.mkdir()
     write_files(out, {"tokenizer.json": '{"model": {"vocab": {"a": 0}}}'})
@@ -267,6 +274,9 @@ def test_an_engine_without_weights_is_unusable_until_restored(folder, out, tmp_p
         del partial["model"]["model.norm.weight"]
         with pytest.raises(Error, match=r"lacks model\.norm"):
             empty.load_state_dict(partial)
+        checkpointer.save(0, {"engine": partial})
+        with pytest.raises(Error, match=r"model\.norm"):
+            checkpointer.restore({"engine": empty}, partial=True)
         for use in uses:
             with pytest.raises(Error, match="restore a checkpoint first"):
                 use()

@@ -47,7 +47,7 @@ def export(
     config = config_from_text(config) if isinstance(config, str) else copy.deepcopy(config)
     origin = origin or Origin(name="", folder="", files={})
     skeleton = Skeleton(config)
-    keys, files = origin.tensors, dict(origin.files)
+    keys, files = origin.tensors, tokenizer_files.portable(dict(origin.files))
     original = side_files.settings(files, CONFIG) or None
     unused = origin.unused_tensors(origin.folder)
 

@@ -48,6 +48,15 @@ def with_template(files: Files, template: str) -> Files:
     return result
 
 
+def portable(files: Files) -> Files:
+    """transformers 5 saves a list under a name where 4 expects a dict and fails. Both read the older name."""
+    with suppress(Error):  # A file that cannot be parsed is copied as it is.
+        config = settings(files, TOKENIZER_CONFIG)
+        if isinstance(tokens := config.pop("extra_special_tokens", None), list):
+            return files | {TOKENIZER_CONFIG: as_json(config | {"additional_special_tokens": tokens})}
+    return files
+
+
 def sharing(files: Files, folder: Path) -> Files:
     """Those to write into a folder where the user may have saved a tokenizer, or may be about to."""
     tokenizer, others = split(files)
