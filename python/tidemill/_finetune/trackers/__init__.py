@@ -1,0 +1,1 @@
+"""Where curves are drawn. TensorBoard is written directly; W&B and MLflow go through relay and worker."""
