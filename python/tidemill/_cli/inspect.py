@@ -1,7 +1,8 @@
-"""`tidemill inspect`: steps, tensors, and bytes by component, from the indexes alone."""
+"""`tidemill inspect`: steps, losses, tensors, and bytes by component, without reading any tensor."""
 
 import itertools
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +11,7 @@ from tidemill import Error, _core
 from tidemill._archive import members
 from tidemill._cli import flags
 from tidemill._cli.components import COMPONENTS, classify
+from tidemill._cli.history import History, describe_run
 from tidemill._cli.saved import Saved, find, visit
 from tidemill._cli.terminal import note, print_json, print_table, say
 from tidemill._cli.units import format_size, plural
@@ -18,6 +20,7 @@ from tidemill._state.reader import read_tree, sizes
 
 _LARGEST = 10
 _SIZE_TITLES = ("raw", "stored", "ratio")
+_LOSSES = {"loss": "loss", "held-out loss": "eval_loss"}
 
 Facts = dict[str, Any]
 
@@ -31,11 +34,11 @@ def _total(items: Iterable[Facts]) -> Facts:
     return _sizes(sum(item["raw_bytes"] for item in items), sum(item["stored_bytes"] for item in items))
 
 
-def _tensors(reader: _core.Reader) -> list[Facts]:
+def _tensors(reader: _core.Reader, first: tree.Node) -> list[Facts]:
     """The shards of a tensor, and the copies that several ranks saved, count as one."""
     found: dict[tuple[object, ...], Facts] = {}
     for rank in range(reader.ranks):
-        components = classify(read_tree(reader, rank))
+        components = classify(read_tree(reader, rank) if rank else first)
         for name, dtype, shape, raw, stored in reader.entries(rank):
             described = {
                 "name": name,
@@ -61,13 +64,14 @@ def _describe(reader: _core.Reader) -> Facts:
     facts = {"path": reader.path, "step": reader.step, "ranks": reader.ranks} | _sizes(*sizes(reader))
     if tree.is_archive(reader.metadata(0)):
         return facts | {"kind": "archive", "files": list(_files(reader))}
-    tensors = _tensors(reader)
+    state = read_tree(reader)
+    tensors = _tensors(reader, state)
     components = {}
     for component in COMPONENTS:
         if own := [tensor for tensor in tensors if tensor["component"] == component]:
             components[component] = {"tensors": len(own)} | _total(own)
     kind = "file" if reader.step is None else "checkpoint"
-    return facts | {"kind": kind, "components": components, "tensors": tensors}
+    return facts | describe_run(state) | {"kind": kind, "components": components, "tensors": tensors}
 
 
 def _size_cells(facts: Facts) -> tuple[str, str, str]:
@@ -75,14 +79,25 @@ def _size_cells(facts: Facts) -> tuple[str, str, str]:
     return format_size(facts["raw_bytes"]), format_size(facts["stored_bytes"]), ratio
 
 
+def _history_cells(facts: Facts) -> dict[str, str]:
+    """What is known of the time and the losses, by title."""
+    cells = {}
+    if facts["time"]:
+        cells["saved"] = f"{datetime.fromisoformat(facts['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    return cells | {
+        title: f"{facts[key]:.4f}" for title, key in _LOSSES.items() if facts.get(key) is not None
+    }
+
+
 def _print_steps(summaries: list[Facts]) -> None:
-    rows = [("step", *_SIZE_TITLES, "")]
-    for facts in summaries:
+    known = [_history_cells(facts) for facts in summaries]
+    titles = [title for title in ("saved", *_LOSSES) if any(title in each for each in known)]
+    rows = [("step", *titles, *_SIZE_TITLES, "")]
+    for facts, history in zip(summaries, known, strict=True):
         cells = ("", "", "unreadable") if "error" in facts else _size_cells(facts)
-        rows.append(
-            ("" if facts["step"] is None else str(facts["step"]), *cells, facts["path"].rpartition("/")[2])
-        )
-    print_table(rows, align=">>>><")
+        step, name = "" if facts["step"] is None else str(facts["step"]), facts["path"].rpartition("/")[2]
+        rows.append((step, *(history.get(title, "") for title in titles), *cells, name))
+    print_table(rows, align=">" * (len(rows[0]) - 1) + "<")
     say()
 
 
@@ -90,7 +105,13 @@ def _print_contents(facts: Facts, everything: bool) -> None:
     step = (
         f": step {facts['step']}, {plural(facts['ranks'], 'rank')}" if facts["kind"] == "checkpoint" else ""
     )
-    say(f"{facts['path']}{step}", "")
+    say(f"{facts['path']}{step}")
+    if cells := _history_cells(facts):
+        say(", ".join(f"{title} {cell}" for title, cell in cells.items()))
+    for each in facts.get("changes", []):
+        for change in each["changes"]:
+            say(f"changed at step {each['step']}: {change}")
+    say()
     noun = "file" if facts["kind"] == "archive" else "tensor"
     items = facts[f"{noun}s"]
     rows = [
@@ -119,17 +140,19 @@ def inspect(
     everything: Annotated[bool, typer.Option("--all", help="List every tensor, not the largest.")] = False,
     json: flags.Json = False,
 ) -> None:
-    """Show the steps, tensors and sizes in a file, a checkpoint or a folder of them."""
+    """Show the steps, times, losses and sizes in a file, a checkpoint or a folder of them."""
     found = find(path)
+    history = History(path)
 
     def describe(saved: Saved) -> Facts:
         try:
-            return saved.read(_describe)
+            facts = saved.read(_describe)
         except Error as error:
             if len(found) == 1 or isinstance(error, _core.Gone):
                 raise
             note(f"error: {error}")
-            return {"path": saved.path, "step": saved.step, "error": str(error)}
+            return {"path": saved.path, "step": saved.step, "time": None, "error": str(error)}
+        return facts | history.missing_losses(saved, facts) | {"time": history.time(saved)}
 
     summaries: list[Facts] = []
     newest: Facts = {}

@@ -1,6 +1,12 @@
 import json
+import math
+import os
+import shutil
 import subprocess
 import sys
+import time
+from datetime import datetime
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -8,6 +14,7 @@ import torch
 
 import tidemill
 from tidemill._cli import saved, verify
+from tidemill._storage.object_store import ObjectStore
 
 
 @pytest.fixture
@@ -134,3 +141,95 @@ def test_the_tools_read_urls(command, run, tmp_path):
         assert command("verify", tmp_path / "back").out.count("ok: ") == 3
     finally:
         memory.rm(url, recursive=True)
+
+
+def save_run(folder, *records):
+    with tidemill.Checkpointer(folder / "checkpoints", keep=9) as checkpointer:
+        for record in records:
+            checkpointer.save(record["step"], {"w": torch.ones(2), "run": {"tidemill_run": 1} | record})
+
+
+def log_of(losses):
+    return "".join(json.dumps({"step": step, "loss": loss}) + "\n" for step, loss in losses.items())
+
+
+def column(command, path, key):
+    result = command("inspect", path, "--json")
+    assert (result.code, result.err) == (0, "")
+    return [each[key] for each in json.loads(result.out)["checkpoints"]]
+
+
+def test_inspect_gives_the_time_of_any_checkpoint_or_file(command, run, tmp_path):
+    noon = datetime(2024, 3, 1, 12).astimezone()
+    tidemill.save({"run": {"loss": 1.0}}, tmp_path / "a.tide")
+    for file in (run / "000001-step-10" / "manifest.tide", tmp_path / "a.tide"):
+        os.utime(file, (0, noon.timestamp()))
+    first, _, last = map(datetime.fromisoformat, column(command, run, "time"))
+    assert first == noon and abs(last.timestamp() - time.time()) < 60
+    for path in (run, run / "000001-step-10", tmp_path / "a.tide"):
+        text = command("inspect", path).out
+        assert "2024-03-01 12:00:00" in text and "loss" not in text
+
+
+def test_inspect_gives_a_runs_losses_and_changes(command, tmp_path):
+    changes = [{"step": 2, "changes": ["--lr was 0.1 and is now 0.01", "--data \x1b[2J"]}]
+    save_run(
+        tmp_path,
+        {"step": 1, "loss": math.nan, "eval_loss": None},
+        {"step": 2, "loss": 2.5, "eval_loss": None},
+        {"step": 3, "loss": 1.5, "eval_loss": 1.75, "changes": changes},
+    )
+    (tmp_path / "metrics.jsonl").write_text(log_of({1: 9.0, 2: 9.0, 3: 9.0}))
+    assert column(command, tmp_path, "loss") == [None, 2.5, 1.5]
+    assert column(command, tmp_path, "eval_loss") == [None, None, 1.75]
+    assert json.loads(command("inspect", tmp_path, "--json").out)["changes"] == changes
+
+    table = command("inspect", tmp_path).out.splitlines()
+    assert table[0].split()[:5] == ["step", "saved", "loss", "held-out", "loss"]
+    assert "nan" in table[1].split() and "2.5000" in table[2] and "1.7500" in table[3]
+    for path in (tmp_path, tmp_path / "checkpoints" / "000003-step-3"):
+        text = command("inspect", path).out
+        assert (
+            ", loss 1.5000, held-out loss 1.7500\nchanged at step 2: --lr was 0.1 and is now 0.01\n" in text
+        )
+        assert "changed at step 2: --data \\x1b[2J" in text
+
+
+def test_the_losses_of_release_1_come_from_its_log(command, tmp_path):
+    run = shutil.copytree(Path(__file__).parents[2] / "fixtures/version-1/train/killed", tmp_path / "run")
+    line = json.loads((run / "metrics.jsonl").read_text().splitlines()[3])
+    for path in (run, run / "checkpoints", run / "checkpoints" / "000001-step-4"):
+        assert column(command, path, "loss") == [line["loss"]]
+        assert column(command, path, "eval_loss") == [line.get("eval_loss")]
+    (run / "metrics.jsonl").write_text(log_of({3: 1.0}))
+    assert column(command, run, "loss") == [None]
+    (run / "metrics.jsonl").unlink()
+    assert column(command, run, "loss") == [None]
+    (run / "metrics.jsonl").mkdir()
+    result = command("inspect", run)
+    assert result.code == 0 and "warning: losses are not shown" in result.err
+
+
+@pytest.mark.parametrize(
+    "after", [{"step": 3}, {"step": 5, "changes": [{"step": 2, "changes": ["--lr was 1 and is now 2"]}]}]
+)
+def test_an_abandoned_checkpoint_does_not_get_the_loss_of_a_step_taken_again(command, tmp_path, after):
+    save_run(tmp_path, {"step": 2}, {"step": 4}, after | {"loss": 0.5})
+    (tmp_path / "metrics.jsonl").write_text(log_of({2: 2.0, 3: 0.5, 4: 0.5, 5: 0.5}))
+    assert column(command, tmp_path, "loss") == [2.0, None, 0.5]
+    assert column(command, tmp_path / "checkpoints" / "000002-step-4", "loss") == [None]
+
+
+@pytest.mark.parametrize("kind", ["memory", "s3"])
+def test_times_and_losses_at_a_url(command, tmp_path, request, kind):
+    save_run(tmp_path, {"step": 2})
+    (tmp_path / "metrics.jsonl").write_text(log_of({2: 2.0}))
+    url = request.getfixturevalue("url") if kind == "s3" else f"memory://{tmp_path.name}"
+    for file in (tmp_path / "metrics.jsonl", *tmp_path.rglob("*.tide")):
+        upload = ObjectStore(url, {}).create(f"{url}/{file.relative_to(tmp_path)}")
+        upload.append(file.read_bytes())
+        upload.finish()
+    for path in (url, f"{url}/checkpoints/000001-step-2/"):
+        assert column(command, path, "loss") == [2.0]
+        (saved_at,) = column(command, path, "time")
+        assert abs(datetime.fromisoformat(saved_at).timestamp() - time.time()) < 60

@@ -1,0 +1,134 @@
+"""When a checkpoint was saved, and what a `tidemill train` run says of it: its losses and its changes."""
+
+import io
+import os
+import re
+import struct
+from datetime import UTC, datetime
+from typing import IO, Any
+
+from tidemill import Error, _core
+from tidemill._cli.saved import Saved
+from tidemill._cli.terminal import warn
+from tidemill._finetune.folder import MARK
+from tidemill._finetune.metrics import whole_lines
+from tidemill._state import tree
+from tidemill._state.reader import read_tree
+from tidemill._storage.location import locate
+from tidemill._storage.object_store import ObjectStore
+
+_LOSSES = ("loss", "eval_loss")
+
+Facts = dict[str, Any]
+
+
+def _number(node: object) -> float | None:
+    match node:
+        case tree.Value("float", [str(bits)]) if re.fullmatch("[0-9a-f]{16}", bits):  # NaN or an infinity.
+            return float(struct.unpack(">d", bytes.fromhex(bits))[0])
+        case float() | int():
+            return float(node)
+    return None
+
+
+def describe_run(state: tree.Node) -> Facts:
+    """`loss`, `eval_loss` and `changes`, or nothing if `tidemill train` did not save this state."""
+    run = tree.children(tree.children(state).get("run"))
+    if MARK not in run:
+        return {}
+    changes = [
+        {"step": each["step"], "changes": [str(text) for text in tree.children(each.get("changes")).values()]}
+        for each in map(tree.children, tree.children(run.get("changes")).values())
+        if isinstance(each.get("step"), int)
+    ]
+    return {name: _number(run.get(name)) for name in _LOSSES} | {"changes": changes}
+
+
+class _DatedStore(ObjectStore):
+    def modified(self, path: str) -> datetime | None:
+        """None on a file system that keeps no times."""
+
+        def ask() -> Any:
+            backend: Any = self._backend
+            if path.startswith(("s3:", "s3a:")):
+                return backend.call("head_object", Key=path.split("/", 3)[3])["LastModified"]
+            try:
+                return backend.fs.modified(backend._path(path))
+            except NotImplementedError:
+                return None
+
+        found: datetime | None = self._once("read", path, ask)
+        return found and found.replace(tzinfo=found.tzinfo or UTC)
+
+
+class History:
+    """Looks up what the checkpoints under `path` do not record. What cannot be read is a warning."""
+
+    def __init__(self, path: str) -> None:
+        self._given = path.rstrip("/")
+        self._store = None if locate(path).local else _DatedStore(self._given, {})
+        self._logged: dict[str, Facts] | None = None
+
+    def time(self, saved: Saved) -> str | None:
+        """The manifest is written last, to commit a checkpoint, and is never changed."""
+        path = saved.path if saved.is_file else f"{saved.path}/manifest.tide"
+        try:
+            if self._store:
+                found = self._store.modified(path)
+            else:
+                found = datetime.fromtimestamp(os.stat(path).st_mtime, UTC)
+        except FileNotFoundError:  # Pruned a moment ago.
+            return None
+        except (Error, OSError, ValueError) as error:
+            warn(f"the time of {saved.path} is not shown: {error}")
+            return None
+        return found.astimezone(UTC).isoformat(timespec="seconds") if found else None
+
+    def missing_losses(self, saved: Saved, facts: Facts) -> Facts:
+        """Release 1 kept a run's losses only in metrics.jsonl."""
+        folder = saved.path.rpartition("/")[0]
+        is_a_runs = "loss" in facts and not saved.is_file and folder.endswith("/checkpoints")
+        if not is_a_runs or facts["loss"] is not None:
+            return {}
+        if self._logged is None:
+            self._logged = {}
+            try:
+                self._logged = self._read_log(folder.removesuffix("/checkpoints"))
+            except FileNotFoundError:  # Only the checkpoints were copied.
+                return {}
+            except (Error, OSError) as error:
+                warn(f"losses are not shown: {error}")
+        line = self._logged.get(saved.path, {})
+        return {name: _number(line.get(name)) for name in _LOSSES if facts[name] is None}
+
+    def _read_log(self, run: str) -> dict[str, Facts]:
+        """Each checkpoint's line, by its path. The file may be long, so it is read once."""
+        name, url = f"{run}/metrics.jsonl", run
+        file: IO[bytes]
+        if self._store is None:
+            file = open(name, "rb")  # noqa: SIM115
+        else:
+            # A store reaches only what lies below its URL, and `run` lacks any password that it has.
+            url = self._given.removesuffix(self._store.url.removeprefix(run))
+            size, read = ObjectStore(url, {}).open(name)
+            file = io.BytesIO(read(0, size) if size else b"")
+        with file:
+            paths = _not_rolled_back(locate(url).storage, f"{run}/checkpoints")
+            return {paths[line["step"]]: line for line in whole_lines(file) if line["step"] in paths}
+
+
+def _not_rolled_back(storage: _core.Storage, folder: str) -> dict[int, str]:
+    """The checkpoints' paths by step, but for steps that were taken again, whose lines have been replaced."""
+    paths: dict[int, str] = {}
+    checkpoints = _core.Folder(storage, folder).checkpoints()
+    for each in checkpoints:
+        paths = {step: path for step, path in paths.items() if step < each.step} | {each.step: each.path}
+    for each in reversed(checkpoints):
+        try:
+            newest = Saved(storage, each.path, is_file=False).read(read_tree)
+        except Error:  # `inspect` reports that where it lists the checkpoint.
+            continue
+        # Release 1 allowed no change, so its checkpoints past one belong to an abandoned course.
+        turns = [change["step"] for change in describe_run(newest).get("changes", [])]
+        return {step: path for step, path in paths.items() if all(step <= turn for turn in turns)}
+    return paths
