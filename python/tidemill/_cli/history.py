@@ -7,13 +7,12 @@ import struct
 from datetime import UTC, datetime
 from typing import IO, Any
 
-from tidemill import Error, _core
+from tidemill import Error
 from tidemill._cli.saved import Saved
 from tidemill._cli.terminal import warn
 from tidemill._finetune.folder import MARK
 from tidemill._finetune.metrics import whole_lines
 from tidemill._state import tree
-from tidemill._state.reader import read_tree
 from tidemill._storage.location import locate
 from tidemill._storage.object_store import ObjectStore
 
@@ -44,30 +43,13 @@ def describe_run(state: tree.Node) -> Facts:
     return {name: _number(run.get(name)) for name in _LOSSES} | {"changes": changes}
 
 
-class _DatedStore(ObjectStore):
-    def modified(self, path: str) -> datetime | None:
-        """None on a file system that keeps no times."""
-
-        def ask() -> Any:
-            backend: Any = self._backend
-            if path.startswith(("s3:", "s3a:")):
-                return backend.call("head_object", Key=path.split("/", 3)[3])["LastModified"]
-            try:
-                return backend.fs.modified(backend._path(path))
-            except NotImplementedError:
-                return None
-
-        found: datetime | None = self._once("read", path, ask)
-        return found and found.replace(tzinfo=found.tzinfo or UTC)
-
-
 class History:
     """Looks up what the checkpoints under `path` do not record. What cannot be read is a warning."""
 
     def __init__(self, path: str) -> None:
         self._given = path.rstrip("/")
-        self._store = None if locate(path).local else _DatedStore(self._given, {})
-        self._logged: dict[str, Facts] | None = None
+        self._store = None if locate(path).local else ObjectStore(self._given, {})
+        self._logged: dict[int, Facts] | None = None
 
     def time(self, saved: Saved) -> str | None:
         """The manifest is written last, to commit a checkpoint, and is never changed."""
@@ -98,12 +80,12 @@ class History:
                 return {}
             except (Error, OSError) as error:
                 warn(f"losses are not shown: {error}")
-        line = self._logged.get(saved.path, {})
+        line = self._logged.get(facts["step"], {})
         return {name: _number(line.get(name)) for name in _LOSSES if facts[name] is None}
 
-    def _read_log(self, run: str) -> dict[str, Facts]:
-        """Each checkpoint's line, by its path. The file may be long, so it is read once."""
-        name, url = f"{run}/metrics.jsonl", run
+    def _read_log(self, run: str) -> dict[int, Facts]:
+        """The losses of each step. The file may be long, so it is read once."""
+        name = f"{run}/metrics.jsonl"
         file: IO[bytes]
         if self._store is None:
             file = open(name, "rb")  # noqa: SIM115
@@ -113,22 +95,4 @@ class History:
             size, read = ObjectStore(url, {}).open(name)
             file = io.BytesIO(read(0, size) if size else b"")
         with file:
-            paths = _not_rolled_back(locate(url).storage, f"{run}/checkpoints")
-            return {paths[line["step"]]: line for line in whole_lines(file) if line["step"] in paths}
-
-
-def _not_rolled_back(storage: _core.Storage, folder: str) -> dict[int, str]:
-    """The checkpoints' paths by step, but for steps that were taken again, whose lines have been replaced."""
-    paths: dict[int, str] = {}
-    checkpoints = _core.Folder(storage, folder).checkpoints()
-    for each in checkpoints:
-        paths = {step: path for step, path in paths.items() if step < each.step} | {each.step: each.path}
-    for each in reversed(checkpoints):
-        try:
-            newest = Saved(storage, each.path, is_file=False).read(read_tree)
-        except Error:  # `inspect` reports that where it lists the checkpoint.
-            continue
-        # Release 1 allowed no change, so its checkpoints past one belong to an abandoned course.
-        turns = [change["step"] for change in describe_run(newest).get("changes", [])]
-        return {step: path for step, path in paths.items() if all(step <= turn for turn in turns)}
-    return paths
+            return {line["step"]: {key: line.get(key) for key in _LOSSES} for line in whole_lines(file)}

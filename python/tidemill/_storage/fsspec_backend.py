@@ -9,7 +9,8 @@ import threading
 import uuid
 import weakref
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from datetime import datetime
+from typing import Any, cast
 
 import fsspec
 from fsspec.implementations.cached import CachingFileSystem
@@ -66,6 +67,12 @@ class FsspecBackend:
                 return bytes(self.fs.cat_file(inner, start=offset, end=offset + size))
 
         return Download(total, read)
+
+    def modified(self, path: str) -> datetime | None:
+        try:
+            return cast(datetime, self.fs.modified(self._path(path)))
+        except NotImplementedError:
+            return None
 
     def list(self, folder: str) -> list[Entry]:
         inner = self._path(folder)

@@ -7,6 +7,7 @@ the path and hold no secret.
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,6 +45,11 @@ class ObjectStore:
     def open(self, path: str) -> Download:
         file = self._request("read", path, lambda: self._backend.open(path))
         return Download(file.size, lambda at, size: self._request("read", path, lambda: file.read(at, size)))
+
+    def modified(self, path: str) -> datetime | None:
+        """None on a file system that keeps no times."""
+        found = self._request("read", path, lambda: self._backend.modified(path))
+        return found and found.replace(tzinfo=found.tzinfo or UTC)
 
     def list(self, folder: str) -> list[Entry]:
         return self._request("list", folder, lambda: self._backend.list(folder))

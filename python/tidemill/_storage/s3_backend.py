@@ -11,7 +11,7 @@ import re
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, cast
 
 import fsspec.config
 
@@ -143,6 +143,9 @@ class S3Backend:
             if _code(error) == "PreconditionFailed":
                 raise Error("it was replaced while it was being read") from None
             raise
+
+    def modified(self, path: str) -> datetime | None:
+        return cast(datetime, self.call("head_object", Key=_key(path))["LastModified"])
 
     def list(self, folder: str) -> list[Entry]:
         prefix = f"{_key(folder)}/".removeprefix("/")

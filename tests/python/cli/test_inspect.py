@@ -210,16 +210,6 @@ def test_the_losses_of_release_1_come_from_its_log(command, tmp_path):
     assert result.code == 0 and "warning: losses are not shown" in result.err
 
 
-@pytest.mark.parametrize(
-    "after", [{"step": 3}, {"step": 5, "changes": [{"step": 2, "changes": ["--lr was 1 and is now 2"]}]}]
-)
-def test_an_abandoned_checkpoint_does_not_get_the_loss_of_a_step_taken_again(command, tmp_path, after):
-    save_run(tmp_path, {"step": 2}, {"step": 4}, after | {"loss": 0.5})
-    (tmp_path / "metrics.jsonl").write_text(log_of({2: 2.0, 3: 0.5, 4: 0.5, 5: 0.5}))
-    assert column(command, tmp_path, "loss") == [2.0, None, 0.5]
-    assert column(command, tmp_path / "checkpoints" / "000002-step-4", "loss") == [None]
-
-
 @pytest.mark.parametrize("kind", ["memory", "s3"])
 def test_times_and_losses_at_a_url(command, tmp_path, request, kind):
     save_run(tmp_path, {"step": 2})
