@@ -40,7 +40,7 @@ run_with() {
 case $job in
 newest)
   # Without the `lightning` and `trainer` extras, whose upper bounds a plain install does not have.
-  install --editable '.[s3,tensorboard]' accelerate lightning
+  install --editable '.[datasets,mlflow,s3,tensorboard,wandb]' accelerate lightning
   run "$@" || failed=1
   run_with torchao "$@"
   exit "${failed:-0}"
@@ -57,9 +57,9 @@ oldest)
   run_with torchao==0.12.0 "$@"
 
   # Training and the Trainer, on the oldest transformers that they accept.
-  install "${oldest[@]}" '.[lightning,s3,tensorboard,trainer]'
+  install "${oldest[@]}" '.[datasets,lightning,mlflow,s3,tensorboard,trainer,wandb]'
   run $tests/finetune $tests/engine/test_{export,families,loading}.py $tests/integrations/test_trainer.py \
-    $tests/cli/test_{export,export_runs,plan,train,train_mistakes}.py "$@"
+    $tests/cli/test_{export,export_runs,plan,preview,train,train_mistakes}.py "$@"
   exit "${failed:-0}"
   ;;
 *)

@@ -19,8 +19,8 @@ def _entries(path: Path) -> list[tuple[str, str, list[str]]]:
     from tidemill._finetune.data.files import Text, open_source
 
     with open_source(path) as source:
-        source.text_head(None)
-        text = Text(source, None).read(_MAX_CHARACTERS + 1)
+        source.text_head()
+        text = Text(source).read(_MAX_CHARACTERS + 1)
     if len(text) > _MAX_CHARACTERS:
         raise UsageError(f"{path}: a config file has at most {_MAX_CHARACTERS:,} characters")
     try:

@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import fields
 from importlib.util import find_spec
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +14,8 @@ from tidemill import Error
 from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
 from tidemill._cli.terminal import print_json, say
-from tidemill._finetune.data.examples import check_start
+from tidemill._finetune.data.reading import check_start
+from tidemill._finetune.data.sources import find_shards, on_hub
 from tidemill._finetune.folder import RunFolder, check_writable
 from tidemill._finetune.options import Options, SaveEvery, Warmup
 
@@ -23,7 +24,7 @@ _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "P
 # The sections of --help, each under the name of its first flag, in the order of `train`'s parameters.
 _GROUPS = {
     "model": "Basics",
-    "format": "Data",
+    "data_weight": "Data",
     "steps": "Steps and batches",
     "lr": "Optimisation",
     "eval_data": "Evaluation",
@@ -66,24 +67,34 @@ def train(
     model: model_flags.Model,
     data: Annotated[
         list[Path],
-        typer.Option(metavar="FILE", help="Text, JSONL, JSON, CSV or Parquet, gzipped or not. Repeatable."),
+        typer.Option(metavar="SOURCE", help="A file, a folder, a glob or a Hub data set. Repeatable."),
     ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="Folder for checkpoints, metrics and the model.")],
     config: config_file.Flag = None,
     show_usage: Annotated[
         bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
     ] = False,
+    data_weight: Annotated[
+        list[float] | None,
+        flags.number("Each --data's share of the examples. One for each. [default: by size]"),
+    ] = None,
     format: Annotated[
         str | None,
-        flags.choice("[default: detected]", "text", "json", "csv", "parquet", aliases={"jsonl": "json"}),
+        flags.choice(
+            "[default: detected]", "text", "json", "csv", "parquet", "arrow", aliases={"jsonl": "json"}
+        ),
     ] = None,
     encoding: Annotated[str | None, flags.parsed(_encoding, "NAME", "Text encoding, such as cp1252.")] = None,
     text_column: Annotated[str | None, _column("plain text")] = None,
     prompt_column: Annotated[str | None, _column("prompts")] = None,
     completion_column: Annotated[str | None, _column("answers")] = None,
     messages_column: Annotated[str | None, _column("chats")] = None,
+    tokens_column: Annotated[str | None, _column("token ids")] = None,
     chat_template: Annotated[
-        str, typer.Option(metavar="auto|none|FILE", help="The model's template, none, or a Jinja file.")
+        str,
+        typer.Option(
+            metavar="auto|builtin|none|FILE", help="The model's template, tidemill's, none, or a Jinja file."
+        ),
     ] = "auto",
     cache_dir: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Folder for tokenised data. [default: cache in --out]")
@@ -113,7 +124,7 @@ def train(
         bool | None, typer.Option(help="Add the MoE load-balancing loss. [default: as the model's config]")
     ] = None,
     eval_data: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Validation data. Repeatable.")
+        list[Path] | None, typer.Option(metavar="SOURCE", help="Validation data. Repeatable.")
     ] = None,
     eval_fraction: Annotated[
         float, flags.number("Validate on this fraction of --data instead.", zero=True, below=1)
@@ -123,6 +134,10 @@ def train(
         SaveEvery, flags.parsed(SaveEvery.parse, "N|TIME", "Steps, or a time, between checkpoints.")
     ] = flags.default("30m"),
     keep: Annotated[int, flags.count("Checkpoints to keep. A run resumes from the newest.")] = 3,
+    from_step: Annotated[int | None, flags.count("Roll back to this step's checkpoint.", at_least=0)] = None,
+    accept_changes: Annotated[
+        bool, typer.Option("--accept-changes", help="Resume with other hyperparameters or data.")
+    ] = False,
     export_dtype: Annotated[str, model_flags.dtype("Precision of the final model.")] = "float32",
     device: model_flags.Device = "auto",
     dtype: model_flags.Dtype = "auto",
@@ -133,21 +148,18 @@ def train(
     fuse: model_flags.Fuse = True,
     compile: model_flags.Compile = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log to TensorBoard, in --out.")] = False,
+    wandb: Annotated[bool, typer.Option("--wandb", help="Log to Weights & Biases.")] = False,
+    mlflow: Annotated[bool, typer.Option("--mlflow", help="Log to MLflow.")] = False,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a timeline of the latest steps, for Perfetto.")
     ] = None,
     json: flags.Json = False,
 ) -> None:
     """Fine-tune a Hugging Face model. To resume, run the same command again."""
-    if steps and epochs:
-        if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
-            raise flags.UsageError("give --steps or --epochs, not both")
-        steps, epochs = (steps, None) if config_file.typed(context, "steps") else (None, epochs)
-    freeze, eval_data = sorted(set(freeze or [])), eval_data or []
-    given = locals()
-    options = Options(**{field.name: _expanded(given[field.name]) for field in fields(Options)})
-    _check_usage(options)
-    _check_files(options)
+    options = options_from(context, locals())
+    _check_alone()
+    check_data(options)
+    _check_outputs(options)
 
     from tidemill._finetune.run import Run
 
@@ -160,6 +172,19 @@ def train(
         raise typer.Exit(128 + summary.signal)
 
 
+def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
+    values = {field.name: _expanded(given[field.name]) for field in fields(Options)}
+    if values["steps"] and values["epochs"]:
+        if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
+            raise flags.UsageError("give --steps or --epochs, not both")
+        values["epochs" if config_file.typed(context, "steps") else "steps"] = None
+    values |= {name: values[name] or [] for name in ("eval_data", "data_weight")}
+    values["freeze"] = sorted(set(values["freeze"] or []))
+    options = Options(**values)
+    _check_usage(options)
+    return options
+
+
 def _expanded(value: Any) -> Any:
     """No shell has seen a `~` that came from a config file."""
     if isinstance(value, list):
@@ -167,16 +192,27 @@ def _expanded(value: Any) -> Any:
     return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
 
-def _check_usage(options: Options) -> None:
+def _check_alone() -> None:
     for name in _RANK_COUNTS:
         if (ranks := os.environ.get(name, "")).isdecimal() and int(ranks) > 1:
             raise flags.UsageError(
                 f"tidemill train is one process, but was started as one of {ranks} ranks ({name}={ranks}); "
                 "start it without a launcher, or use tidemill.Checkpointer in a loop of your own"
             )
-    kinds = (options.text_column, options.messages_column, options.prompt_column or options.completion_column)
+
+
+def _check_usage(options: Options) -> None:
+    pair = options.prompt_column or options.completion_column
+    kinds = (options.text_column, options.messages_column, options.tokens_column, pair)
     for wrong, cause in (
-        (sum(map(bool, kinds)) > 1, "name the columns of one kind: text, messages, or prompt and completion"),
+        (
+            sum(map(bool, kinds)) > 1,
+            "name the columns of one kind: text, messages, tokens, or prompt and completion",
+        ),
+        (
+            len(options.data_weight) not in (0, len(options.data)),
+            f"give one --data-weight for each of the {len(options.data)} --data, in the same order",
+        ),
         (options.eval_data and options.eval_fraction, "give --eval-data or --eval-fraction, not both"),
         (
             options.eval_every and not (options.eval_data or options.eval_fraction),
@@ -193,19 +229,25 @@ def _check_usage(options: Options) -> None:
             raise flags.UsageError(cause)
 
 
-def _check_files(options: Options) -> None:
+def check_data(options: Options) -> None:
     for path in (options.out, options.cache_dir, *options.data, *options.eval_data):
         # Path has already folded the two slashes into one.
-        if path and re.match(r"[a-z][a-z0-9+]+:/", str(path)):
+        if path and re.match(r"(?!hf:)[a-z][a-z0-9+]+:/", str(path)):
             raise flags.UsageError(f"{str(path).replace(':/', '://', 1)} is a URL; train takes local paths")
-    for path in options.data + options.eval_data:
-        check_start(path, options.reading)
+    for held_out, names in ((False, options.data), (True, options.eval_data)):
+        # A download waits for the other checks.
+        for name in filterfalse(on_hub, names):
+            check_start(find_shards(name, held_out=held_out), options.reading)
     options.read_chat_template()
+
+
+def _check_outputs(options: Options) -> None:
     check_writable(options.out)
     RunFolder(options.out).check_ours()
     if options.trace:
         if options.trace.is_dir():
             raise Error(f"--trace names a file, but {options.trace} is a folder")
         check_writable(options.trace.parent)
-    if options.tensorboard and not find_spec("tensorboard"):
-        raise Error("--tensorboard needs its package: pip install tensorboard")
+    for name in ("tensorboard", "wandb", "mlflow"):
+        if getattr(options, name) and not find_spec(name):
+            raise Error(f"--{name} needs its package: pip install {name}")

@@ -17,8 +17,8 @@ from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, TOKENIZER, TOKENIZER_CONFIG, Files
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._finetune import old_runs
+from tidemill._finetune.dataset import read_tokenizer
 from tidemill._finetune.folder import RunFolder
-from tidemill._finetune.inputs import read_tokenizer
 from tidemill._finetune.record import Record, describe_weights
 
 _VERSION = 1

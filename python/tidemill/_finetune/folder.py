@@ -6,14 +6,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from tidemill import Error
+from tidemill import Error, _core
 from tidemill._cli.terminal import note, to_json
 from tidemill._finetune.options import Options
-from tidemill._storage.publish import publishing
+from tidemill._storage.location import locate
+from tidemill._storage.publish import publishing, sync
 
 # The key that marks run.json, and a checkpoint's "run", as ours. Its value is their layout's version.
 MARK = "tidemill_run"
@@ -90,10 +90,38 @@ class RunFolder:
                 f"{self.path} holds a finished model but no checkpoint to go on from; choose another --out"
             )
 
+    def _unused(self, stem: str) -> Path:
+        names = (self.path / f"{stem}{number}" for number in itertools.count(1))
+        return next(path for path in names if not os.path.lexists(path))
+
+    def roll_back(self, step: int) -> None:
+        """Moves what came after `step` into a run folder of its own, where no resume or export can take it
+        for this run's. The newest checkpoint goes first, so a kill leaves a run that is only shorter.
+        """
+        place = locate(self.checkpoints)
+        later = [
+            Path(each.path)
+            for each in _core.Folder(place.storage, place.path).checkpoints()
+            if each.step > step
+        ]
+        if not later:
+            return
+        aside = RunFolder(self._unused("rolled-back"))
+        with publishing(aside.path, ".run.") as new:
+            (new / self.checkpoints.name).mkdir(parents=True)
+            for file in filter(Path.exists, (self._marker, self.metrics)):
+                shutil.copy(file, new)
+        if os.path.lexists(self.model):
+            self.model.rename(aside.model)
+        for checkpoint in reversed(later):
+            shutil.move(checkpoint, aside.checkpoints)
+        for folder in (aside.checkpoints, aside.path, self.checkpoints, self.path):
+            sync(folder)
+        note(f"what came after step {step} is kept in {aside.path}; delete that folder to free its space")
+
     def begin(self, options: Options) -> None:
         """Records the flags, and that `model/` is no longer known to be the newest checkpoint's."""
-        flags = asdict(options) | {"warmup": str(options.warmup), "save_every": str(options.save_every)}
-        self._write_marker(flags=flags, model_files=self._model_files())
+        self._write_marker(flags=options.flags(), model_files=self._model_files())
 
     def flags(self) -> dict[str, Any]:
         return dict(self._read_marker().get("flags", {}))
@@ -140,6 +168,5 @@ class RunFolder:
             ours = {*written, *(path.name for path in self.model.glob("model*.safetensors*"))}
             if all(path.relative_to(self.model).as_posix() in ours for path in self.model.rglob("*")):
                 return
-        names = (self.path / f"model.old{number}" for number in itertools.count(1))
-        kept = self.model.rename(next(path for path in names if not os.path.lexists(path)))
+        kept = self.model.rename(self._unused("model.old"))
         note(f"{self.model} held files that this run did not write, so it is kept as {kept}")

@@ -62,6 +62,7 @@ class Loop:
     saved: list[Saved] = field(default_factory=list)
     _writing: list[tuple[int, Any]] = field(default_factory=list)
     _skips: int = 0
+    _last: dict[str, Any] = field(default_factory=dict)
     _advisor: WaitAdvisor = field(init=False)
 
     def __post_init__(self) -> None:
@@ -82,7 +83,7 @@ class Loop:
         with progress("training", steps, start=step) as update:
             while step < steps and not self.signals:
                 step += 1
-                line = self._step(step)
+                line = self._last = self._step(step)
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
                 update(step, f"step {step}/{steps}  loss {line['loss']:.4f}  {speed}")
                 self._collect(wait=False)
@@ -104,7 +105,7 @@ class Loop:
         seconds = time.perf_counter() - began
         line = {
             "step": step,
-            "epoch": self.inputs.order.epoch(step),
+            "epoch": self.inputs.order.after(step).epoch,
             "loss": result.loss,
             "grad_norm": result.grad_norm,
             "lr": lr,
@@ -146,7 +147,10 @@ class Loop:
 
     def _save(self, step: int) -> None:
         self.metrics.sync()
-        state = {"engine": self.engine, "run": self.record | {"step": step}, "export": self.export}
+        position = self.inputs.order.after(step)._asdict()
+        reached = {"step": position.pop("step"), "position": position}
+        losses = {name: self._last.get(name) for name in ("loss", "eval_loss")}
+        state = {"engine": self.engine, "run": self.record | reached | losses, "export": self.export}
         self._writing.append((step, self.checkpointer.save(step, state)))
 
     def _collect(self, *, wait: bool) -> None:

@@ -44,6 +44,16 @@ def scan(path: Path, step: int) -> tuple[int, dict[str, Any]]:
     return length, last
 
 
+def best_line(path: Path, after: int, step: int) -> dict[str, Any]:
+    """Of the steps past `after` and up to `step`, the first with the lowest held-out loss. Empty if none."""
+    if not path.exists():
+        return {}
+    with path.open("rb") as file:
+        lines = (line for line in whole_lines(file) if after < line["step"] <= step)
+        evaluated = (line for line in lines if line.get("eval_loss") is not None)
+        return min(evaluated, key=lambda line: line["eval_loss"], default={})
+
+
 class Metrics:
     """Forgets every step after `resumed`, since those will be taken again. W&B and MLflow cannot forget.
 

@@ -13,8 +13,8 @@ from tidemill import Error
 from tidemill._cli.terminal import warn
 from tidemill._engine.hf import side_files, tokenizer_files
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, TEMPLATE, Files
+from tidemill._finetune.dataset import read_tokenizer
 from tidemill._finetune.folder import RunFolder
-from tidemill._finetune.inputs import read_tokenizer
 from tidemill._finetune.record import Record
 
 # What release 1 trained chats with if the model had no template. It must not follow later changes.

@@ -2,13 +2,14 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tidemill._cli.units import parse_duration
 from tidemill._finetune.data.columns import Columns
-from tidemill._finetune.data.examples import Reading
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
+from tidemill._finetune.data.reading import Reading
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Setup:
 @dataclass(frozen=True, kw_only=True)
 class Options(Setup):
     data: list[Path]
+    data_weight: list[float]
     out: Path
     steps: int | None
     epochs: int | None
@@ -93,6 +95,8 @@ class Options(Setup):
     eval_every: int | None
     save_every: SaveEvery
     keep: int
+    from_step: int | None
+    accept_changes: bool
     export_dtype: str
     format: str | None
     encoding: str | None
@@ -100,9 +104,12 @@ class Options(Setup):
     prompt_column: str | None
     completion_column: str | None
     messages_column: str | None
+    tokens_column: str | None
     chat_template: str
     cache_dir: Path | None
     tensorboard: bool
+    wandb: bool
+    mlflow: bool
     trace: Path | None
 
     @property
@@ -112,14 +119,22 @@ class Options(Setup):
             prompt=self.prompt_column,
             completion=self.completion_column,
             messages=self.messages_column,
+            tokens=self.tokens_column,
         )
         return Reading(format=self.format, encoding=self.encoding, columns=columns)
 
+    @property
+    def uses_builtin(self) -> bool:
+        return self.chat_template == "builtin" and not Path(self.chat_template).is_file()
+
+    def flags(self) -> dict[str, Any]:
+        return asdict(self) | {"warmup": str(self.warmup), "save_every": str(self.save_every)}
+
     def read_chat_template(self) -> str | None:
-        if self.chat_template in ("auto", "none"):
+        if self.chat_template in ("auto", "none") or self.uses_builtin:
             return None
         with open_source(Path(self.chat_template).expanduser()) as source:
-            template = Text(source, None).read(MAX_ROW_CHARACTERS)
+            template = Text(source).read(MAX_ROW_CHARACTERS)
         if "messages" not in template:
             raise DataError(self.chat_template, "it is not a Jinja chat template, which reads `messages`")
         return template

@@ -23,7 +23,7 @@ _DEFAULT_MICRO_BATCH_TOKENS = 4096
 _RUNTIME_BYTES = 100 << 20
 
 
-def _seq_len(asked: int | None, config: Any) -> int:
+def choose_seq_len(asked: int | None, config: Any) -> int:
     limit = getattr(config, "max_position_embeddings", None)
     if asked is None:
         return min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
@@ -58,7 +58,7 @@ class Planner:
         self.device = resolve_device(setup.device) if self.present else torch.device("cuda")
         assumed = setup.dtype == "auto" and not self.present
         self.dtype = resolve_dtype("bfloat16" if assumed else setup.dtype, self.device)
-        self.seq_len = _seq_len(setup.seq_len, config.get_text_config())
+        self.seq_len = choose_seq_len(setup.seq_len, config.get_text_config())
         self.rows = min(
             setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1), setup.batch_size
         )

@@ -1,4 +1,4 @@
-"""What a checkpoint says of its run, under the key "run", and what may change when the run is resumed.
+"""What a checkpoint says of its run, under the key "run", and how two such records differ.
 
 Model and data are known by content, so either may move. Later versions must go on reading this layout.
 """
@@ -31,6 +31,7 @@ _HYPERPARAMETERS = (
     "max_grad_norm",
     "freeze",
     "eval_fraction",
+    "data_weight",
 )
 _INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 _SAMPLES = 4
@@ -79,7 +80,7 @@ def describe_weights(files: Iterable[Path]) -> Record:
 
 def _shown(value: object) -> str:
     if isinstance(value, list):
-        return " ".join(value) or "not given"
+        return " ".join(map(_shown, value)) or "not given"
     return "not set" if value is None else f"{value:.12g}" if isinstance(value, float) else str(value)
 
 
@@ -93,30 +94,48 @@ def _changes(before: Record, now: Record, prefix: str) -> list[str]:
     ]
 
 
-def refuse_changes(before: Record | None, now: Record, out: Path) -> None:
-    """Compares as much as `now` holds so far, so that each check comes before the next piece of work."""
-    if before is None:
-        return
-    if before.get(MARK) != VERSION:
+def require_ours(record: object, out: Path) -> None:
+    if not isinstance(record, dict) or record.get(MARK) != VERSION:
         raise Error(f"{out} holds checkpoints of another program or a newer tidemill; choose another --out")
 
-    def differs(key: str) -> bool:
-        return key in now and now[key] != before[key]
 
-    found = _changes(before["hyperparameters"], now["hyperparameters"], "--")
+def _differs(before: Record, now: Record, key: str) -> bool:
+    return key in now and now[key] != before[key]
+
+
+def _flag_changes(before: Record, now: Record, *, freeze: bool) -> list[str]:
+    # Version 1 had no weights.
+    both = ({"data_weight": []} | record["hyperparameters"] for record in (before, now))
+    old, new = ({key: value for key, value in each.items() if (key == "freeze") == freeze} for each in both)
+    return _changes(old, new, "--")
+
+
+def fixed_changes(before: Record, now: Record) -> list[str]:
+    """Those after which the saved state is no longer this model's."""
+    found = _flag_changes(before, now, freeze=True)
     other_model = f"--model {now['model']} is not the {before['model']} that it began with"
-    if differs("config"):
+    if _differs(before, now, "config"):
         found.insert(0, f"{other_model} ({', '.join(_changes(before['config'], now['config'], '')[:3])})")
-    elif differs("weights_digest"):
+    elif _differs(before, now, "weights_digest"):
         found.insert(0, f"{other_model} (its weights differ)")
-    if differs("data_digest"):
-        how = ", ".join(_changes(before["data_size"], now["data_size"], "the count of ")) or "the same size"
-        found.append(
-            f"--data {_shown(now['data'])} does not give the tokens that {_shown(before['data'])} gave "
-            f"({how}), so the data, its columns, the tokenizer or the chat template changed"
-        )
-    if found:
-        raise Error(f"cannot resume {out}: {'; '.join(found)}. Undo that, or choose another --out")
+    return found
+
+
+def setting_changes(before: Record, now: Record) -> list[str]:
+    return _flag_changes(before, now, freeze=False)
+
+
+def size_changes(before: Record, now: Record) -> str:
+    return ", ".join(_changes(before["data_size"], now["data_size"], "the count of ")) or "the same size"
+
+
+def data_changes(before: Record, now: Record) -> list[str]:
+    if not _differs(before, now, "data_digest"):
+        return []
+    return [
+        f"--data {_shown(now['data'])} does not give the tokens that {_shown(before['data'])} gave "
+        f"({size_changes(before, now)}), so the data, its columns, the tokenizer or the chat template changed"
+    ]
 
 
 def note_changes(before: Record, now: Record) -> None:

@@ -14,19 +14,23 @@ from tidemill._engine.engine import Engine
 from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, require_trainable, resolve
-from tidemill._engine.memory import Footprint
 from tidemill._finetune import export
 from tidemill._finetune import record as records
+from tidemill._finetune.course import Course
+from tidemill._finetune.data import display
+from tidemill._finetune.dataset import Dataset, read_tokenizer
 from tidemill._finetune.folder import RunFolder
-from tidemill._finetune.inputs import Inputs, load_tokenizer
+from tidemill._finetune.inputs import Inputs
 from tidemill._finetune.loop import Loop, deferred_signals
-from tidemill._finetune.metrics import Metrics, scan
+from tidemill._finetune.metrics import Metrics, best_line, scan
 from tidemill._finetune.options import Options
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.schedule import Schedule
 from tidemill._finetune.summary import Saved, Summary
 from tidemill._storage.publish import publishing
 from tidemill._tensors import dtype_name
+
+_SHOWN_CHARACTERS = 800
 
 
 class Run:
@@ -46,7 +50,9 @@ class Run:
         self._record = records.describe_settings(
             options, source.folder, seq_len=self._planner.seq_len, router_loss=routed
         )
-        self._tokenizer = load_tokenizer(options, self._name)
+        if source.weight_files:
+            self._record |= records.describe_weights(source.weight_files)
+        self._tokenizer = read_tokenizer(self._name, options.model)
         self._config = source.config
         self._plan_for(vocabulary.rows_needed(source.config, self._tokenizer))
 
@@ -62,56 +68,54 @@ class Run:
         staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
         with Checkpointer(folder.checkpoints, keep=options.keep, staging_bytes=staging) as checkpointer:
             checkpointer.lock()
-            saved = checkpointer.load(only=["run"])
-            before = saved["run"] if saved else None
-            if before is None:
+            course = Course(options, checkpointer, record)
+            if course.is_new:
                 folder.check_no_model()
-            records.refuse_changes(before, record, options.out)
-            if before:  # Its checkpoints have the size that it began with, whatever the tokenizer holds now.
-                stored = checkpointer.load(only=[("engine", "config")])["engine"]["config"]
-                self._plan_for(vocabulary.size(config_from_text(stored)))
-
-            inputs = self._load_inputs()
-            record |= records.describe_data(options, inputs.corpus)
-            records.refuse_changes(before, record, options.out)
-            schedule = self._schedule(inputs, before)
-            tokens = inputs.step_examples * max(corpus.longest() for corpus in inputs.corpora)
-            self._check_fits(tokens)
+            data = self._load_data(course)
+            inputs, schedule = self._arrange(data, course)
+            self._check_fits(inputs.most_step_tokens)
 
             source = resolve(self._name).with_vocabulary(planner.sizes.vocab_size)
-            record |= records.describe_weights(source.weight_files)
-            records.refuse_changes(before, record, options.out)
-            folder.sweep(corpus.path for corpus in inputs.corpora)
-            steps = schedule.steps
-            if before and before["step"] == steps and folder.has_export(steps, options.export_dtype):
-                return self._summary(inputs, steps, resumed=steps)
+            if "weights_digest" not in record:
+                record |= records.describe_weights(source.weight_files)
+                course.check()
+            folder.sweep([*(corpus.path for corpus in data.corpora.values()), *course.old_caches()])
+            steps, step = schedule.steps, course.position().step
+            course.announce()
+            if step == steps and not course.rolls_back and folder.has_export(steps, options.export_dtype):
+                return self._summary(inputs, checkpointer, steps, resumed=steps)
 
-            self._announce(planner.plan(tokens), staging, fresh=before is None)
-            if before:
-                records.note_changes(before, record)
-            elif source.grown_from:
-                note(
-                    f"note: the embeddings grow from {source.grown_from:,} to {planner.sizes.vocab_size:,} "
-                    "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
-                )
-            engine = self._load_engine(source, staging, restoring=before is not None)
-            return self._train(engine, inputs, schedule, checkpointer, before)
+            self._announce(inputs, source, staging, fresh=course.before is None)
+            engine = self._load_engine(source, staging, restoring=course.before is not None)
+            if course.before:
+                # The run's record has compared the model's config.json already.
+                asked = step if course.rolls_back else None
+                resumed = checkpointer.restore({"engine": engine}, asked, partial=True, accept_changes=True)
+                assert resumed is not None
+                if resumed != step:
+                    course.fall_back(resumed)
+                    inputs, schedule = self._arrange(data, course)
+                    course.announce()
+                note(f"resuming from step {resumed} of {schedule.steps}")
+            return self._train(engine, inputs, schedule, checkpointer, course)
 
     def _check_fits(self, tokens: int) -> None:
         if problem := self._planner.problem(tokens):
             raise Error(f"cannot train {self._options.model}: {problem}. `tidemill plan` has the details")
 
-    def _load_inputs(self) -> Inputs:
+    def _load_data(self, course: Course) -> Dataset:
         options, planner = self._options, self._planner
-        inputs = Inputs(
-            options,
-            self._tokenizer,
-            seq_len=planner.seq_len,
-            rows=planner.rows,
-            pack=self._pack,
-            cache=options.cache_dir or self._folder.cache,
-        )
-        inputs.check_vocabulary(planner.sizes.vocab_size)
+        cache = options.cache_dir or self._folder.cache
+        data = Dataset(options, self._tokenizer, seq_len=planner.seq_len, cache=cache)
+        data.report()
+        self._record |= records.describe_data(options, data.corpus)
+        course.check(data)
+        data.refuse_errors(already_trained_on=course.keeps_its_data)
+        if (
+            course.before
+        ):  # Its checkpoints have the size that it began with, whatever the tokenizer holds now.
+            self._plan_for(vocabulary.size(config_from_text(course.load_config())))
+        data.check_vocabulary(planner.sizes.vocab_size)
         self._record["execution"] = {
             "device": planner.device.type,
             "dtype": dtype_name(planner.dtype),
@@ -120,24 +124,39 @@ class Run:
             "update": options.update,
             "compile": planner.compiles,
         }
-        return inputs
+        return data
 
-    def _schedule(self, inputs: Inputs, before: records.Record | None) -> Schedule:
-        options = self._options
-        steps = options.steps or (options.epochs or 1) * inputs.order.steps_per_epoch
-        if before and before["step"] > steps:
-            raise Error(
-                f"{options.out} is already at step {before['step']}, past the {steps} asked for; "
-                "raise --steps or --epochs, or choose another --out"
+    def _arrange(self, data: Dataset, course: Course) -> tuple[Inputs, Schedule]:
+        options, planner, start = self._options, self._planner, course.position()
+        layout = {"rows": planner.rows, "width": planner.seq_len, "pack": self._pack}
+        inputs = Inputs(options, data, layout, by_row=course.holds_out_rows, start=start)
+        steps = options.steps or inputs.order.last_step(options.epochs or 1)
+        if start.step > steps or (start.step == steps and course.changes):
+            reason = (
+                f"past the {steps} asked for" if start.step > steps else "so the changes would have no effect"
             )
-        # A share of the run stays a share of its first length: a longer run must not warm up again.
-        warmup = before["warmup_steps"] if before else options.warmup.steps(steps)
+            raise Error(
+                f"{options.out} is already at step {start.step}, {reason}; "
+                "raise --steps or --epochs, go back with --from-step, or choose another --out"
+            )
+        warmup = course.warmup_steps(steps)
         self._record |= {"steps": steps, "warmup_steps": warmup}
-        return Schedule(
+        course.carry_over()
+        return inputs, Schedule(
             kind=options.schedule, peak=options.lr, floor=options.min_lr, warmup=warmup, steps=steps
         )
 
-    def _announce(self, plan: Footprint, staging: int, *, fresh: bool) -> None:
+    def _announce(self, inputs: Inputs, source: Source, staging: int, *, fresh: bool) -> None:
+        data, plan = inputs.data, self._planner.plan(inputs.most_step_tokens)
+        data.report_mix(inputs.parts)
+        note(f"the first example, where {display.LEGEND} (`tidemill preview` shows more):")
+        for line in display.lines(data.corpus[0], self._tokenizer, most_characters=_SHOWN_CHARACTERS):
+            note(line)
+        if fresh and source.grown_from:
+            note(
+                f"note: the embeddings grow from {source.grown_from:,} to {self._planner.sizes.vocab_size:,} "
+                "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
+            )
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
         note(
             f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "
@@ -181,17 +200,14 @@ class Run:
         inputs: Inputs,
         schedule: Schedule,
         checkpointer: Checkpointer,
-        before: records.Record | None,
+        course: Course,
     ) -> Summary:
         options, folder = self._options, self._folder
-        # This may be older than `before`, whose tensors were not read and can still turn out damaged.
-        # The run's record has compared the model's config.json already.
-        state = {"engine": engine}
-        resumed = checkpointer.restore(state, partial=True, accept_changes=True) if before else None
-        if resumed is not None:
-            note(f"resuming from step {resumed} of {schedule.steps}")
+        data, resumed = inputs.data, course.position().step
         assert engine._origin
-        origin = engine._origin = engine._origin.trained_with(inputs.chat_template, inputs.stop_tokens)
+        origin = engine._origin = engine._origin.trained_with(data.chat_template, self._record["stop_tokens"])
+        if course.rolls_back:
+            folder.roll_back(resumed)
         folder.begin(options)
 
         def write_model(path: Path) -> None:
@@ -199,7 +215,9 @@ class Run:
             export.note_left_out(origin)
 
         plots = folder.tensorboard if options.tensorboard else None
-        with deferred_signals() as signals, closing(Metrics(folder.metrics, resumed or 0, plots)) as metrics:
+        trackers = {"wandb": options.wandb, "mlflow": options.mlflow}
+        metrics = Metrics(folder.metrics, resumed, plots, settings=options.flags(), **trackers)
+        with closing(metrics), deferred_signals() as signals:
             loop = Loop(
                 options=options,
                 engine=engine,
@@ -211,17 +229,21 @@ class Run:
                 export=export.to_state(origin),
                 signals=signals,
             )
-            step = loop.run(resumed or 0)
+            step = loop.run(resumed)
             stopped_by = signals[0] if signals else None
             if not stopped_by:
                 folder.export(write_model, step, options.export_dtype)
             if options.trace:
                 _write_trace(engine, options.trace)
-        return self._summary(inputs, step, resumed=resumed, saved=loop.saved, signal=stopped_by)
+            metrics.status = "stopped" if stopped_by else "finished"
+        return self._summary(
+            inputs, checkpointer, step, resumed=resumed or None, saved=loop.saved, signal=stopped_by
+        )
 
     def _summary(
         self,
         inputs: Inputs,
+        checkpointer: Checkpointer,
         step: int,
         *,
         resumed: int | None,
@@ -229,13 +251,17 @@ class Run:
         signal: int | None = None,
     ) -> Summary:
         last: dict[str, Any] = scan(self._folder.metrics, step)[1]
+        best = best_line(self._folder.metrics, self._record["held_out_since"], step)
         return Summary(
             step=step,
             steps=self._record["steps"],
             resumed_from=resumed,
             loss=last.get("loss"),
             eval_loss=last.get("eval_loss"),
-            data=inputs.counts(),
+            best_step=best.get("step"),
+            best_eval_loss=best.get("eval_loss"),
+            best_is_kept=best.get("step") in checkpointer.steps(),
+            data=inputs.data.counts(inputs.held_out),
             checkpoints=saved or [],
             model=None if signal else self._folder.model,
             signal=signal,

@@ -26,13 +26,18 @@ class Summary:
     resumed_from: int | None
     loss: float | None
     eval_loss: float | None
+    best_step: int | None
+    best_eval_loss: float | None
+    best_is_kept: bool
     data: dict[str, int]
     checkpoints: list[Saved]
     model: Path | None
     signal: int | None = None
 
     def as_json(self) -> dict[str, Any]:
-        figures = {name: value for name, value in asdict(self).items() if name != "signal"}
+        figures = {
+            name: value for name, value in asdict(self).items() if name not in ("signal", "best_is_kept")
+        }
         return {"finished": self.model is not None} | figures
 
     def print(self) -> None:
@@ -44,6 +49,14 @@ class Summary:
             say(f"Already finished at step {self.step}{shown}. More --steps or --epochs go on from there.")
         else:
             say(f"Finished {plural(self.step, 'step')}{shown}.")
+        if self.best_step is not None:
+            kept = (
+                f"`tidemill export --step {self.best_step}` gives that model"
+                if self.best_is_kept
+                else "No checkpoint of it is kept"
+            )
+            advice = "" if self.best_step == self.step else f" {kept}."
+            say(f"Best held-out loss: {self.best_eval_loss:.4f} at step {self.best_step}.{advice}")
         if self.checkpoints:
             *earlier, last = self.checkpoints
             stall = format_duration(sum(saved["stall_seconds"] for saved in earlier))

@@ -11,13 +11,12 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import PreTrainedTokenizerFast
 
 import tidemill
 from cli_support import outcome
 from tidemill._cli.main import main
 from tidemill._engine.engine import Engine
-from tidemill._finetune import folder, inputs, loop, metrics
+from tidemill._finetune import dataset, folder, loop, metrics
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 
@@ -75,12 +74,11 @@ def finished(train_flags, tmp_path_factory):
     ("owner", "writer", "path"),
     [
         (folder.RunFolder, "mark", "run.json"),
-        (inputs, "load_corpus", "cache/"),
+        (dataset, "load_corpus", "cache/"),
         (metrics.Metrics, "add_step", "metrics.jsonl"),
         (metrics.Metrics, "add_checkpoint", "tensorboard/events"),
         (loop.Loop, "run", "checkpoints/"),
         (Engine, "save_pretrained", "model:"),
-        (PreTrainedTokenizerFast, "save_pretrained", "model:"),
         (Engine, "write_trace", "trace.json"),
     ],
 )

@@ -95,7 +95,9 @@ def test_a_run_reports_what_it_promises(train, out, tmp_path):
     assert " ".join(lines[0]) == (
         "step epoch loss grad_norm lr tokens target_tokens skipped seconds tokens_per_second timings"
     )
-    assert " ".join(summary) == "finished step steps resumed_from loss eval_loss data checkpoints model"
+    assert " ".join(summary) == (
+        "finished step steps resumed_from loss eval_loss best_step best_eval_loss data checkpoints model"
+    )
     assert (summary["loss"], summary["data"]["held_out"]) == (lines[-1]["loss"], 2)
     assert [saved["step"] for saved in summary["checkpoints"]] == [1, 2, 3, 4]
     assert tidemill.Checkpointer(out / "checkpoints").steps() == [3, 4]

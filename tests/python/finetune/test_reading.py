@@ -1,17 +1,23 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 from dataclasses import replace
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 import pytest
 
 import tidemill
 from tidemill._finetune.data import rows
 from tidemill._finetune.data.columns import Columns
-from tidemill._finetune.data.examples import Chat, Document, Empty, Reading, read_examples
+from tidemill._finetune.data.examples import Chat, Document, Empty
+from tidemill._finetune.data.findings import Findings
+from tidemill._finetune.data.reading import Reading, read_examples
+from tidemill._finetune.data.sources import find_shards
 
 PAIRS = [
     ("What is a tide?", 'The sea, "rising"; é 潮 🌊'),
@@ -34,6 +40,17 @@ def parquet(values):
     return sink.getvalue()
 
 
+def arrow(new_writer):
+    sink, values = io.BytesIO(), pyarrow.Table.from_pylist(ROWS)
+    with new_writer(sink, values.schema) as writer:
+        writer.write_table(values, max_chunksize=2)
+    return sink.getvalue()
+
+
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
 def jsonl(*values):
     return "".join(json.dumps(value) + "\n" for value in values)
 
@@ -43,7 +60,7 @@ def read(tmp_path):
     def read(name, content, **reading):
         path = tmp_path / name
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(read_examples(path, Reading(**reading)))
+        return list(read_examples(find_shards(path), Reading(**reading), Findings()))
 
     return read
 
@@ -70,6 +87,15 @@ SAME_PAIRS = {
     "no-suffix": JSONL,
     "gzipped.jsonl.gz": gzip.compress(JSONL.encode()),
     "gzipped-unsaid.jsonl": gzip.compress(JSONL.encode("utf-16")),
+    "unpacked-by-a-browser.jsonl.gz": JSONL,
+    "a.jsonl.zst": zstd(JSONL.encode()),
+    "two-frames.jsonl.zstd": zstd(JSONL.encode()[:30]) + zstd(JSONL.encode()[30:]),
+    "pzstd.jsonl.zst": b"\x50\x2a\x4d\x18\x04\0\0\0abcd" + zstd(JSONL.encode()),
+    "a.csv.xz": lzma.compress(table().encode("utf-16")),
+    "a.jsonl.bz2": bz2.compress(JSONL.encode()),
+    "stream.arrow": arrow(pyarrow.ipc.new_stream),
+    "file.feather": arrow(pyarrow.ipc.new_file),
+    "stream.arrow.zst": zstd(arrow(pyarrow.ipc.new_stream)),
     "clean.csv": table(),
     "excel.csv": "\ufeff" + table(delimiter=";").replace("\n", "\r\n") + ";\r\n;\r\n",
     "excel-unicode.csv.txt": table(delimiter="\t").encode("utf-16"),
@@ -115,6 +141,16 @@ CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "
             "a.jsonl",
             jsonl({"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]}),
         ),
+        *(
+            (
+                "a.jsonl",
+                jsonl({"messages": [m | {"content": [{"type": "text", key: m["content"]}]} for m in CHAT]}),
+            )
+            for key in ("value", "content")
+        ),
+        ("a.jsonl", jsonl(CHAT)),
+        ("a.txt", jsonl([CHAT])),
+        ("a.jsonl", jsonl({"messages": [json.dumps(m) for m in CHAT]})),
         ("a.jsonl", jsonl({"prompt": CHAT[:1], "completion": CHAT[1:]})),
         ("a.csv", f'id,messages\n1,"{CHAT}"\n'),
         ("a.parquet", parquet([{"messages": [m | {"tool_calls": None} for m in CHAT], "text": "a copy"}])),
@@ -158,6 +194,25 @@ def test_plain_text_comes_whole_in_blocks_cut_between_words(read):
     assert [block.ends for block in blocks] == [False] * (len(blocks) - 1) + [True]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "“Hello”, said the miller.",
+        "Вода крутит колесо мельницы.",
+        "潮が満ちる。 The tide, 12 times.",
+        '<meta charset="utf-16">',
+    ],
+)
+def test_unicode_is_read_whatever_it_starts_with(read, text, encoding):
+    assert read("a.txt", (text * 20).encode(encoding))[0].text == text * 20
+
+
+def test_a_byte_order_mark_wins_over_the_named_encoding(read):
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert read("a.txt", "café".encode(encoding), encoding="cp1252")[0].text == "café"
+
+
 def test_another_encoding_is_read_when_named(read):
     assert read("a.txt", "café".encode("cp1252"), encoding="cp1252")[0].text == "café"
 
@@ -174,7 +229,28 @@ BAD = [
     ("a.jsonl", JSONL[:-9], "line 3: not valid JSON: Unterminated"),
     ("a.json", json.dumps(ROWS)[:-1], "never closed"),
     ("a.jsonl", JSONL + '{"prompt": "a"}', "line 4: expected the columns.*found 'prompt'.*--text-column"),
-    ("a.jsonl", jsonl(CHAT), "line 1: expected the columns"),
+    (
+        "a.jsonl",
+        jsonl({"prompt": "a", "chosen": "b", "rejected": "c"}),
+        "preferences.*--completion-column chosen",
+    ),
+    (
+        "a.jsonl",
+        jsonl({"conversations": CHAT[:1], "chosen": CHAT[1], "rejected": CHAT[1]}),
+        "holds preferences",
+    ),
+    ("a.jsonl", jsonl([CHAT[0] | {"content": [{"type": "image_url"}]}]), "a part of type 'image_url'"),
+    ("a.jsonl", jsonl([CHAT[0] | {"content": [{"type": "text", "body": "a"}]}]), "the keys type, body"),
+    ("a.jsonl", jsonl([{"from": "function_call", "value": "f(1)"}]), "should be JSON with a name"),
+    ("a.jsonl", jsonl({"input_ids": [1, 2, 3], "labels": [2, 3, -100]}), "not shifted"),
+    ("a.jsonl", jsonl({"input_ids": [1, 2, 3], "labels": [1, 2]}), "2 values for 3 tokens"),
+    ("a.jsonl", jsonl({"input_ids": [[1, 2]]}), "a flat list of whole numbers"),
+    ("a.jsonl", jsonl({"input_ids": [1, -2]}), "a negative id"),
+    ("a.jsonl", jsonl({"text": "a", "train": False}), "marked as not for training"),
+    ("a.arrow", arrow(pyarrow.ipc.new_file)[:-20], "cannot read it as Arrow"),
+    ("a.jsonl.zst", zstd(JSONL.encode())[:-12], "damaged or cut short"),
+    ("a.jsonl.xz", lzma.compress(JSONL.encode())[:-40], "damaged or cut short"),
+    ("a.jsonl.bz2", bz2.compress(JSONL.encode())[:-12], "damaged or cut short"),
     ("a.jsonl", '{"text": {"a": 1}}', "line 1: 'text' should be text"),
     ("a.jsonl", '{"text": "\\ud83c"}', "line 1: 'text' has broken Unicode"),
     (
@@ -190,11 +266,11 @@ BAD = [
     ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: 3 values under 2 columns"),
     ("a.csv", 'text\n"never closed\nmore\n', "line 2: not valid CSV"),
     ("a.csv", "text,Text\na,b\n", "two columns are named"),
-    ("a.csv", b"PK\x03\x04 a spreadsheet", "Office document"),
+    ("a.csv", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0 a spreadsheet", "Office document"),
     ("a.bin", bytes(range(256)) * 9, "binary"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.parquet", parquet(ROWS)[:-20], "cannot read it as Parquet"),
-    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "gzip stream is damaged or cut short"),
+    ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged or cut short"),
 ]
 
 

@@ -1,14 +1,10 @@
-import itertools
-import json
-
 import numpy as np
 import pytest
 from transformers import ByT5Tokenizer
 
 import tidemill
-from tidemill._finetune.data.corpus import load_corpus
+from data_support import assistant, said, shown, user
 from tidemill._finetune.data.encode import TARGET, Encoder
-from tidemill._finetune.data.examples import Reading
 from tiny_tokenizer import CHATML, tiny_tokenizer
 
 TURNS = [
@@ -19,28 +15,6 @@ TURNS = [
     ("assistant", "end"),
 ]
 CHAT = {"messages": [{"role": role, "content": content} for role, content in TURNS]}
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(rows, tokenizer, *, name="data.jsonl", seq_len=200, **options):
-        path = tmp_path / name
-        path.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
-        encoder = Encoder(tokenizer, seq_len=seq_len, **options)
-        return load_corpus([path], Reading(), encoder, tmp_path / "cache")
-
-    return load
-
-
-def shown(corpus, tokenizer):
-    """Each sequence as text, with brackets around what carries loss."""
-    return [
-        "".join(
-            ("[{}]" if target else "{}").format(tokenizer.decode([int(token & ~TARGET) for token in run]))
-            for target, run in itertools.groupby(corpus[index], lambda token: token >= TARGET)
-        )
-        for index in range(len(corpus))
-    ]
 
 
 def test_a_chat_has_loss_on_its_answers_and_their_ends_only(load):
@@ -162,3 +136,111 @@ def test_the_cache_is_used_until_data_tokenizer_or_cache_changes(load, tmp_path)
         first.path.write_bytes(damaged)
         assert np.array_equal(load([CHAT], tokenizer)[0], tokens)
     assert not list((tmp_path / "cache").glob("*.partial"))
+
+
+def stops(corpus, tokenizer):
+    return tokenizer.convert_ids_to_tokens(corpus.report.stop_tokens)
+
+
+TWO_ANSWERS = [[user("a"), assistant("b"), user("c"), assistant("d")]]
+TURN = "{%% for m in messages %%}{{ %s }}{%% endfor %%}"
+
+
+@pytest.mark.parametrize(
+    ("template", "texts", "stop"),
+    [
+        # The model's own end token is another one, as a base model's is.
+        (
+            TURN % "m.content ~ '<|start|>\\n'",
+            ["a<|start|>\n[b<|start|>]\nc<|start|>\n[d<|start|>]"],
+            "<|start|>",
+        ),
+        # The next turn's role token ends an answer.
+        (
+            TURN % "('\\n<|start|>' if m.role == 'user' else ':') ~ m.content",
+            ["\n<|start|>a[:b\n<|start|>]c[:d\n<|start|>]"],
+            "<|start|>",
+        ),
+        (TURN % "m.content ~ '\\n'", ["a\n[b<|end|>]", "a\nb\nc\n[d<|end|>]"], "<|end|>"),
+        # It opens an answer whether or not it is asked to.
+        (
+            TURN % "'<|start|>' ~ m.content ~ '<s>'" + "<|start|>",
+            ["<|start|>a<s><|start|>[b<s>]<|start|>c<s><|start|>[d<s>]"],
+            "<s>",
+        ),
+    ],
+)
+def test_each_answer_ends_in_a_token_with_loss_that_is_known_as_a_stop(load, template, texts, stop):
+    tokenizer = tiny_tokenizer(template)
+    corpus = load(TWO_ANSWERS, tokenizer)
+    assert shown(corpus, tokenizer) == texts
+    assert stops(corpus, tokenizer) == [stop]
+
+
+def test_without_any_end_token_the_run_is_warned(load):
+    tokenizer = tiny_tokenizer(None)
+    tokenizer.eos_token = None
+    corpus = load([{"prompt": "a", "completion": "b"}], tokenizer)
+    assert "will not learn to stop" in said(corpus)[0] and not corpus.report.stop_tokens
+
+
+@pytest.mark.parametrize(
+    ("template", "bare", "marked"),
+    [
+        (None, {"text": "the tide"}, {"text": "<s>the tide<|end|>\n"}),
+        (None, {"prompt": "a", "completion": "b"}, {"prompt": "<s>a", "completion": "b<|end|>"}),
+        ("<s>" + CHATML, [user("a"), assistant("b")], [user("<s>a"), assistant("b<|end|>")]),
+        *(
+            (
+                "<s>" + CHATML,
+                {"prompt": "a", "completion": "b"},
+                {"prompt": bos + "<|start|>user\na<|end|>\n<|start|>assistant\n", "completion": answer},
+            )
+            for bos, answer in (("<s>", "b<|end|>\n"), ("", "b"))
+        ),
+    ],
+)
+def test_text_that_has_its_special_tokens_gets_no_second_ones(load, template, bare, marked):
+    tokenizer = tiny_tokenizer(template, bos=True)
+    assert shown(load([marked], tokenizer), tokenizer) == shown(load([bare], tokenizer), tokenizer)
+
+
+def test_rows_of_ids_are_taken_as_they_are(load):
+    ids = list(range(10, 16))
+    rows = [
+        {"input_ids": ids},
+        {"input_ids": ids[:4], "labels": [-100, -100, 12, -100]},
+        {"input_ids": [0, *ids[:2], 0], "attention_mask": [0, 1, 1, 1], "completion_mask": [1, 0, 0, 1]},
+        {"input_ids": ids, "assistant_masks": [0, 0, 1, 1, 1, 1]},
+        {"input_ids": ids, "labels": [-100] * 6},
+    ]
+    corpus = load(rows, tiny_tokenizer(bos=True), seq_len=4)
+    found = [
+        [-int(token & ~TARGET) - 1 if token < TARGET else int(token & ~TARGET) for token in corpus[i]]
+        for i in range(5)
+    ]
+    assert found == [[-11, 11, 12, 13], [-15, 15], [-11, -12, 12], [-11, -12, 0], [-11, -12, 12, 13]]
+    assert (len(corpus), corpus.report.truncated, corpus.report.dropped_empty) == (5, 1, 1)
+    assert (corpus.starts_row.tolist(), corpus.report.stop_tokens) == ([True, False, True, True, True], [0])
+
+
+LONG = "the tide turns " * 200_000
+
+
+@pytest.mark.parametrize(
+    ("row", "start"),
+    [
+        ({"prompt": "a", "completion": LONG}, {"prompt": "a", "completion": LONG[:999]}),
+        ([user("a"), assistant(LONG.replace(" ", ""))], [user("a"), assistant(LONG.replace(" ", "")[:999])]),
+        ([user("a"), assistant("b"), user(LONG), assistant("d")], [user("a"), assistant("b")]),
+        ([user("a"), assistant("b")] * 20_000, [user("a"), assistant("b")] * 20),
+    ],
+    ids=["pair", "no-spaces", "prompt", "turns"],
+)
+@pytest.mark.parametrize("template", [CHATML, None], ids=["template", "plain"])
+def test_only_what_fits_of_a_huge_row_is_tokenised(load, monkeypatch, row, start, template):
+    tokenizer, sizes, call = tiny_tokenizer(template), [], Encoder._call
+    monkeypatch.setattr(Encoder, "_call", lambda *given: sizes.extend(map(len, given[1])) or call(*given))
+    corpus = load([row], tokenizer, seq_len=40)
+    assert 0 < sum(sizes) < 10_000 and corpus.report.truncated == 1
+    assert corpus.digest == load([start], tokenizer, seq_len=40).digest

@@ -1,5 +1,6 @@
 """An Engine's checkpoint and `tidemill train` folders that version 1 wrote."""
 
+import json
 import random
 import shutil
 
@@ -12,6 +13,7 @@ from safetensors.torch import load_file
 import tidemill
 from released import version_1 as v1
 from released.tolerance import close_to
+from tidemill._finetune.data import corpus
 
 
 def test_an_engine_restores_to_the_bit_and_trains_on(copy_of, expected, tmp_path):
@@ -88,6 +90,66 @@ def test_a_killed_run_still_refuses_another_hyperparameter(copy_of):
     result = v1.command(*v1.train_flags(copy_of("train"), "killed"), "--seed", 6)
     assert result.code == 1
     assert "--seed was 5 and is now 6" in result.err
+
+
+def edit_rows(folder, change):
+    path = folder / "data.jsonl"
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    path.write_text("".join(json.dumps(row) + "\n" for row in change(rows)))
+
+
+def with_history(rows):
+    """Version 1 ignored this column, so it gave these rows the tokens that the run has."""
+    return [row | {"history": [["a", "b"]]} for row in rows]
+
+
+def test_a_run_goes_on_with_a_corrected_reading_and_says_so_once(copy_of):
+    folder = copy_of("train")
+    shutil.rmtree(folder / "killed/cache")
+    edit_rows(folder, with_history)
+    result = v1.command(*v1.train_flags(folder, "killed"))
+    assert result.code == 0 and "reading of this data has been corrected" in result.err
+    assert "resuming from step 4" in result.err and len(v1.metrics(folder / "killed")) == 8
+    assert "a corrected reading" in v1.command("inspect", folder / "killed").out
+    result = v1.command(*v1.train_flags(folder, "killed"), "--steps", 9)
+    assert result.code == 0 and "corrected" not in result.err
+
+
+def test_the_old_cache_tells_a_corrected_reading_from_changed_data(copy_of):
+    folder = copy_of("train")
+    [old] = (folder / "killed/cache").iterdir()
+    edit_rows(folder, with_history)
+    assert "Pass --accept-changes" in v1.command(*v1.train_flags(folder, "killed")).err
+
+    # As if the run had begun with the file as it is now.
+    [new] = set(old.parent.iterdir()) - {old}
+    old.rename(old.with_stem(corpus._footer(new)["version_1_key"]))
+    result = v1.command(*v1.train_flags(folder, "killed"))
+    assert result.code == 0 and "has been corrected" in result.err and "cache is gone" not in result.err
+
+
+def test_the_name_of_version_1s_cache_is_still_known(copy_of):
+    folder = copy_of("train")
+    [old] = (folder / "finished/cache").iterdir()
+    v1.command_json(*v1.train_flags(folder, "finished"))
+    [new] = set(old.parent.iterdir()) - {old}
+    assert corpus._footer(new)["version_1_key"] == old.stem
+
+
+def test_changed_data_is_still_refused_without_the_cache(copy_of):
+    folder = copy_of("train")
+    shutil.rmtree(folder / "killed/cache")
+    edit_rows(folder, lambda rows: rows[1:])
+    result = v1.command(*v1.train_flags(folder, "killed"))
+    assert result.code == 1 and "does not give the tokens" in result.err
+
+
+def test_a_run_goes_on_with_data_that_a_new_one_would_refuse(copy_of):
+    folder = copy_of("train")
+    edit_rows(folder, lambda rows: [row | {"chosen": "a", "rejected": "b"} for row in rows])
+    result = v1.command(*v1.train_flags(folder, "killed"))
+    assert result.code == 0 and "warning: the data holds preferences" in result.err
+    assert v1.command(*v1.train_flags(folder, "new")).code == 1
 
 
 def test_a_finished_run_is_left_alone_and_can_be_extended(copy_of):

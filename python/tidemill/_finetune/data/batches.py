@@ -1,6 +1,5 @@
-"""Which sequences a step takes, and how they are laid out as micro-batches.
+"""Lays a step's sequences out as micro-batches.
 
-A step's sequences depend only on the seed and the step's number, so resuming needs no saved position.
 Packing and the micro-batch size change only the layout, never what a step learns from.
 """
 
@@ -10,48 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tidemill._finetune.data.encode import TARGET, Tokens
 
 IGNORED = -100
 MicroBatch = dict[str, torch.Tensor]
-Indexes = NDArray[np.int64]
-
-
-def _shuffled(count: int, *seed: int) -> Indexes:
-    # RandomState's stream is frozen across NumPy versions. Generator's is not.
-    return np.random.RandomState(seed).permutation(count).astype(np.int64, copy=False)
-
-
-def hold_out(count: int, fraction: float) -> tuple[Indexes, Indexes]:
-    """Splits the indexes into training and evaluation. Runs with other seeds get the same split."""
-    if not fraction:
-        return np.arange(count), np.arange(0)
-    order, held = _shuffled(count, 0), max(1, round(count * fraction))
-    return np.sort(order[held:]), np.sort(order[:held])
-
-
-class Order:
-    """Every epoch takes each index once, in an order of its own. Its last step may be short."""
-
-    def __init__(self, indexes: Indexes, *, batch_size: int, seed: int) -> None:
-        self._indexes = indexes
-        self._batch_size = batch_size
-        self._seed = seed
-        self._current = (0, indexes)
-        self.steps_per_epoch = math.ceil(len(indexes) / batch_size)
-
-    def epoch(self, step: int) -> int:
-        """Steps and epochs count from 1."""
-        return (step - 1) // self.steps_per_epoch + 1
-
-    def batch(self, step: int) -> Indexes:
-        epoch = self.epoch(step)
-        if self._current[0] != epoch:
-            self._current = epoch, self._indexes[_shuffled(len(self._indexes), self._seed, epoch)]
-        start = (step - 1) % self.steps_per_epoch * self._batch_size
-        return self._current[1][start : start + self._batch_size]
 
 
 def _packed(longest_first: list[Tokens], width: int) -> list[list[Tokens]]:

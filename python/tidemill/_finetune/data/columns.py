@@ -1,17 +1,53 @@
 """Decides from a row's column names what it holds."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 
+from tidemill._finetune.data.findings import Finding
+
 _CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "input")
+_PROMPTS = ("instruction", "prompt", "question", "input", "query")
 _CONTEXTS = ("input", "context")
 _COMPLETIONS = ("completion", "output", "response", "answer")
 _SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+TOKEN_MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+# False or 0 under one of these leaves a turn or a row out of the loss. Under the last, true does.
+MARKS = (
+    "weight",
+    "loss_weight",
+    "loss_scale",
+    "train",
+    "training",
+    "trainable",
+    "loss",
+    "step_loss_mask",
+    "masked",
+)
+# KTO's verdict on an answer.
+VERDICTS = ("label", "kto_tag")
+# Leaving one of these out is always worth a warning, however little it holds.
+MEANINGFUL = (
+    *_CHATS, *_PROMPTS, *_CONTEXTS, *_COMPLETIONS, *_SYSTEMS, *_TOOLS, *REJECTED,
+    "history", "chosen", "reasoning", "reasoning_content", "thinking", "chat_template_kwargs",
+    "image", "images", "video", "videos", "audio", "audios", "input_ids", "position_ids", "seq_lengths",
+)  # fmt: skip
+PREFERENCES = Finding(
+    "error",
+    "the data holds preferences, with a chosen and a rejected answer, and train learns one answer",
+    "to learn the chosen one, pass --messages-column chosen if it is a whole chat, or else "
+    "--completion-column chosen with --prompt-column",
+)
 
 
 def fold(name: object) -> str:
     return str(name).replace("\ufeff", "").strip().casefold()
+
+
+def matters(name: str) -> bool:
+    """Whether a column can bear on training though it holds no text."""
+    return fold(name) in (*MEANINGFUL, *MARKS, *VERDICTS, *TOKEN_MASKS, "labels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +61,8 @@ class Columns:
     context: str | None = None
     completion: str | None = None
     tools: str | None = None
+    history: str | None = None
+    tokens: str | None = None
 
     def names(self) -> list[str]:
         return [name for field in fields(self) if (name := getattr(self, field.name)) is not None]
@@ -39,7 +77,7 @@ class Columns:
                 return named if named in exact else folded.get(fold(named))
             return next((folded[name] for name in usual if folded.get(name) not in (None, *taken)), None)
 
-        system, tools = pick(None, _SYSTEMS), pick(None, ["tools"])
+        system, tools = pick(None, _SYSTEMS), pick(None, _TOOLS)
         detect = not self.names()
         if (detect or self.messages) and (messages := pick(self.messages, _CHATS)):
             return Columns(messages=messages, system=system, tools=tools)
@@ -48,21 +86,31 @@ class Columns:
             prompt = pick(self.prompt, _PROMPTS, completion)
             if prompt and completion:
                 context = None if self.prompt else pick(None, _CONTEXTS, prompt, completion)
+                history = pick(None, ["history"], prompt, completion)
                 return Columns(
-                    system=system, prompt=prompt, context=context, completion=completion, tools=tools
+                    system=system,
+                    prompt=prompt,
+                    context=context,
+                    completion=completion,
+                    tools=tools,
+                    history=history,
                 )
-        # Last, because sets of pairs and chats often carry a rendered copy under this name.
+        # After those, because sets of pairs and chats often carry a rendered copy under this name.
         if (detect or self.text) and (text := pick(self.text, ["text"])):
             return Columns(text=text)
+        if (detect or self.tokens) and (tokens := pick(self.tokens, ["input_ids"])):
+            return Columns(tokens=tokens)
         return None
 
-    def why_not(self, names: Iterable[str]) -> str:
+    def why_not(self, names: Collection[str]) -> str:
         found = ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
         if named := self.names():
             partner = " with its other half" if bool(self.prompt) != bool(self.completion) else ""
             return f"expected the column {' and '.join(map(repr, named))}{partner}, found {found}"
+        if set(REJECTED) & set(map(fold, names)):
+            return f"{PREFERENCES.what}; {PREFERENCES.cure}"
         return (
-            "expected the columns text, prompt and completion, instruction and output, messages or "
-            f"conversations, found {found}; name yours with --text-column, --prompt-column and "
+            "expected the columns text, prompt and completion, instruction and output, messages, "
+            f"conversations or input_ids, found {found}; name yours with --text-column, --prompt-column and "
             "--completion-column, or --messages-column"
         )

@@ -1,28 +1,31 @@
 """Tokenised data, cached in one file and mapped, so that it may exceed memory.
 
-The file holds the tokens (uint32), the offset at which each sequence ends (uint64), a JSON footer and the
-footer's length (uint64). It is only a cache: one that is damaged or of another version is made again.
+The file holds the tokens (uint32), the offset at which each sequence ends (uint64), whether each is the first
+of its row (uint8), a JSON footer and the footer's length (uint64). It is only a cache: one that is damaged
+or of another version is made again.
 """
 
 import hashlib
 import json
 import os
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from tidemill._cli.terminal import progress
+from tidemill._cli.terminal import counting, progress
 from tidemill._finetune.data.encode import Encoder, Report, Tokens
-from tidemill._finetune.data.examples import Example, Reading, read_examples
 from tidemill._finetune.data.files import DataError
+from tidemill._finetune.data.findings import Findings
+from tidemill._finetune.data.reading import Reading, read_examples
+from tidemill._finetune.data.sources import Shards
 from tidemill._storage.publish import publishing
 
 # Raise this when the same file would be read or tokenised differently.
-_VERSION = 1
+_VERSION = 2
 
 
 class Corpus:
@@ -31,9 +34,15 @@ class Corpus:
     def __init__(self, path: Path, footer: dict[str, Any]) -> None:
         self.path = path
         self.digest: str = footer["digest"]
-        self.report = Report(**footer["report"])
+        self.report = Report(**footer["report"] | {"findings": Findings(**footer["report"]["findings"])})
+        # For each source, the count of sequences up to its end.
+        self.source_ends: list[int] = footer["source_ends"]
+        # The name that version 1 gave the tokens of the same files.
+        self.version_1_key: str = footer["version_1_key"]
         self._tokens = np.memmap(path, np.uint32, "r", shape=self.report.tokens)
         self._ends = np.memmap(path, np.uint64, "r", offset=self._tokens.nbytes, shape=footer["sequences"])
+        offset = self._tokens.nbytes + self._ends.nbytes
+        self.starts_row = np.memmap(path, np.bool_, "r", offset=offset, shape=footer["sequences"])
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -44,73 +53,100 @@ class Corpus:
     def longest(self) -> int:
         return int(np.diff(self._ends, prepend=np.uint64(0)).max())
 
+    def caches_of(self, digest: str) -> list[Path]:
+        """The files beside this one, of any version, that hold tokens with that digest."""
+        return [path for path in self.path.parent.glob("*.tokens") if _footer(path).get("digest") == digest]
 
-def _digest(file: IO[bytes], size: int, title: str) -> str:
-    digest = hashlib.sha256()
-    with progress(title, size) as update:
-        while block := file.read(min(1 << 22, size - file.tell())):
-            digest.update(block)
-            update(file.tell())
+
+def _hash(file: IO[bytes], size: int, digest: "hashlib._Hash", advance: Callable[[int], None]) -> str:
+    while block := file.read(min(1 << 22, size)):
+        digest.update(block)
+        advance(len(block))
+        size -= len(block)
     return digest.hexdigest()
 
 
-def _key(paths: Sequence[Path], reading: Reading, encoder: Encoder) -> str:
-    parts: list[object] = [_VERSION, asdict(reading), encoder.fingerprint()]
-    for path in paths:
-        with path.open("rb") as file:
-            # The suffixes take part in deciding the format.
-            parts += [path.suffixes[-3:], _digest(file, path.stat().st_size, f"reading {path.name}")]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+def _keys(sources: Sequence[Shards], reading: Reading, encoder: Encoder) -> tuple[str, str]:
+    """The file's name today, and the one that version 1 gave it."""
+    paths = [path for source in sources for path in source.files]
+    parts: list[object] = [encoder.fingerprint()]
+    with counting("reading the data", sum(path.stat().st_size for path in paths)) as advance:
+        for path in paths:
+            with path.open("rb") as file:
+                # The suffixes take part in deciding the format.
+                parts += [path.suffixes[-3:], _hash(file, path.stat().st_size, hashlib.sha256(), advance)]
+    first = asdict(reading)
+    del first["columns"]["history"], first["columns"]["tokens"]
+    today = [_VERSION, asdict(reading), [len(source.files) for source in sources]]
+    now, then = (
+        hashlib.sha256(json.dumps(key + parts).encode()).hexdigest()[:32] for key in (today, [1, first])
+    )
+    return now, then
 
 
-def _open_cached(path: Path) -> Corpus | None:
+def _footer(path: Path) -> dict[str, Any]:
+    """With the `size` of what precedes it. Empty if it is damaged."""
     try:
         with path.open("rb") as file:
             end = file.seek(-8, os.SEEK_END)
             length = int.from_bytes(file.read(8), "little")
             size = file.seek(end - length)
-            footer = json.loads(file.read(length))
-            file.seek(0)
-            whole = size == 4 * footer["report"]["tokens"] + 8 * footer["sequences"]
-            if whole and _digest(file, size, "checking the cached tokens") == footer["digest"]:
-                return Corpus(path, footer)
+            return {**json.loads(file.read(length)), "size": size}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _open_cached(path: Path) -> Corpus | None:
+    footer, digest = _footer(path), hashlib.sha256()
+    try:
+        rows = footer["sequences"]
+        if footer["size"] != 4 * footer["report"]["tokens"] + 9 * rows:
+            return None
+        with path.open("rb") as file, counting("checking the cached tokens", footer["size"]) as advance:
+            found = [_hash(file, size, digest, advance) for size in (footer["size"] - rows, rows)]
+        return Corpus(path, footer) if found == [footer["digest"], footer["checksum"]] else None
     except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
+        return None
 
 
-def _examples(paths: Sequence[Path], reading: Reading) -> Iterator[Example]:
-    for path in paths:
-        with progress(f"tokenising {path.name}", path.stat().st_size) as update:
-            yield from read_examples(path, reading, update)
-
-
-def _write(file: IO[bytes], sequences: Iterator[Tokens], report: Report) -> dict[str, Any]:
-    digest = hashlib.sha256()
-    ends = array("Q")
-    for tokens in sequences:
-        file.write(tokens.data)
-        digest.update(tokens.data)
-        ends.append(len(tokens) + (ends[-1] if ends else 0))
-    file.write(ends)
-    digest.update(ends)
-    footer = {"digest": digest.hexdigest(), "sequences": len(ends), "report": asdict(report)}
-    encoded = json.dumps(footer).encode()
-    file.write(encoded + len(encoded).to_bytes(8, "little"))
+def _write(file: IO[bytes], sources: Sequence[Shards], reading: Reading, encoder: Encoder) -> dict[str, Any]:
+    digest, report = hashlib.sha256(), Report()
+    ends, starts_row, source_ends = array("Q"), bytearray(), []
+    for source in sources:
+        with progress(
+            f"tokenising {source.name.name}", sum(path.stat().st_size for path in source.files)
+        ) as update:
+            for tokens, first in encoder.sequences(
+                read_examples(source, reading, report.findings, update), report
+            ):
+                file.write(tokens.data)
+                digest.update(tokens.data)
+                ends.append(len(tokens) + (ends[-1] if ends else 0))
+                starts_row.append(first)
+        source_ends.append(len(ends))
+    if not report.tokens:
+        causes = report.findings.lines("error")
+        causes += ["every prompt fills the context before its answer; raise --seq-len"] * bool(
+            report.dropped_long
+        )
+        raise DataError(sources[0].name, next(iter(causes), "it is too short to give a token to learn"))
+    footer = {"sequences": len(ends), "source_ends": source_ends, "report": asdict(report)}
+    for name, section in (("digest", ends.tobytes()), ("checksum", bytes(starts_row))):
+        file.write(section)
+        digest.update(section)
+        footer[name] = digest.hexdigest()
     return footer
 
 
-def load_corpus(paths: Sequence[Path], reading: Reading, encoder: Encoder, cache: Path) -> Corpus:
+def load_corpus(sources: Sequence[Shards], reading: Reading, encoder: Encoder, cache: Path) -> Corpus:
     """Tokenises the files, unless `cache` has them already. Several processes may share a cache."""
-    path = cache / f"{_key(paths, reading, encoder)}.tokens"
+    key, version_1_key = _keys(sources, reading, encoder)
+    path = cache / f"{key}.tokens"
     if corpus := _open_cached(path):
         return corpus
     cache.mkdir(parents=True, exist_ok=True)
-    report = Report()
     with publishing(path, f"{path.stem}.") as new, new.open("wb") as file:
-        footer = _write(file, encoder.sequences(_examples(paths, reading), report), report)
-        if report.dropped_long and not report.tokens:
-            raise DataError(paths[0], "every prompt fills the context before its answer; raise --seq-len")
-        if not report.tokens:
-            raise DataError(paths[0], "it is too short to give a token to learn")
+        footer = _write(file, sources, reading, encoder) | {"version_1_key": version_1_key}
+        encoded = json.dumps(footer).encode()
+        file.write(encoded + len(encoded).to_bytes(8, "little"))
     return Corpus(path, footer)

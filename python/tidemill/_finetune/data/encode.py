@@ -3,15 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tidemill._finetune.data import render
-from tidemill._finetune.data.examples import Chat, Document, Empty, Example, Pair
-from tidemill._finetune.data.rows import BLOCK_CHARACTERS, cut_point
+from tidemill._finetune.data.examples import Chat, Document, Empty, Example, Pair, Tokenised
+from tidemill._finetune.data.findings import Finding, Findings, Place
+from tidemill._finetune.data.render import Rendered
+from tidemill._finetune.data.texts import ALREADY_MARKED, Texts
 
 # A token is its id, with this bit set if the model is trained to predict it.
 TARGET = np.uint32(1 << 31)
@@ -19,6 +20,11 @@ Tokens = NDArray[np.uint32]
 
 # The tokenizer spreads a batch over the cores, and needs about a hundred bytes for each character.
 _BATCH_CHARACTERS = 1 << 19
+_NO_END = Finding(
+    "warning",
+    "no token can end the text, so the model will not learn to stop",
+    "give its tokenizer an eos_token",
+)
 
 
 @dataclass
@@ -35,10 +41,23 @@ class Report:
     dropped_empty: int = 0
     dropped_long: int = 0
     first: dict[str, str] = field(default_factory=dict)
+    # The ids that end answers and texts.
+    stop_tokens: list[int] = field(default_factory=list)
+    has_answers: bool = False
+    findings: Findings = field(default_factory=Findings)
 
     def count(self, what: str, where: str) -> None:
         setattr(self, what, getattr(self, what) + 1)
         self.first.setdefault(what, where)
+
+
+class _Item(NamedTuple):
+    """One text of a row. It is `cut` if more of the row follows that is past the context."""
+
+    example: Example
+    place: Place
+    rendered: Rendered
+    cut: bool = False
 
 
 class Encoder:
@@ -52,6 +71,7 @@ class Encoder:
         self._opening = np.array(marked[: marked.index(bare[0])] if bare else [], np.uint32)
         closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._closing = np.array(closing, np.uint32) | TARGET
+        self._texts = Texts(tokenizer, self._count, seq_len=seq_len, templated=self._templated)
 
     def fingerprint(self) -> str:
         """Changes whenever the same examples could come out as other tokens."""
@@ -61,63 +81,108 @@ class Encoder:
         parts += [type(tokenizer).__name__, self._seq_len, self._templated]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
-    def sequences(self, examples: Iterable[Example], report: Report) -> Iterator[Tokens]:
-        """Each has at most `seq_len` tokens and at least one target, which is never its first token."""
-        rest = np.empty(0, np.uint32)
-        for example, rendered, tokens in self._tokenised(self._texts(examples, report)):
+    def sequences(self, examples: Iterable[Example], report: Report) -> Iterator[tuple[Tokens, bool]]:
+        """Each has at most `seq_len` tokens and at least one target, which is never its first token.
+
+        It comes with whether it is the first of its row.
+        """
+        rest, last = np.empty(0, np.uint32), None
+        for item, tokens in self._tokenised(self._items(examples, report)):
+            example = item.example
             if isinstance(example, Document):
-                opening = self._opening if example.starts else rest
-                tokens = np.concatenate([opening, tokens, self._closing[: example.ends]])
-                end = len(tokens) if example.ends else len(tokens) - len(tokens) % self._seq_len
-                pieces = [tokens[at : at + self._seq_len] for at in range(0, end, self._seq_len)]
-                rest = tokens[end:]
+                tokens = (
+                    self._opened(tokens, item.place) if example.starts else np.concatenate([rest, tokens])
+                )
+                tokens = np.concatenate(
+                    [tokens, self._closing[: example.ends and not item.rendered.templated]]
+                )
+                pieces, rest = self._split(tokens, ends=example.ends)
+            elif isinstance(example, Tokenised) and example.targets[1:].all():
+                pieces, _ = self._split(tokens, ends=True)
             else:
-                if not rendered.templated:
-                    tokens = np.concatenate([self._opening, tokens, self._closing])
+                if not item.rendered.templated:
+                    tokens = np.concatenate([self._opened(tokens, item.place), self._closing[: not item.cut]])
                 pieces = [tokens[: self._seq_len]]
-                if len(tokens) > self._seq_len:
+                if len(tokens) > self._seq_len or item.cut:
                     answered = (pieces[0][1:] >= TARGET).any()
                     report.count("truncated" if answered else "dropped_long", example.where)
+            self._note_stops(item, tokens, report)
             for piece in pieces:
-                piece[0] &= ~TARGET
+                piece[:1] &= ~TARGET
                 if len(targets := np.flatnonzero(piece >= TARGET)):
                     piece = piece[: targets[-1] + 1]
                     report.tokens += len(piece)
                     report.target_tokens += len(targets)
                     report.largest_token = max(report.largest_token, int((piece & ~TARGET).max()))
-                    yield piece
+                    yield (
+                        piece,
+                        item.place is not last or (isinstance(example, Document) and not example.is_row),
+                    )
+                    last = item.place
 
-    def _texts(
-        self, examples: Iterable[Example], report: Report
-    ) -> Iterator[tuple[Example, render.Rendered]]:
+    def _split(self, tokens: Tokens, *, ends: bool) -> tuple[list[Tokens], Tokens]:
+        end = len(tokens) if ends else len(tokens) - len(tokens) % self._seq_len
+        return [tokens[at : at + self._seq_len] for at in range(0, end, self._seq_len)], tokens[end:]
+
+    def _opened(self, tokens: Tokens, place: Place) -> Tokens:
+        if len(self._opening) and np.array_equal(tokens[: len(self._opening)] & ~TARGET, self._opening):
+            place.say(ALREADY_MARKED)
+            place.corrected()
+            return tokens
+        return np.concatenate([self._opening, tokens])
+
+    def _note_stops(self, item: _Item, tokens: Tokens, report: Report) -> None:
+        if "" in item.rendered.stops and not isinstance(item.example, Tokenised):
+            item.place.say(_NO_END)
+        for stop in sorted(filter(None, item.rendered.stops)):
+            token = self._tokenizer.convert_tokens_to_ids(stop)
+            if token not in report.stop_tokens and (tokens == np.uint32(token) | TARGET).any():
+                report.stop_tokens.append(token)
+
+    def _items(self, examples: Iterable[Example], report: Report) -> Iterator[_Item]:
+        texts = self._texts
         for example in examples:
             report.rows += not isinstance(example, Document) or example.starts
+            place = Place(example.where, report.findings)
             if isinstance(example, Empty):
-                report.count("dropped_empty", example.where)
+                if not example.unwanted:
+                    report.count("dropped_empty", example.where)
                 continue
             kind = example.kind
+            report.has_answers |= isinstance(example, Pair | Chat)
             if isinstance(example, Document):
-                yield from ((block, render.Rendered(block.text, [], False)) for block in _blocks(example))
-            elif isinstance(example, Pair) and not self._templated:
-                yield example, render.render_plain(example)
+                yield from (_Item(block, place, rendered) for block, rendered in texts.blocks(example, place))
+            elif isinstance(example, Tokenised):
+                stops = frozenset([texts.template.eos, texts.template.closing])
+                yield _Item(example, place, Rendered("", [], True, stops))
+            elif isinstance(example, Pair) and (joined := texts.pair(example, place)):
+                yield self._clipped(example, place, joined)
             else:
-                chat = example if isinstance(example, Chat) else render.as_chat(example)
-                template = None if self._templated else render.PLAIN_TEMPLATE
+                chat = example if isinstance(example, Chat) else example.as_chat()
+                answers = texts.answers_in_reach(chat)
+                *earlier, final = texts.chat(replace(chat, answers=answers), place)
+                yield from (self._clipped(chat, place, rendered) for rendered in earlier)
+                yield self._clipped(chat, place, final, cut=answers != chat.answers)
                 report.plain_template |= not self._templated
                 kind += " through the chat template" if self._templated else " through a plain template"
-                yield from ((chat, text) for text in render.render_chat(chat, self._tokenizer, template))
             if kind not in report.kinds:
                 report.kinds.append(kind)
 
-    def _tokenised(
-        self, texts: Iterator[tuple[Example, render.Rendered]]
-    ) -> Iterator[tuple[Example, render.Rendered, Tokens]]:
-        while batch := _take(texts):
-            offsets = self._tokenizer.is_fast and any(rendered.answers for _, rendered in batch)
-            encoded = self._call([rendered.text for _, rendered in batch], offsets)
-            for index, (example, rendered) in enumerate(batch):
+    def _clipped(self, example: Example, place: Place, rendered: Rendered, *, cut: bool = False) -> _Item:
+        head = self._texts.head(rendered.text)
+        # Without the example's text, which a batch of items would keep in memory.
+        return _Item(Empty(example.where), place, rendered._replace(text=head), cut or head != rendered.text)
+
+    def _tokenised(self, items: Iterator[_Item]) -> Iterator[tuple[_Item, Tokens]]:
+        while batch := _take(items):
+            offsets = self._tokenizer.is_fast and any(item.rendered.answers for item in batch)
+            encoded = self._call([item.rendered.text for item in batch], offsets)
+            for index, item in enumerate(batch):
+                example, rendered = item.example, item.rendered
                 tokens = np.array(encoded["input_ids"][index], np.uint32)
-                if isinstance(example, Document):
+                if isinstance(example, Tokenised):
+                    tokens = example.ids.astype(np.uint32) | example.targets * TARGET
+                elif isinstance(example, Document):
                     tokens |= TARGET
                 elif offsets:
                     starts, ends = np.array(encoded["offset_mapping"][index]).reshape(-1, 2).T
@@ -128,7 +193,10 @@ class Encoder:
                     for span in rendered.answers:
                         first, last = self._call([rendered.text[:end] for end in span], False)["input_ids"]
                         tokens[len(first) : len(last)] |= TARGET
-                yield example, rendered, tokens
+                yield item, tokens
+
+    def _count(self, text: str) -> int:
+        return len(self._call([text], False)["input_ids"][0])
 
     def _call(self, texts: list[str], offsets: bool) -> Any:
         return self._tokenizer(
@@ -140,20 +208,11 @@ class Encoder:
         )
 
 
-def _take(texts: Iterator[tuple[Example, render.Rendered]]) -> list[tuple[Example, render.Rendered]]:
-    batch, characters = [], 0
-    for item in texts:
+def _take(items: Iterator[_Item]) -> list[_Item]:
+    batch, size = [], 0
+    for item in items:
         batch.append(item)
-        characters += len(item[1].text) + 1
-        if characters >= _BATCH_CHARACTERS:
+        size += 1 + len(item.example.ids if isinstance(item.example, Tokenised) else item.rendered.text)
+        if size >= _BATCH_CHARACTERS:
             break
     return batch
-
-
-def _blocks(document: Document) -> Iterator[Document]:
-    text, starts = document.text, document.starts
-    while len(text) > 2 * BLOCK_CHARACTERS:
-        end = cut_point(text, BLOCK_CHARACTERS)
-        yield Document(document.where, document.kind, text[:end], starts=starts, ends=False)
-        text, starts = text[end:], False
-    yield Document(document.where, document.kind, text, starts=starts, ends=document.ends)

@@ -1,37 +1,38 @@
-"""Turns the rows of a data file into documents, pairs and chats."""
+"""What one row holds: a document, a pair, a chat or tokens. Whatever else it has is reported."""
 
-import ast
-import json
-import unicodedata
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from tidemill._finetune.data import rows
-from tidemill._finetune.data.columns import Columns, fold
-from tidemill._finetune.data.files import DataError, Text, open_source
+import numpy as np
+from numpy.typing import NDArray
 
-Message = dict[str, Any]
+from tidemill._finetune.data import tools
+from tidemill._finetune.data.columns import (
+    MEANINGFUL,
+    PREFERENCES,
+    REJECTED,
+    TOKEN_MASKS,
+    VERDICTS,
+    Columns,
+    fold,
+)
+from tidemill._finetune.data.files import DataError
+from tidemill._finetune.data.findings import Finding, Place
+from tidemill._finetune.data.messages import Message, Turn, read_turns, training_mark
+from tidemill._finetune.data.values import (
+    as_list,
+    as_mark,
+    as_text,
+    is_blank,
+    is_parts,
+    is_substantial,
+    parsed,
+    texts_in,
+)
 
-_ROLES = {
-    "system": ("system",),
-    "developer": ("developer",),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai"),
-    "tool": ("tool", "function", "observation", "ipython"),
-}
-_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """What the user said about the files. What is left out is detected."""
-
-    format: str | None = None
-    encoding: str | None = None
-    columns: Columns = field(default_factory=Columns)
+_IGNORED_LABEL = -100
+_NOT_FOR_TRAINING = Finding("warning", "rows that are marked as not for training are left out")
+_AFTER_LAST_ANSWER = Finding("warning", "turns after a chat's last answer with loss are left out")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Document:
     text: str
     starts: bool = True
     ends: bool = True
+    # A plain text file has no rows, so its examples are held out one by one.
+    is_row: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,16 @@ class Pair:
     context: str
     completion: str
     alpaca: bool
+
+    def as_chat(self) -> "Chat":
+        parts = (self.prompt, self.context) if self.alpaca else (self.context, self.prompt)
+        turns = [("system", self.system)] if self.system.strip() else []
+        turns += [
+            ("user", "\n\n".join(part for part in parts if part.strip())),
+            ("assistant", self.completion),
+        ]
+        messages = [{"role": role, "content": content} for role, content in turns]
+        return Chat(self.where, self.kind, messages, [len(messages) - 1], None)
 
 
 @dataclass(frozen=True)
@@ -68,162 +81,215 @@ class Chat:
 
 
 @dataclass(frozen=True)
-class Empty:
-    """A row with no text or no answer. It is dropped and counted."""
+class Tokenised:
+    """`targets` says of each id whether it carries loss."""
 
     where: str
+    kind: str
+    ids: NDArray[np.int64]
+    targets: NDArray[np.bool_]
 
 
-Example = Document | Pair | Chat | Empty
+@dataclass(frozen=True)
+class Empty:
+    """A row with no text or no answer, or one that is `unwanted`. It is dropped and counted."""
+
+    where: str
+    unwanted: bool = False
 
 
-def _text(value: object, what: str, where: str) -> str:
-    if value is None or value != value:  # pandas writes NaN for a missing text
-        return ""
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if isinstance(value, int | float):
-        return str(value)
-    if isinstance(value, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in value):
-        return "".join(_text(part.get("text"), what, where) for part in value)
-    try:
-        if isinstance(value, bytes):
-            return value.decode()
-        if isinstance(value, str):
-            value.encode()
-            return value
-    except UnicodeError:
-        raise DataError(where, f"{what} has broken Unicode, such as half of an emoji") from None
-    raise DataError(where, f"{what} should be text, but is {str(value)[:60]}")
+Example = Document | Pair | Chat | Tokenised | Empty
 
 
-def _list(value: object, what: str, where: str) -> list[Any]:
-    """A list, or a cell that holds one as JSON or as pandas prints it."""
-    if isinstance(value, str) and value.strip():
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                value = parse(value.strip())
-                break
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                continue
-    if isinstance(value, list):
-        return value
-    if value is None or value != value or (isinstance(value, str) and not value.strip()):
-        return []
-    raise DataError(where, f"{what} should be a list, but is {str(value)[:60]!r}")
-
-
-def _message(value: object, number: int, where: str) -> Message:
-    if not isinstance(value, dict):
-        raise DataError(where, f"message {number} should have a role and content, but is {str(value)[:60]!r}")
-    # Parquet gives every message the keys of all the others, as nulls.
-    names = {fold(key) for key in value}
-    message = {fold(key): item for key, item in value.items() if item is not None}
-    spelled = message.pop("role", None) or message.pop("from", None)
-    role = _ROLE_OF.get(fold(unicodedata.normalize("NFKC", str(spelled))))
-    if role is None:
-        raise DataError(where, f"message {number} has the role {spelled!r}; expected {', '.join(_ROLES)}")
-    key = next((key for key in ("content", "value", "text") if key in message), None)
-    if not names & {"content", "value", "text", "tool_calls"}:
-        raise DataError(where, f"message {number} has no content")
-    content = _text(message.pop(key) if key else None, f"message {number}", where)
-    return message | {"role": role, "content": content}
-
-
-def _messages(value: object, role: str, column: str, where: str) -> list[Message]:
-    """A prompt or a completion: either a list of messages, or the text of one."""
-    if isinstance(value, list):
-        return [_message(item, number, where) for number, item in enumerate(value, 1)]
-    return [{"role": role, "content": _text(value, repr(column), where)}]
-
-
-def _example(row: dict[str, Any], columns: Columns, where: str) -> Example:
-    def text(name: str | None) -> str:
-        return _text(row[name], repr(name), where) if name else ""
-
-    kind = ", ".join(map(fold, columns.names()))
-    if columns.text:
-        document = text(columns.text)
-        return Document(where, kind, document) if document.strip() else Empty(where)
-
-    system = text(columns.system)
-    if columns.prompt and columns.completion:
-        prompt, completion = row[columns.prompt], row[columns.completion]
-        if not isinstance(prompt, list) and not isinstance(completion, list):
-            parts = text(columns.prompt), text(columns.context), text(columns.completion)
-            if not parts[2].strip() or not (parts[0] + parts[1]).strip():
-                return Empty(where)
-            return Pair(where, kind, system, *parts, alpaca=fold(columns.prompt) == "instruction")
-        before = _messages(prompt, "user", columns.prompt, where)
-        after = _messages(completion, "assistant", columns.completion, where)
-    else:
-        name = str(columns.messages)
-        before, after = [], _messages(_list(row[name], repr(name), where), "user", name, where)
-
-    if system.strip() and all(message["role"] != "system" for message in before + after):
-        before.insert(0, {"role": "system", "content": system})
-    said = (index for index, message in enumerate(before + after) if message["content"].strip())
-    first_said = next(said, len(before + after))
-    answers = [
-        index
-        for index, message in enumerate(after, len(before))
-        # An answer needs something to answer. A weight of 0 is how a turn is left out.
-        if index > first_said and message["role"] == "assistant" and message.get("weight") != 0
-        if message["content"].strip() or message.get("tool_calls")
-    ]
-    tools = _list(row[columns.tools], repr(columns.tools), where) if columns.tools else None
-    return Chat(where, kind, before + after, answers, tools or None) if answers else Empty(where)
-
-
-def _documents(text: Text) -> Iterator[Document]:
-    blocks = rows.text_blocks(text)
-    block, starts = next(blocks, None), True
-    while block is not None:
-        following = next(blocks, None)
-        yield Document(str(text.path), "plain text", block, starts=starts, ends=following is None)
-        block, starts = following, False
-
-
-def _from_rows(source: Iterator[rows.Row], named: Columns) -> Iterator[Example]:
-    find = lru_cache(64)(named.find)
-    for where, value in source:
-        row = {named.text or "text": value} if isinstance(value, str) else value
-        if row is None or row == {}:
+def report_unused(columns: dict[str, Any], used: list[str], place: Place) -> None:
+    """Says which columns are left out. One that only repeats the `used` texts is not worth a word."""
+    for name, value in columns.items():
+        if is_blank(value) or is_blank(value := parsed(value)):
             continue
-        if not isinstance(row, dict):
-            raise DataError(where, f"a row should be an object with named columns, but is {str(row)[:60]}")
-        columns = find(tuple(row))
-        if columns is None:
-            raise DataError(where, named.why_not(row))
-        yield _example(row, columns, where)
+        texts = [text.strip() for text in texts_in(value)]
+        if fold(name) not in MEANINGFUL:
+            texts = list(filter(is_substantial, texts))
+        elif not texts:
+            place.say(_unused(name))
+        # A data set often keeps a copy of the whole example, as some template wrote it out.
+        copies = (
+            fold(name) == "text" and len(used) > 1 and sum(each.strip() in str(value) for each in used) > 1
+        )
+        if not copies and any(all(text not in each for each in used) for text in texts):
+            place.say(_unused(name))
 
 
-def read_examples(
-    path: Path, reading: Reading, on_progress: Callable[[int], None] = lambda _: None
-) -> Iterator[Example]:
-    """Streams a file's examples, and raises if it has none. `on_progress` gets the bytes read so far."""
-    found = False
-    with open_source(path) as source:
-        format = reading.format or rows.format_of(source, reading.encoding)
-        named = reading.columns
-        examples: Iterator[Example]
-        if format == "parquet":
-            examples = _from_rows(rows.parquet_rows(source, named), named)
-        elif format == "text":
-            if named.names():
-                raise DataError(path, "it is read as plain text, which has no columns; give its --format")
-            examples = _documents(Text(source, reading.encoding))
-        else:
-            read = rows.csv_rows if format == "csv" else rows.json_rows
-            examples = _from_rows(read(Text(source, reading.encoding), named), named)
-        for example in examples:
-            found = found or not isinstance(example, Empty)
-            on_progress(source.position())
-            yield example
-    if not found:
-        raise DataError(path, "it is empty, or no row has text to learn from")
+def _unused(name: str) -> Finding:
+    cure = "pass --tokens-column input_ids to train on it instead" if fold(name) == "input_ids" else ""
+    return Finding("warning", f"the column {name[:40]!r} is not used", cure)
 
 
-def check_start(path: Path, reading: Reading) -> None:
-    """Reads up to the first usable example, so that most mistakes show before a model is fetched."""
-    next(example for example in read_examples(path, reading) if not isinstance(example, Empty))
+class _Row:
+    """Keeps in `rest` the columns that have not been taken."""
+
+    def __init__(self, values: dict[str, Any], columns: Columns, place: Place) -> None:
+        self._values, self._columns, self._place = values, columns, place
+        self._where = place.where
+        self._kind = ", ".join(map(fold, columns.names()))
+        self.rest = dict(values)
+
+    def _take(self, name: str | None) -> Any:
+        self.rest.pop(name or "", None)
+        return self._values[name] if name else None
+
+    def _text(self, name: str | None) -> str:
+        return as_text(self._take(name), repr(name), self._where)
+
+    def _list(self, name: str | None) -> list[Any]:
+        return as_list(self._take(name), repr(name), self._where)
+
+    def example(self) -> Example:
+        columns = self._columns
+        if columns.tokens:
+            return self._tokenised(columns.tokens)
+        if columns.text:
+            text = self._text(columns.text)
+            return Document(self._where, self._kind, text) if text.strip() else Empty(self._where)
+        if columns.messages:
+            return self._chat([], read_turns(self._list(columns.messages), self._place))
+        history = self._history()
+        if any(map(self._holds_turns, (columns.prompt, columns.completion))):
+            asked = [turn._replace(trained=False) for turn in self._turns(columns.prompt, "user")]
+            return self._chat(history + asked, self._turns(columns.completion, "assistant"))
+        if fold(columns.prompt) == "query":
+            self._place.corrected()
+        parts = [
+            self._text(name) for name in (columns.system, columns.prompt, columns.context, columns.completion)
+        ]
+        system, prompt, context, completion = parts
+        if not completion.strip() or not (prompt + context).strip():
+            return Empty(self._where)
+        pair = Pair(
+            self._where,
+            self._kind,
+            system,
+            prompt,
+            context,
+            completion,
+            fold(columns.prompt) == "instruction",
+        )
+        if history or self._tools():
+            return self._chat(history, list(map(Turn, pair.as_chat().messages[-2:])))
+        return pair
+
+    def _holds_turns(self, name: str | None) -> bool:
+        value = self._values[name or ""]
+        return isinstance(value, list | dict) and not (value and is_parts(value))
+
+    def _turns(self, name: str | None, role: str) -> list[Turn]:
+        if not self._holds_turns(name):
+            return [Turn({"role": role, "content": self._text(name)})]
+        value = self._take(name)
+        return read_turns(value if isinstance(value, list) else [value], self._place)
+
+    def _history(self) -> list[Turn]:
+        """Earlier turns, as messages or as LLaMA-Factory's pairs of question and answer."""
+        name = self._columns.history
+        value = parsed(self._values[name]) if name else None
+        messages = []
+        for entry in value if isinstance(value, list) else ():
+            if isinstance(entry, list | tuple) and len(entry) == 2:
+                messages += [
+                    {"role": "user", "content": entry[0]},
+                    {"role": "assistant", "content": entry[1]},
+                ]
+            elif isinstance(entry, dict) and entry.keys() & {"role", "from"}:
+                messages.append(entry)
+            else:
+                return []
+        if messages:
+            self._take(name)
+            self._place.corrected()
+        return read_turns(messages, self._place)
+
+    def _tools(self) -> list[Any] | None:
+        """A column of that name may hold something else, and is then left unused."""
+        name = self._columns.tools
+        if not name or not (defined := tools.definitions(self._values[name], repr(name), self._place)):
+            return None
+        self._take(name)
+        self._place.corrected()
+        return defined
+
+    def _chat(self, before: list[Turn], after: list[Turn]) -> Example:
+        columns, turns = self._columns, before + after
+        has_system = any(turn.message["role"] == "system" for turn in turns)
+        if not has_system and (system := self._text(columns.system)).strip():
+            turns.insert(0, Turn({"role": "system", "content": system}))
+        messages = [turn.message for turn in turns]
+        tools.name_results(messages)
+        said = [
+            bool(message["content"].strip() or message.keys() & {"tool_calls", "reasoning"})
+            for message in messages
+        ]
+        # An answer needs something to answer.
+        first = said.index(True) + 1 if any(said) else len(turns)
+        spoken = [i for i in range(first, len(turns)) if said[i] and messages[i]["role"] == "assistant"]
+        answers = [index for index in spoken if turns[index].trained]
+        if not answers or (before and answers[-1] < len(turns) - len(after)):
+            return Empty(self._where)
+        if any(said[answers[-1] + 1 :]):
+            self._place.say(_AFTER_LAST_ANSWER)
+        return Chat(self._where, self._kind, messages, answers, self._tools())
+
+    def _numbers(self, name: str) -> NDArray[np.int64]:
+        values = self._list(name)
+        if not all(isinstance(value, int) and _IGNORED_LABEL <= value < 1 << 31 for value in values):
+            raise DataError(self._where, f"{name!r} should be a flat list of whole numbers below 2**31")
+        return np.array(values, np.int64)
+
+    def _tokenised(self, name: str) -> Example:
+        ids = self._numbers(name)
+        targets, present = np.ones(len(ids), bool), np.ones(len(ids), bool)
+        for other in [key for key in self.rest if fold(key) in ("labels", *TOKEN_MASKS)]:
+            if is_blank(self._values[other]):
+                continue
+            if len(values := self._numbers(other)) != len(ids):
+                raise DataError(self._where, f"{other!r} has {len(values)} values for {len(ids)} tokens")
+            if fold(other) == "attention_mask":
+                present = values != 0
+            elif fold(other) != "labels":
+                targets &= values != 0
+            elif ((values == ids) | (values == _IGNORED_LABEL)).all():
+                targets &= values == ids
+            else:
+                raise DataError(self._where, "each label should be its own token's id, not shifted, or -100")
+        ids, targets = ids[present], targets[present]
+        if (ids < 0).any():
+            raise DataError(self._where, f"{name!r} has a negative id")
+        return Tokenised(self._where, self._kind, ids, targets) if targets[1:].any() else Empty(self._where)
+
+
+def _wanted(others: dict[str, Any], answered: bool, place: Place) -> bool:
+    fields = {fold(name): value for name, value in others.items()}
+    # On a text, or as a number, a label is a class and no verdict.
+    for name in VERDICTS if answered else ():
+        if (mark := as_mark(fields.get(name))) is False or (name != "label" and mark == 0):
+            return False
+        if mark == 0:
+            cure = "write false to leave a row out"
+            place.say(Finding("warning", "rows with the label 0 are trained on like any other", cure))
+    return training_mark(fields, place) is not False
+
+
+def to_example(values: dict[str, Any], columns: Columns, place: Place, *, named: bool) -> Example:
+    """With `named`, the user chose the columns, and so has said which answer of several to learn."""
+    row = _Row(values, columns, place)
+    example = row.example()
+    if not row.rest:
+        return example
+    if not named and any(fold(name) in REJECTED and not is_blank(value) for name, value in row.rest.items()):
+        place.say(PREFERENCES)
+    elif not _wanted(row.rest, not (columns.text or columns.tokens), place):
+        place.say(_NOT_FOR_TRAINING)
+        place.corrected()
+        return Empty(place.where, unwanted=True)
+    elif not isinstance(example, Empty):
+        used = [text for name in values.keys() - row.rest.keys() for text in texts_in(parsed(values[name]))]
+        report_unused(row.rest, [text for text in used if text.strip()], place)
+    return example

@@ -1,39 +1,21 @@
-"""Opens a data file as it was saved: gzipped or not, in any Unicode encoding, with any line ends."""
+"""Opens a data file as it was saved: compressed or not, in any Unicode encoding, with any line ends."""
 
 import codecs
-import gzip
 import io
+import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Self, cast
+from typing import IO, Any, Self, cast
 
 from tidemill import Error
 
 MAX_ROW_CHARACTERS = 16 << 20
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or an Office document",
-    b"\xd0\xcf\x11\xe0": "an Office document",
-    b"%PDF-": "a PDF",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"\x1f\x8b": "gzipped twice",
-    b"ARROW1": "an Arrow file",
-    b"\xff\xff\xff\xff": "an Arrow stream",
-    b"version https://git-lfs": "a Git LFS pointer (`git lfs pull` fetches the file)",
-}
+# A byte-order mark settles the encoding, whatever --encoding says of the other files.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_UNICODE = ("utf-8", "utf-16-le", "utf-16-be", *_MARKED)
 
 # Undecodable bytes become a lone surrogate, which no decoder yields otherwise. Raising at once would lose
 # the line, since the decoder runs a buffer ahead of the reader.
@@ -46,43 +28,53 @@ class DataError(Error):
         super().__init__(f"{where}: {cause}")
 
 
-def _encoding_of(head: bytes, stated: str | None) -> str:
-    for mark, name in _MARKS:
-        if head.startswith(mark):
-            return name
-    if stated:
-        return stated
-    # UTF-16 without a mark shows by the zero halves of spaces, punctuation and Latin letters.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 16 + 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+class _Content(io.RawIOBase):
+    """A file's bytes after decompression. Closing it leaves the file open."""
+
+    def __init__(self, path: Path, stream: Any) -> None:
+        self._path, self._stream = path, stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return int(self._stream.readinto(buffer))
+        except Exception as error:  # Each decompressor has errors of its own.
+            raise DataError(self._path, f"it is damaged or cut short ({error})") from None
 
 
 class Source:
-    """One open file. `stream` is its content, after gunzip."""
+    """One open file. `stream` is its content, which is read once, and `head` is how that starts."""
 
-    def __init__(self, path: Path, raw: IO[bytes]) -> None:
-        self.path = path
-        self._raw = raw
-        self.gzipped = raw.read(2) == b"\x1f\x8b"
-        raw.seek(0)
-        self.stream = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if self.gzipped else raw
-        self.head = self.stream.read(4096)
-        self.stream.seek(0)
-        self.readers: list[IO[str]] = []
+    def __init__(self, path: Path, raw: IO[bytes], encoding: str | None) -> None:
+        import chardet
+        from xopen import xopen
+
+        self.path, self.raw = path, raw
+        # pzstd opens a file with a frame that only the name explains.
+        opened = xopen(raw, "rb", threads=0, format="zst" if path.suffix == ".zst" else None)
+        self.compressed = opened is not raw
+        self.stream = io.BufferedReader(_Content(path, opened), 1 << 16)
+        self.head = self.stream.peek()[:4096]
+        detected = chardet.detect(self.head, include_encodings=_UNICODE, no_match_encoding="utf-8")
+        found = (detected["encoding"] or "utf-8").lower()
+        self.encoding = encoding if encoding and found not in _MARKED else found
 
     def position(self) -> int:
         """How many bytes of the file on disk have been read."""
-        return self._raw.tell()
+        return self.raw.tell()
 
-    def text_head(self, encoding: str | None) -> str:
+    def text_head(self) -> str:
         """The start of the content, decoded. Refuses what is not text."""
-        head = self.head.decode(_encoding_of(self.head, encoding), "ignore")
-        kind = next((kind for magic, kind in _UNREADABLE.items() if self.head.startswith(magic)), None)
-        if kind or len(re.findall(r"[\x00-\x08]", head)) > 4 + len(head) // 100:
+        head = self.head.decode(self.encoding, "ignore")
+        if head.startswith("version https://git-lfs"):
+            raise DataError(self.path, "it is a Git LFS pointer; `git lfs pull` fetches the file")
+        if len(re.findall(r"[\x00-\x08]", head)) > 4 + len(head) // 100:
             raise DataError(
-                self.path, f"it is {kind or 'binary'}; save it as text, JSONL, JSON, CSV or Parquet"
+                self.path,
+                "it is binary, as a zip archive, a PDF or an Office document is; "
+                "save it as text, JSONL, JSON, CSV or Parquet",
             )
         return head
 
@@ -90,14 +82,11 @@ class Source:
 class Text:
     """Decoded content with "\\n" for every line end. Iterating gives lines."""
 
-    def __init__(self, source: Source, encoding: str | None) -> None:
-        encoding = _encoding_of(source.head, encoding)
+    def __init__(self, source: Source) -> None:
         self.path = source.path
-        self._encoding = encoding.removesuffix("-sig").upper()
-        self._reader = io.TextIOWrapper(source.stream, encoding, errors="tidemill.mark", newline=None)
+        self._encoding = source.encoding.removesuffix("-sig").upper()
+        self._reader = io.TextIOWrapper(source.stream, source.encoding, errors="tidemill.mark", newline=None)
         self._line = 1
-        # The wrapper closes the stream when it is collected, and the source still needs it.
-        source.readers.append(self._reader)
 
     def at(self, line: int) -> str:
         return f"{self.path}, line {line}"
@@ -128,19 +117,18 @@ class Text:
 
 
 @contextmanager
-def open_source(path: Path) -> Iterator[Source]:
+def open_source(path: Path, encoding: str | None = None) -> Iterator[Source]:
+    if path.is_dir():
+        raise DataError(path, "it is a folder")
+    if path.exists() and not path.is_file():
+        raise DataError(path, "it is a pipe or a device; save it to a file, which can be read twice")
     try:
-        if path.is_dir():
-            raise DataError(path, "it is a folder; name each file in it with a flag of its own")
-        if path.exists() and not path.is_file():
-            raise DataError(path, "it is a pipe or a device; save it to a file, which can be read twice")
-        raw = path.open("rb")
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError as error:
         raise DataError(f"cannot read {path}", error.strerror or str(error)) from None
-    with raw:
+    # A file without a name makes xopen go by content. Browsers unpack a .gz and keep its name.
+    with open(descriptor, "rb") as raw:
         try:
-            yield Source(path, raw)
-        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-            raise DataError(path, f"the gzip stream is damaged or cut short ({error})") from None
+            yield Source(path, raw, encoding)
         except UnicodeError as error:
             raise DataError(path, str(error)) from None

@@ -1,37 +1,14 @@
 """Writes pairs and chats out as the text that the model sees, and finds the answers in it."""
 
-import datetime
-import json
 import os.path
-import string
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tidemill._finetune.data.examples import Chat, Message, Pair
-from tidemill._finetune.data.files import DataError
+from tidemill._finetune.data.examples import Chat, Pair
+from tidemill._finetune.data.messages import Message
+from tidemill._finetune.data.template import Template
 
-# For chats and a model that has no template. It needs no token that the model has not seen.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token }}"
-    "{% for message in messages %}"
-    "{% if message.tool_calls %}{{ raise_exception('tool calls need a --chat-template') }}{% endif %}"
-    "{{ message.role | capitalize ~ ':\\n' ~ message.content }}"
-    "{{ eos_token if message.role == 'assistant' and eos_token }}{{ '\\n\\n' }}"
-    "{% endfor %}"
-    "{{ 'Assistant:\\n' if add_generation_prompt }}"
-)
-
-# Some templates print today's date, which would change a run's data from one day to the next. Newer versions
-# of transformers pass a template only plain data, never a function, so the fixed clock is written in Jinja.
-_CODES = [flag + letter for flag in ("", *"-_0^#EO") for letter in string.ascii_letters]
-_FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set codes = "
-    + json.dumps({code: datetime.datetime(2025, 1, 1).strftime(f"%{code}") for code in _CODES})
-    + " %}{% for part in format.split('%%') %}{{ '%' if not loop.first }}{% for text in part.split('%') %}"
-    "{% set n = 2 if text[:2] in codes else 1 %}"
-    "{{ text if loop.first else codes.get(text[:n], '%' ~ text[:n]) ~ text[n:] }}"
-    "{% endfor %}{% endfor %}{% endmacro %}\n"
-)
+END_OF_THOUGHT = "</think>"
+_UNSEEN = "\uf8ff"
 
 
 class Rendered(NamedTuple):
@@ -40,6 +17,8 @@ class Rendered(NamedTuple):
     text: str
     answers: list[tuple[int, int]]
     templated: bool
+    # The tokens that end the answers.
+    stops: frozenset[str] = frozenset()
 
 
 def _shared(first: str, second: str) -> int:
@@ -58,47 +37,46 @@ def render_plain(pair: Pair) -> Rendered:
     return Rendered(prompt + pair.completion, [(len(prompt), len(prompt + pair.completion))], False)
 
 
-def as_chat(pair: Pair) -> Chat:
-    parts = (pair.prompt, pair.context) if pair.alpaca else (pair.context, pair.prompt)
-    turns = [("system", pair.system)] if pair.system.strip() else []
-    turns += [("user", "\n\n".join(part for part in parts if part.strip())), ("assistant", pair.completion)]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    return Chat(pair.where, pair.kind, messages, [len(messages) - 1], None)
+def render_written(pair: Pair, template: Template) -> Rendered:
+    """For a prompt that has been through the template already."""
+    opened = not template.opens_with_bos or pair.prompt.startswith(template.bos)
+    prompt, stop = ("" if opened else template.bos) + pair.prompt, template.closing or template.eos
+    text = prompt + pair.completion + stop
+    return Rendered(text, [(len(prompt), len(text))], True, frozenset([stop]))
 
 
-def render_chat(chat: Chat, tokenizer: Any, template: str | None) -> Iterator[Rendered]:
+def render_chat(chat: Chat, template: Template, *, keep_thoughts: bool = False) -> list[Rendered]:
     """Usually one text. Each answer is learnt in the context that it would be generated in, so where a
-    template rewrites earlier turns (to drop their reasoning, say) the chat becomes several texts."""
+    template rewrites earlier turns (to drop their reasoning, say) the chat becomes several texts.
+
+    `keep_thoughts` is for a template that drops reasoning even from the answer that is being learnt.
+    """
 
     def render(messages: list[Message], *, prompt: bool = False) -> str:
-        try:
-            source = tokenizer.get_chat_template(template, chat.tools)
-            source = _FIXED_CLOCK + source if "strftime_now" in source else source
-            options = {"tools": chat.tools, "chat_template": source, "add_generation_prompt": prompt}
-            return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise DataError(chat.where, f"the chat template refuses this row: {error}") from None
+        return template.render(messages, chat.tools, prompt=prompt)
 
-    def answer_start(index: int, whole: str) -> int:
-        before = chat.messages[:index]
+    def answered(before: list[Message], answer: Message) -> str:
+        if not keep_thoughts or not isinstance(answer["content"], str):
+            return render([*before, answer])
+        hidden = answer | {"content": answer["content"].replace(END_OF_THOUGHT, _UNSEEN * 2)}
+        return render([*before, hidden]).replace(_UNSEEN * 2, END_OF_THOUGHT)
+
+    def answer_start(before: list[Message], whole: str) -> int:
         prompt = render(before, prompt=True)
-        if whole.startswith(prompt) or whole.startswith(render(before)):
-            return _shared(prompt, whole)
+        if whole.startswith(prompt):
+            return len(prompt)
+        if whole.startswith(history := render(before)):
+            return max(_shared(prompt, whole), len(history))
         # The history itself reads differently once answered, so look for where another answer would differ.
-        return _shared(whole, render([*before, chat.messages[index] | {"content": "\uf8ff"}]))
+        return _shared(whole, render([*before, {"role": "assistant", "content": _UNSEEN}]))
 
-    text = ""
-    answers: list[tuple[int, int]] = []
+    texts: list[Rendered] = []
     for index in chat.answers:
-        whole = render(chat.messages[: index + 1])
-        start = answer_start(index, whole)
-        # What follows the token that ends the turn is never generated.
-        whole = whole.rstrip()
-        if start >= len(whole):
-            raise DataError(chat.where, f"the chat template leaves message {index + 1} out")
-        if not whole.startswith(text):
-            yield Rendered(text, answers, True)
-            answers = []
-        text = whole
-        answers.append((start, len(whole)))
-    yield Rendered(text, answers, True)
+        before, answer = chat.messages[:index], chat.messages[index]
+        whole = answered(before, answer)
+        start = answer_start(before, whole)
+        whole, stop = template.end(whole, calls="tool_calls" in answer)
+        last = texts.pop() if texts and whole.startswith(texts[-1].text) else Rendered("", [], True)
+        span = min(start, len(whole)), len(whole)
+        texts.append(Rendered(whole, [*last.answers, span], True, last.stops | {stop}))
+    return texts

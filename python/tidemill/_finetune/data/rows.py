@@ -1,13 +1,10 @@
-"""Streams the rows of JSON, CSV and Parquet files, and the blocks of plain text."""
+"""Streams the rows of JSON and CSV files, and the blocks of plain text."""
 
 import csv
 import itertools
 import json
 import re
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from tidemill._finetune.data.columns import Columns, fold
@@ -16,24 +13,48 @@ from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Source,
 BLOCK_CHARACTERS = 1 << 16
 _HEADER_LINES = 20
 _WRAPPERS = ("data", "train", "rows", "examples")
+_FORMATS = {
+    "json": "json",
+    "jsonl": "json",
+    "ndjson": "json",
+    "csv": "csv",
+    "tsv": "csv",
+    "parquet": "parquet",
+    "arrow": "arrow",
+    "feather": "arrow",
+}
 
 
 class Row(NamedTuple):
     where: str
     value: Any
+    sparse: bool = False
 
 
-def format_of(source: Source, encoding: str | None) -> str:
-    """Goes by content where it can, because JSON arrays get named .jsonl and Notepad appends .txt."""
-    name = source.path.name.lower().removesuffix(".gz").removesuffix(".txt")
+class Beside(NamedTuple):
+    """In place of a row's value: what a JSON object holds beside its list of rows."""
+
+    columns: dict[str, Any]
+
+
+def format_by_name(name: str) -> str | None:
+    """None for plain text, and for a name that says nothing. Notepad appends .txt to any name."""
+    stem = re.sub(r"(\.txt)?(\.(gz|zstd?|xz|bz2))?$", "", name.lower(), count=1)
+    return _FORMATS.get(stem.rpartition(".")[2]) if "." in stem else None
+
+
+def format_of(source: Source) -> str:
+    """Goes by content where it can, because shards often have no suffix."""
     if source.head.startswith(b"PAR1"):
         return "parquet"
-    head = source.text_head(encoding)
-    if name.endswith(".parquet") and head:
-        raise DataError(source.path, "it is not a Parquet file; give its format with --format")
-    if name.endswith((".json", ".jsonl", ".ndjson")) or re.match(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:', head):
+    if source.head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return "arrow"
+    head, named = source.text_head(), format_by_name(source.path.name)
+    if named in ("parquet", "arrow") and head:
+        raise DataError(source.path, f"it is not in the {named.title()} format; give its own with --format")
+    if named == "json" or re.match(r'\s*(\[\s*){0,2}\{\s*"[^"\n]*"\s*:', head):
         return "json"
-    return "csv" if name.endswith((".csv", ".tsv")) else "text"
+    return "csv" if named == "csv" else "text"
 
 
 class _JsonScanner:
@@ -48,6 +69,7 @@ class _JsonScanner:
         self._buffer = ""
         self._at = 0
         self.line = 1
+        self.consumed = 0
 
     def _refill(self) -> bool:
         more = self._text.read(max(BLOCK_CHARACTERS, len(self._buffer) - self._at))
@@ -57,6 +79,7 @@ class _JsonScanner:
 
     def _move_to(self, end: int) -> None:
         self.line += self._buffer.count("\n", self._at, end)
+        self.consumed += end - self._at
         self._at = end
 
     def skip(self) -> None:
@@ -94,19 +117,39 @@ class _JsonScanner:
             return value
 
 
+def _is_message(value: object, named: Columns) -> bool:
+    return (
+        isinstance(value, dict) and bool({"role", "from"} & set(map(fold, value))) and not named.find(value)
+    )
+
+
 def json_rows(text: Text, named: Columns) -> Iterator[Row]:
-    """One value a line, indented values one after another, an array of them, or {"data": [...]}."""
+    """One value a line, indented values one after another, an array of them, or {"data": [...]}.
+
+    An array of messages is one row, a chat.
+    """
     scanner = _JsonScanner(text)
     in_array = False
+    chat, opened_at = Row("", []), 0
     while start := scanner.peek():
         if start == ("]" if in_array else "["):
+            if chat.value:
+                yield chat
+            chat, opened_at = Row(text.at(scanner.line), []), scanner.consumed
             in_array = not in_array
             scanner.skip()
             continue
         where, value = text.at(scanner.line), scanner.value()
         lists = [key for key in _WRAPPERS if isinstance(value, dict) and isinstance(value.get(key), list)]
-        if len(lists) == 1 and not named.find(value):
+        if in_array and (chat.value or _is_message(value, named)):
+            if scanner.consumed - opened_at > MAX_ROW_CHARACTERS:
+                raise DataError(chat.where, f"the row is over {MAX_ROW_CHARACTERS:,} characters")
+            chat.value.append(value)
+        elif len(lists) == 1 and not named.find(value):
             yield from (Row(f"{where}, row {number}", row) for number, row in enumerate(value[lists[0]], 1))
+            # Such a file may hold its other splits too.
+            if rest := {key: item for key, item in value.items() if key != lists[0]}:
+                yield Row(where, Beside(rest))
         else:
             yield Row(where, value)
     if in_array:
@@ -162,27 +205,6 @@ def csv_rows(text: Text, named: Columns) -> Iterator[Row]:
                 f"a value that holds {dialect['delimiter']!r} needs quotes around it",
             )
         yield Row(where, dict(itertools.zip_longest(header, cells[: len(header)])))
-
-
-def parquet_rows(source: Source, named: Columns) -> Iterator[Row]:
-    import pyarrow
-    import pyarrow.parquet
-
-    with ExitStack() as stack:
-        stream = source.stream
-        if source.gzipped:  # Parquet is read from its end, and gzip cannot seek there.
-            stream = stack.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(source.stream, stream)
-        try:
-            file = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            columns = named.find(file.schema_arrow.names)
-            if not columns:
-                raise DataError(source.path, named.why_not(file.schema_arrow.names))
-            batches = file.iter_batches(256, columns=list(set(columns.names())), use_threads=False)
-            rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
-            yield from (Row(f"{source.path}, row {number}", row) for number, row in enumerate(rows, 1))
-        except (pyarrow.ArrowException, OSError) as error:
-            raise DataError(source.path, f"cannot read it as Parquet: {error}") from None
 
 
 def cut_point(text: str, limit: int) -> int:

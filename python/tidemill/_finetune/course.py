@@ -1,0 +1,186 @@
+"""Which checkpoint a command goes on from, and what may have changed since that was saved."""
+
+from pathlib import Path
+from typing import Any
+
+from tidemill import Error
+from tidemill._checkpoint.checkpointer import Checkpointer
+from tidemill._cli.terminal import note, warn
+from tidemill._finetune import record as records
+from tidemill._finetune.data.order import Position, held_count
+from tidemill._finetune.dataset import Dataset
+from tidemill._finetune.options import Options
+from tidemill._finetune.record import Record
+
+
+class Course:
+    """`before` is that checkpoint's record, and None at the start of a run. `now` is this command's record,
+    which fills up as the command goes: `check` compares as much as it holds so far.
+    """
+
+    def __init__(self, options: Options, checkpointer: Checkpointer, now: Record) -> None:
+        self._options, self._checkpointer, self._now = options, checkpointer, now
+        self._data: Dataset | None = None
+        self.changes: list[str] = []
+        self.before = self._load(None)
+        self.is_new = self.before is None
+        self._newest_step = self.before["step"] if self.before else 0
+        self.rolls_back = False
+        self.check()
+
+    def _load(self, step: int | None) -> Record | None:
+        saved = self._checkpointer.load(step, only=["run"])
+        if saved:
+            records.require_ours(saved["run"], self._options.out)
+        return saved["run"] if saved else None
+
+    def load_config(self) -> str:
+        assert self.before
+        return str(
+            self._checkpointer.load(self.before["step"], only=[("engine", "config")])["engine"]["config"]
+        )
+
+    def _roll_back_request(self) -> dict[str, Any]:
+        return {name: getattr(self._options, name) for name in ("from_step", "steps", "epochs")}
+
+    def _roll_back_if_asked(self) -> None:
+        """A scheduler that repeats the command after a preemption must not roll the run back again."""
+        step, out = self._options.from_step, self._options.out
+        if step is None or self.rolls_back:
+            return
+        if (
+            self.before
+            and self.before.get("rolled_back") == self._roll_back_request()
+            and not self._differences()
+        ):
+            return
+        steps = self._checkpointer.steps()
+        if step and step not in steps:
+            kept = f"it has steps {', '.join(map(str, sorted(steps)))}" if steps else "it has none"
+            raise Error(f"cannot go back to step {step}: {out} has no checkpoint of it; {kept}")
+        self.before, self.rolls_back = self._load(step) if step else None, True
+
+    def _reading_was_corrected(self) -> bool:
+        """Whether the data is what a run of version 1 began with, though it now gives other tokens."""
+        before, data = self.before, self._data
+        if not before or not data or "position" in before or before["data_digest"] == data.corpus.digest:
+            return False
+        if caches := self.old_caches():
+            return any(path.stem == data.corpus.version_1_key for path in caches)
+        return data.corpus.report.findings.corrected
+
+    def old_caches(self) -> list[Path]:
+        """They are the evidence for that, until the run has a checkpoint of today's."""
+        if not self.before or not self._data or "position" in self.before:
+            return []
+        return self._data.corpus.caches_of(self.before["data_digest"])
+
+    def _differences(self) -> list[str]:
+        assert self.before
+        found = records.setting_changes(self.before, self._now)
+        return (
+            found if self._reading_was_corrected() else found + records.data_changes(self.before, self._now)
+        )
+
+    def check(self, data: Dataset | None = None) -> None:
+        self._data = data or self._data
+        self._roll_back_if_asked()
+        self._compare()
+
+    def _compare(self) -> None:
+        self.changes = []
+        if self.before is None:
+            return
+        out = self._options.out
+        if fixed := records.fixed_changes(self.before, self._now):
+            raise Error(
+                f"cannot resume {out}: {'; '.join(fixed)}. The optimizer's state would not fit, even with "
+                "--accept-changes. Undo that, or choose another --out"
+            )
+        self.changes = self._differences()
+        if self.changes and not self._options.accept_changes:
+            raise Error(
+                f"cannot resume {out}: {'; '.join(self.changes)}. Pass --accept-changes to go on like that, "
+                "undo it, or choose another --out"
+            )
+
+    def fall_back(self, step: int) -> None:
+        """For when the tensors of `before` turned out damaged, and an older checkpoint was restored."""
+        self.before = self._load(step)
+        self._compare()
+
+    @property
+    def keeps_its_data(self) -> bool:
+        if self.before is None:
+            return False
+        return not records.data_changes(self.before, self._now) or self._reading_was_corrected()
+
+    @property
+    def holds_out_rows(self) -> bool:
+        """A run of version 1 goes on holding out examples, or it would be tested on what it learnt."""
+        return self.before is None or self.before.get("held_out_by") == "row"
+
+    def position(self) -> Position:
+        before = self.before
+        if before is None:
+            return Position()
+        if "position" in before:
+            return Position(before["step"], **before["position"])
+        examples, settings = before["data_size"]["examples"], before["hyperparameters"]
+        size, batch = examples - held_count(examples, settings["eval_fraction"]), settings["batch_size"]
+        epochs, steps = divmod(before["step"] - 1, -(-size // batch))
+        return Position(before["step"], epochs + 1, min((steps + 1) * batch, size), size)
+
+    def warmup_steps(self, steps: int) -> int:
+        """A share of the run stays a share of its first length: a longer run must not warm up again."""
+        if self.before and self.before["hyperparameters"]["warmup"] == str(self._options.warmup):
+            return int(self.before["warmup_steps"])
+        return self._options.warmup.steps(steps)
+
+    def carry_over(self) -> None:
+        """Completes `now` with the run's history."""
+        assert self._data
+        before, now, report = self.before or {}, self._now, self._data.corpus.report
+        step, changes = before.get("step", 0), list(self.changes)
+        if self.rolls_back and self._newest_step > step:
+            changes.insert(0, f"rolled back from step {self._newest_step}")
+        if self._reading_was_corrected():
+            changes.append("a corrected reading changed the data's tokens")
+        now["changes"] = [*before.get("changes", []), *[{"step": step, "changes": changes}] * bool(changes)]
+        if self.rolls_back:
+            now["rolled_back"] = self._roll_back_request()
+        else:
+            now["rolled_back"] = None if self.changes else before.get("rolled_back")
+        now["stop_tokens"] = list(dict.fromkeys([*before.get("stop_tokens", []), *report.stop_tokens]))
+        now["held_out_by"] = "row" if self.holds_out_rows else "example"
+        now["eval_digest"] = self._data.held.digest if self._data.held else None
+        now["held_out_since"] = step if self._holds_out_other_data() else before.get("held_out_since", 0)
+
+    def _holds_out_other_data(self) -> bool:
+        """Losses on it then do not compare with the earlier ones."""
+        before, now = self.before, self._now
+        if before is None:
+            return False
+        old, new = (record["hyperparameters"]["eval_fraction"] for record in (before, now))
+        if old or new:
+            return bool(old != new or before["data_digest"] != now["data_digest"])
+        return bool(before.get("eval_digest", now["eval_digest"]) != now["eval_digest"])
+
+    def announce(self) -> None:
+        before, options = self.before, self._options
+        if before is None:
+            return
+        if options.from_step is not None and not self.rolls_back:
+            note(f"note: this command has rolled back to step {options.from_step} already, so it resumes")
+        if self._reading_was_corrected():
+            doubt = "" if self.old_caches() else ". Its cache is gone, so changed data would look the same"
+            warn(
+                "the run began with a version of tidemill whose reading of this data has been corrected, so "
+                f"the tokens change ({records.size_changes(before, self._now)}). It goes on with the new "
+                f"ones, which `tidemill preview` shows{doubt}"
+            )
+        if changes := "; ".join(self.changes):
+            note(f"note: going on from step {before['step']} with the optimizer's state, though {changes}")
+        if options.eval_fraction and self._holds_out_other_data():
+            warn("--eval-fraction may now hold out rows that have been trained on; --eval-data avoids that")
+        records.note_changes(before, self._now)

@@ -1,0 +1,93 @@
+"""Reads one cell of a row as text, a list or a mark, however its file format had to spell it."""
+
+import ast
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tidemill._finetune.data.files import DataError
+
+_PART_KEYS = ("text", "value", "content")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MARK_WORDS = {"true": True, "false": False, "0": 0, "0.0": 0, "1": 1, "1.0": 1}
+_SUBSTANTIAL_CHARACTERS = 30
+
+
+def is_blank(value: object) -> bool:
+    """pandas writes NaN for a missing value."""
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or value != value or value in ([], {})
+
+
+def is_parts(value: object) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(part, dict) and part.get("type") and not part.get("role") for part in value
+    )
+
+
+def part_text(part: dict[str, Any], what: str, where: str) -> str:
+    if part["type"] not in _TEXT_PARTS:
+        raise DataError(where, f"{what} has a part of type {part['type']!r}, and train learns only text")
+    if not part.keys() & _PART_KEYS:
+        raise DataError(where, f"{what} has a text part with the keys {', '.join(part)}; expected text")
+    return as_text(next((part[key] for key in _PART_KEYS if part.get(key) is not None), None), what, where)
+
+
+def as_text(value: Any, what: str, where: str) -> str:
+    try:
+        if isinstance(value, str):
+            value.encode()
+            return value
+        if isinstance(value, bytes):
+            return value.decode()
+    except UnicodeError:
+        raise DataError(where, f"{what} has broken Unicode, such as half of an emoji") from None
+    if value is None or value != value:
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value) if isinstance(value, bool) else str(value)
+    if is_parts(value):
+        return "".join(part_text(part, what, where) for part in value)
+    raise DataError(where, f"{what} should be text, but is {str(value)[:60]}")
+
+
+def parsed(value: object) -> Any:
+    """What a text holds as JSON, or as pandas prints it. Anything else comes back as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", "null")):
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip())
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue
+    return value
+
+
+def as_list(value: object, what: str, where: str) -> list[Any]:
+    value = parsed(value)
+    if isinstance(value, list):
+        return value
+    if is_blank(value):
+        return []
+    raise DataError(where, f"{what} should be a list, but is {str(value)[:60]!r}")
+
+
+def as_mark(value: object) -> float | None:
+    """A truth value or a number, and None for anything else."""
+    value = _MARK_WORDS.get(value.strip().lower()) if isinstance(value, str) else value
+    return value if isinstance(value, int | float) and value == value else None
+
+
+def texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+
+
+def is_substantial(text: str) -> bool:
+    """Unlike a tag, a date, a digest or a URL."""
+    if text.isascii():
+        return len(text) >= _SUBSTANTIAL_CHARACTERS and len(text.split(None, 3)) > 3
+    return len(text.encode(errors="replace")) >= _SUBSTANTIAL_CHARACTERS
