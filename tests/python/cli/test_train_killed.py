@@ -96,6 +96,25 @@ def test_kill_9_before_each_change_to_the_folder_leaves_a_whole_model_or_none(
     assert during_export >= 3
 
 
+def test_kill_9_during_a_roll_back_loses_no_checkpoint(start, train, tmp_path):
+    first, whole = tmp_path / "first", tmp_path / "whole"
+    flags = {"steps": 2, "from_step": 1, "lr": 0.001, "accept_changes": True}
+    train(out=first, steps=3, save_every=1)
+    train(out=shutil.copytree(first, whole), **flags)
+    moved = set()
+    for change in itertools.count(1):
+        out = shutil.copytree(first, tmp_path / f"killed-{change}")
+        assert exit_code(start(change, out=out, **flags)) == -signal.SIGKILL
+        moved.add(len(list(out.glob("rolled-back1/checkpoints/*"))))
+        train(out=out, **flags)
+        assert outcome(out) == outcome(whole)
+        aside = [tidemill.Checkpointer(path).steps() for path in out.glob("rolled-back*/checkpoints")]
+        assert sorted(itertools.chain(*aside)) == [2, 3]
+        if 2 in moved:
+            break
+    assert moved == {0, 1, 2}
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_signal_finishes_the_step_saves_and_exits(start, train, out, tmp_path, number):
     child = start(steps=100_000)
