@@ -1,6 +1,5 @@
 """Which checkpoint a command goes on from, and what may have changed since that was saved."""
 
-from pathlib import Path
 from typing import Any
 
 from tidemill import Error
@@ -41,7 +40,7 @@ class Course:
         )
 
     def _roll_back_request(self) -> dict[str, Any]:
-        return {name: getattr(self._options, name) for name in ("from_step", "steps", "epochs")}
+        return {name: getattr(self._options, name) for name in ("from_step", "dtype")}
 
     def _roll_back_if_asked(self) -> None:
         """A scheduler that repeats the command after a preemption must not roll the run back again."""
@@ -54,26 +53,30 @@ class Course:
             and not self._differences()
         ):
             return
-        steps = self._checkpointer.steps()
-        if step and step not in steps:
-            kept = f"it has steps {', '.join(map(str, sorted(steps)))}" if steps else "it has none"
-            raise Error(f"cannot go back to step {step}: {out} has no checkpoint of it; {kept}")
+        if step and step not in self._checkpointer.steps():
+            raise self.cannot_go_back(f"{out} has no checkpoint of it")
         self.before, self.rolls_back = self._load(step) if step else None, True
+
+    def cannot_go_back(self, cause: object) -> Error:
+        step = self._options.from_step
+        others = ", ".join(str(each) for each in [0, *sorted(self._checkpointer.steps())] if each != step)
+        return Error(
+            f"cannot go back to step {step}: {cause}. Choose from {others}, or leave out --from-step"
+        )
 
     def _reading_was_corrected(self) -> bool:
         """Whether the data is what a run of version 1 began with, though it now gives other tokens."""
         before, data = self.before, self._data
         if not before or not data or "position" in before or before["data_digest"] == data.corpus.digest:
             return False
-        if caches := self.old_caches():
-            return any(path.stem == data.corpus.version_1_key for path in caches)
+        if names := self._old_cache_names():
+            return data.corpus.version_1_key in names
         return data.corpus.report.findings.corrected
 
-    def old_caches(self) -> list[Path]:
-        """They are the evidence for that, until the run has a checkpoint of today's."""
-        if not self.before or not self._data or "position" in self.before:
-            return []
-        return self._data.corpus.caches_of(self.before["data_digest"])
+    def _old_cache_names(self) -> list[str]:
+        assert self.before and self._data
+        caches = self._data.corpus.version_1_caches()
+        return [path.stem for path, digest in caches.items() if digest == self.before["data_digest"]]
 
     def _differences(self) -> list[str]:
         assert self.before
@@ -147,11 +150,14 @@ class Course:
         if self._reading_was_corrected():
             changes.append("a corrected reading changed the data's tokens")
         now["changes"] = [*before.get("changes", []), *[{"step": step, "changes": changes}] * bool(changes)]
-        if self.rolls_back:
+        if self._options.from_step is not None:
             now["rolled_back"] = self._roll_back_request()
         else:
             now["rolled_back"] = None if self.changes else before.get("rolled_back")
         now["stop_tokens"] = list(dict.fromkeys([*before.get("stop_tokens", []), *report.stop_tokens]))
+        # The model still knows the template when its data no longer has chats.
+        plain = before.get("plain_template", False) and self._data.chat_template is None
+        now["plain_template"] = plain or report.plain_template
         now["held_out_by"] = "row" if self.holds_out_rows else "example"
         now["eval_digest"] = self._data.held.digest if self._data.held else None
         now["held_out_since"] = step if self._holds_out_other_data() else before.get("held_out_since", 0)
@@ -164,16 +170,25 @@ class Course:
         old, new = (record["hyperparameters"]["eval_fraction"] for record in (before, now))
         if old or new:
             return bool(old != new or before["data_digest"] != now["data_digest"])
-        return bool(before.get("eval_digest", now["eval_digest"]) != now["eval_digest"])
+        if "eval_digest" in before:
+            return bool(before["eval_digest"] != now["eval_digest"])
+        held = self._data.held if self._data else None
+        old_caches = [path.stem for path in held.version_1_caches()] if held else []
+        return bool(held and old_caches and held.version_1_key not in old_caches)
 
     def announce(self) -> None:
         before, options = self.before, self._options
         if before is None:
             return
         if options.from_step is not None and not self.rolls_back:
-            note(f"note: this command has rolled back to step {options.from_step} already, so it resumes")
+            note(
+                f"note: the run has been rolled back to step {options.from_step} with these settings "
+                "already, so it resumes; other hyperparameters, data or --dtype would roll it back again"
+            )
         if self._reading_was_corrected():
-            doubt = "" if self.old_caches() else ". Its cache is gone, so changed data would look the same"
+            doubt = (
+                "" if self._old_cache_names() else ". Its cache is gone, so changed data would look the same"
+            )
             warn(
                 "the run began with a version of tidemill whose reading of this data has been corrected, so "
                 f"the tokens change ({records.size_changes(before, self._now)}). It goes on with the new "
@@ -181,6 +196,16 @@ class Course:
             )
         if changes := "; ".join(self.changes):
             note(f"note: going on from step {before['step']} with the optimizer's state, though {changes}")
+        _, epoch, taken, size = self.position()
+        keys = ("seed", "eval_fraction", "data_weight")
+        reordered = any(
+            before["hyperparameters"].get(key, []) != self._now["hyperparameters"][key] for key in keys
+        )
+        if taken < size and (reordered or before["data_size"] != self._now["data_size"]):
+            warn(
+                f"the last {1 - taken / size:.0%} of epoch {epoch} comes from a new shuffle, so that epoch "
+                "may repeat some examples and miss others; each later one is whole"
+            )
         if options.eval_fraction and self._holds_out_other_data():
             warn("--eval-fraction may now hold out rows that have been trained on; --eval-data avoids that")
         records.note_changes(before, self._now)

@@ -10,7 +10,7 @@ from tidemill import Error
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import plural
 from tidemill._finetune.data import order
-from tidemill._finetune.data.builtin import PLAIN_TEMPLATE, builtin_template
+from tidemill._finetune.data.builtin import builtin_template
 from tidemill._finetune.data.corpus import Corpus, load_corpus
 from tidemill._finetune.data.encode import Encoder
 from tidemill._finetune.data.sources import find_all
@@ -37,7 +37,7 @@ def describe(corpus: Corpus) -> str:
 
 
 class Dataset:
-    """`chat_template` is None if it is the model's own. `held` is the corpus of `--eval-data`."""
+    """`chat_template` is the one that the flag gives, if any. `held` is the corpus of `--eval-data`."""
 
     def __init__(self, options: Options, tokenizer: Any, *, seq_len: int, cache: Path) -> None:
         self._options, self._seq_len, self.tokenizer = options, seq_len, tokenizer
@@ -50,8 +50,6 @@ class Dataset:
         self.corpus = load_corpus(sources, options.reading, encoder, cache)
         self.held = load_corpus(held, options.reading, encoder, cache) if held else None
         self.corpora = {"data": self.corpus} | ({"held out": self.held} if self.held else {})
-        if self.corpus.report.plain_template:
-            self.chat_template = PLAIN_TEMPLATE
 
     def report(self) -> None:
         """Says all but the errors."""
@@ -79,10 +77,10 @@ class Dataset:
         if errors and not already_trained_on:
             raise Error(errors[0])
 
-    def check_vocabulary(self, size: int) -> None:
+    def check_vocabulary(self, size: int, cure: str = "") -> None:
         largest = max(corpus.report.largest_token for corpus in self.corpora.values())
         if largest >= size:
-            raise Error(f"the data has token {largest}, but the model has only {size} embeddings")
+            raise Error(f"the data has token {largest}, but the model has only {size} embeddings{cure}")
 
     def split(self, *, by_row: bool = True) -> tuple[list[order.Part], order.Indexes]:
         """What to train on, and the held-out examples: those of `held`, or else of `corpus`."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from tidemill import Error, _core
 from tidemill._cli.terminal import note, to_json
+from tidemill._cli.units import plural
 from tidemill._finetune.options import Options
 from tidemill._storage.location import locate
 from tidemill._storage.publish import publishing, sync
@@ -111,25 +112,33 @@ class RunFolder:
             (new / self.checkpoints.name).mkdir(parents=True)
             for file in filter(Path.exists, (self._marker, self.metrics)):
                 shutil.copy(file, new)
-        if os.path.lexists(self.model):
+        # A run that has been extended still has the model of its earlier end.
+        if with_model := self._read_marker().get("export", {}).get("step", 0) > step and self.model.exists():
             self.model.rename(aside.model)
         for checkpoint in reversed(later):
             shutil.move(checkpoint, aside.checkpoints)
         for folder in (aside.checkpoints, aside.path, self.checkpoints, self.path):
             sync(folder)
-        note(f"what came after step {step} is kept in {aside.path}; delete that folder to free its space")
+        moved = plural(len(later), "later checkpoint") + f" and all of {self.model}" * with_model
+        note(f"moved {moved} to {aside.path}, which stays until you remove it")
 
     def begin(self, options: Options) -> None:
         """Records the flags, and that `model/` is no longer known to be the newest checkpoint's."""
-        self._write_marker(flags=options.flags(), model_files=self._model_files())
+        first = self.version_1_flags()
+        self._write_marker(flags=options.flags(), model_files=self._model_files(), version_1_flags=first)
+
+    def version_1_flags(self) -> dict[str, Any]:
+        """The last that version 1 was given. Its checkpoints keep too little to be exported without them."""
+        return dict(self._read_marker().get("version_1_flags", self.flags()))
 
     def flags(self) -> dict[str, Any]:
         return dict(self._read_marker().get("flags", {}))
 
     def places(self, given: str) -> list[Path]:
         """Where a path among the run's flags may lead now. The folder that it was relative to is not kept."""
-        depth = len(Path(self.flags().get("out", "")).parts)
-        bases = [*self.path.absolute().parents[max(depth - 1, 0) :][:1], Path.cwd()]
+        depths = [len(Path(flags.get("out", "")).parts) for flags in (self.version_1_flags(), self.flags())]
+        parents = self.path.absolute().parents
+        bases = [*(parents[depth - 1] for depth in depths if 0 < depth <= len(parents)), Path.cwd()]
         return list(dict.fromkeys(base / os.path.expanduser(given) for base in bases))
 
     def _model_files(self) -> list[str]:

@@ -57,7 +57,7 @@ def training(
     if not tokenizer_files.split(files)[0]:
         return template, []
     tokenizer = _load_tokenizer(files)
-    flags = run.flags()
+    flags = run.version_1_flags()
     report = _cached_report(run, flags.get("cache_dir"), record["data_digest"])
     if template is None:
         template = _template(run, flags.get("chat_template"), report, bool(tokenizer.chat_template))
@@ -92,7 +92,8 @@ def _template(run: RunFolder, asked: str | None, report: dict[str, Any] | None, 
         return _PLAIN_TEMPLATE
     if (asked == "auto" and has_own) or (asked in ("auto", "none") and report):
         return None
-    if asked and (exported := run.model / TEMPLATE).is_file():
+    unchanged = asked and asked == run.flags().get("chat_template")
+    if unchanged and (exported := run.model / TEMPLATE).is_file():
         return read_template(exported)
     if asked is None or asked in ("auto", "none"):
         warn(

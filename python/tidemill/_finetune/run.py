@@ -6,18 +6,19 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
-from tidemill import Error
+from tidemill import CorruptionError, Error
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
 from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
-from tidemill._engine.hf.source import Source, config_from_text, require_trainable, resolve
+from tidemill._engine.hf.source import Source, config_from_text, first_line, require_trainable, resolve
 from tidemill._finetune import export
 from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
 from tidemill._finetune.data import display
+from tidemill._finetune.data.builtin import PLAIN_TEMPLATE
 from tidemill._finetune.dataset import Dataset, read_tokenizer
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.inputs import Inputs
@@ -79,7 +80,9 @@ class Run:
             if "weights_digest" not in record:
                 record |= records.describe_weights(source.weight_files)
                 course.check()
-            folder.sweep([*(corpus.path for corpus in data.corpora.values()), *course.old_caches()])
+            folder.sweep(
+                [*(corpus.path for corpus in data.corpora.values()), *data.corpus.version_1_caches()]
+            )
             steps, step = schedule.steps, course.position().step
             course.announce()
             if step == steps and not course.rolls_back and folder.has_export(steps, options.export_dtype):
@@ -88,10 +91,7 @@ class Run:
             self._announce(inputs, source, staging, fresh=course.before is None)
             engine = self._load_engine(source, staging, restoring=course.before is not None)
             if course.before:
-                # The run's record has compared the model's config.json already.
-                asked = step if course.rolls_back else None
-                resumed = checkpointer.restore({"engine": engine}, asked, partial=True, accept_changes=True)
-                assert resumed is not None
+                resumed = _restore(engine, checkpointer, course)
                 if resumed != step:
                     course.fall_back(resumed)
                     inputs, schedule = self._arrange(data, course)
@@ -115,7 +115,12 @@ class Run:
             course.before
         ):  # Its checkpoints have the size that it began with, whatever the tokenizer holds now.
             self._plan_for(vocabulary.size(config_from_text(course.load_config())))
-        data.check_vocabulary(planner.sizes.vocab_size)
+        rows = planner.sizes.vocab_size
+        outgrown = rows < vocabulary.rows_needed(self._config, self._tokenizer)
+        cure = "; embeddings grow only when a run begins, as with --from-step 0 or another --out" * outgrown
+        data.check_vocabulary(rows, cure)
+        if outgrown:
+            warn(f"the tokenizer has added tokens past the model's {rows:,} embeddings{cure}")
         self._record["execution"] = {
             "device": planner.device.type,
             "dtype": dtype_name(planner.dtype),
@@ -205,7 +210,8 @@ class Run:
         options, folder = self._options, self._folder
         data, resumed = inputs.data, course.position().step
         assert engine._origin
-        origin = engine._origin = engine._origin.trained_with(data.chat_template, self._record["stop_tokens"])
+        template = PLAIN_TEMPLATE if self._record["plain_template"] else data.chat_template
+        origin = engine._origin = engine._origin.trained_with(template, self._record["stop_tokens"])
         if course.rolls_back:
             folder.roll_back(resumed)
         folder.begin(options)
@@ -266,6 +272,19 @@ class Run:
             model=None if signal else self._folder.model,
             signal=signal,
         )
+
+
+def _restore(engine: Engine, checkpointer: Checkpointer, course: Course) -> int:
+    asked = course.position().step if course.rolls_back else None
+    try:
+        # The run's record has compared the model's config.json already.
+        step = checkpointer.restore({"engine": engine}, asked, partial=True, accept_changes=True)
+    except CorruptionError as error:
+        if asked is None:
+            raise
+        raise course.cannot_go_back(first_line(error)) from None
+    assert step is not None
+    return step
 
 
 def _write_trace(engine: Engine, path: Path) -> None:

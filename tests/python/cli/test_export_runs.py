@@ -175,7 +175,7 @@ def test_a_resume_keeps_its_size_and_reads_no_pretrained_weights(
     train(model=source, steps=1)
     add_tokens(source, 60)
     monkeypatch.delattr(conversion, "read_pretrained")
-    assert "grow" not in train(model=source, steps=2).err
+    assert "grow from" not in train(model=source, steps=2).err
     assert read_json(out / "model/config.json")["vocab_size"] == rows
     assert outcome(out) == outcome(tmp_path / "unbroken")
 

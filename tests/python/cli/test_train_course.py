@@ -5,11 +5,15 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 import tidemill
 from cli_support import metrics, outcome
+from data_support import assistant, user
 from tidemill._cli.main import main
 from tidemill._finetune import dataset
+from tidemill._finetune.data.builtin import PLAIN_TEMPLATE
+from tidemill._finetune.folder import RunFolder
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +87,7 @@ def test_a_refusal_names_the_flag_before_the_data_is_read_and_changes_nothing(
 ):
     monkeypatch.setattr(dataset, "load_corpus", None)
     assert "Pass --accept-changes" in train(1, steps=6, from_step=2, lr=0.001).err
-    assert "no checkpoint of it; it has steps 2, 4, 6" in train(1, steps=6, from_step=3).err
+    assert "no checkpoint of it. Choose from 0, 2, 4, 6" in train(1, steps=6, from_step=3).err
     assert "even with --accept-changes" in train(1, steps=9, freeze=["*norm*"], accept_changes=True).err
     assert (outcome(out), steps(out)) == (outcome(finished), [2, 4, 6])
 
@@ -97,8 +101,49 @@ def damage(out, step):
 
 def test_a_damaged_checkpoint_is_found_before_anything_is_set_aside(train, out):
     damage(out, 2)
-    train(1, steps=6, from_step=2)
+    assert "Choose from 0, 4, 6" in train(1, steps=6, from_step=2).err
     assert {4, 6} <= set(steps(out)) and not (out / "rolled-back1").exists() and len(metrics(out)) == 6
+
+
+def test_a_roll_back_is_not_repeated_for_a_longer_run_or_after_damage(train, out):
+    flags = {"from_step": 2, "lr": 0.001, "accept_changes": True}
+    train(steps=3, **flags)
+    shutil.rmtree(out / "model")
+    damage(out, 3)
+    assert "resuming from step 2" in train(steps=4, **flags).err
+    assert "resuming from step 4" in train(steps=5, **flags).err
+    assert "resuming from step 2" in train(steps=3, dtype="bf16", **flags).err
+
+
+def test_the_model_of_an_earlier_end_is_not_set_aside(train, out, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "export", lambda *_: None)
+        train(steps=8, save_every=1)
+        train(steps=7, from_step=7)
+    assert (out / "model").exists() and not (out / "rolled-back1/model").exists()
+
+
+def test_a_template_that_was_learnt_outlives_the_chats(train, make_model, tmp_path):
+    (chats := tmp_path / "a.jsonl").write_text(json.dumps([user("a"), assistant("b")]))
+    (texts := tmp_path / "a.txt").write_text("the tide")
+    flags = {"model": make_model(template=False), "out": tmp_path / "new", "accept_changes": True}
+    train(data=chats, steps=1, **flags)
+    train(data=texts, steps=2, **flags)
+    assert AutoTokenizer.from_pretrained(tmp_path / "new/model").chat_template == PLAIN_TEMPLATE
+
+
+def test_a_new_order_in_the_middle_of_an_epoch_is_announced(train):
+    assert "the last 60% of epoch 2 comes" in train(steps=5, from_step=4, seed=1, accept_changes=True).err
+
+
+def test_tokens_that_were_added_since_the_run_began_are_reported(train, model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(grown := shutil.copytree(model, tmp_path / "grown"))
+    tokenizer.add_tokens([f"<{number}>" for number in range(60)])
+    tokenizer.save_pretrained(grown)
+    assert "past the model's 320 embeddings" in train(steps=7, model=grown).err
+    (new := tmp_path / "a.txt").write_text("a<59>")
+    assert "--from-step 0" in train(1, steps=8, model=grown, data=new, accept_changes=True).err
+    assert "the embeddings grow" in train(steps=1, model=grown, data=new, from_step=0).err
 
 
 def test_falling_back_past_a_change_needs_it_accepted_again(train, out):

@@ -40,6 +40,8 @@ def test_llama_factorys_columns_make_one_chat(load, tokenizer, name):
     [
         (PAIR | {"explanation": PROSE}, "explanation"),
         (PAIR | {"notes": [{"on": "潮が満ちると水車が回り始める"}]}, "notes"),
+        (PAIR | {"towns": ["Paris on the Seine", "Rome", "Madrid", "Berlin"]}, "towns"),
+        (PAIR | {"choices": ["y", "z"]}, "choices"),
         (PAIR | {"text": PROSE}, "text"),
         (PAIR | {"input": "c", "context": "d"}, "context"),
         (PAIR | {"history": "long"}, "history"),
@@ -67,11 +69,12 @@ def test_labels_ids_and_copies_are_not_worth_a_warning(load, tokenizer):
         {"instruction": "Say it", "output": PROSE, "text": f"### Say it\n### {PROSE}", "history": []}
         | incidental,
         {"messages": [user(PROSE), assistant("b")], "prompt": PROSE, "rejected": None},
+        PAIR | {"rejected": False, "label": "no"},
         {"text": PROSE, "label": 0},
         {"text": PROSE, "label": False},
     ]
     corpus = load(rows, tokenizer)
-    assert (len(corpus), said(corpus), said(corpus, "error")) == (4, [], [])
+    assert (len(corpus), said(corpus), said(corpus, "error")) == (5, [], [])
 
 
 def test_another_split_beside_the_rows_is_named(load, tokenizer):
@@ -91,6 +94,9 @@ MARKS = [
     {"loss": False},
     {"loss_weight": 0.0},
     {"masked": True},
+    {"mask": True},
+    {"loss_mask": 0},
+    {"train": "no"},
     {"Train": "false"},
 ]
 
@@ -117,11 +123,26 @@ def test_a_marked_row_is_left_out_and_counted(load, tokenizer, mark, name):
         ([user("a"), assistant("b", weight=0.5)], "counts as 1"),
         ([user("a", train=True), assistant("b")], "only the assistant's turns"),
         ([*CHAT, user("c")], "turns after a chat's last answer"),
+        ([user("a"), assistant("b", train_detail=[{"train": False}])], "is not followed"),
         (PAIR | {"label": 0}, "the label 0"),
     ],
 )
 def test_what_cannot_be_followed_is_said(load, tokenizer, row, cause):
     assert cause in said(load([row], tokenizer))[0]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [user("a"), assistant("bad"), *CHAT], "loss_mask": [0, 0, 0, 1]},
+        [user("a"), assistant([{"type": "text", "value": "bad", "loss_weight": 0.0}]), *CHAT],
+    ],
+)
+def test_a_turn_can_be_marked_from_its_row_or_in_its_parts(load, tokenizer, row):
+    assert (
+        load([row], tokenizer).digest
+        == load([[user("a"), assistant("bad", weight=0), *CHAT]], tokenizer).digest
+    )
 
 
 def test_any_number_of_columns_gives_a_bounded_report(load, tokenizer):

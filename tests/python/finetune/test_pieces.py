@@ -90,9 +90,17 @@ def test_an_answer_outside_the_loss_is_lost(load):
     assert said(load([[user("a"), assistant("b")]], tiny_tokenizer(early)), "warning")
 
 
-def test_a_field_of_a_turn_that_no_template_prints_is_named(load):
-    rows = [[user("a", name="Ann"), assistant("b", critique="This answer could be a good deal longer")]]
-    assert lost(load(rows, tiny_tokenizer()), "warning") == ["a turn's 'critique'"]
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"critique": "This answer could be a good deal longer"},
+        {"reasoning_details": [{"type": "text", "text": "Hm"}]},
+        {"result": {"at": 12}},
+    ],
+)
+def test_a_field_of_a_turn_that_the_template_does_not_print_is_named(load, field):
+    rows = [[user("a", name="Ann", metadata={"id": "7"}), assistant("b", **field)]]
+    assert lost(load(rows, tiny_tokenizer()), "warning") == [f"a turn's {next(iter(field))!r}"]
 
 
 @pytest.mark.parametrize("role", ["system", "developer"])

@@ -150,6 +150,9 @@ CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "
         ),
         ("a.jsonl", jsonl(CHAT)),
         ("a.txt", jsonl([CHAT])),
+        ("a.jsonl", jsonl([{"from": m["role"], "text": m["content"]} for m in CHAT])),
+        ("a.csv", f'prompt,completion\n"{CHAT[:1]}","{CHAT[1:]}"\n'),
+        ("a.jsonl", jsonl({"prompt": "Hello", "completion": CHAT})),
         ("a.jsonl", jsonl({"messages": [json.dumps(m) for m in CHAT]})),
         ("a.jsonl", jsonl({"prompt": CHAT[:1], "completion": CHAT[1:]})),
         ("a.csv", f'id,messages\n1,"{CHAT}"\n'),
@@ -213,6 +216,23 @@ def test_a_byte_order_mark_wins_over_the_named_encoding(read):
         assert read("a.txt", "café".encode(encoding), encoding="cp1252")[0].text == "café"
 
 
+def test_a_column_that_cannot_be_decoded_matters_only_if_it_is_used(read):
+    broken = pyarrow.array([b"\xff"]).view(pyarrow.string())
+    sink = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "url": broken}), sink)
+    assert read("a.parquet", sink.getvalue())[0].text == "a"
+    with pytest.raises(tidemill.Error, match="cannot read the column 'url'"):
+        read("a.parquet", sink.getvalue(), columns=Columns(text="url"))
+
+
+def test_text_that_looks_like_code_is_never_parsed_as_code(read, monkeypatch):
+    monkeypatch.setattr("ast.literal_eval", pytest.fail)
+    row = {"prompt": "[1, 'a']", "completion": str(CHAT), "notes": "{'a': 1}"}
+    assert read("a.jsonl", jsonl(row))[0].completion == str(CHAT)
+    with pytest.raises(tidemill.Error, match="should be a list"):
+        read("a.jsonl", jsonl({"messages": str([{"a": 1}] * 300_000)}))
+
+
 def test_another_encoding_is_read_when_named(read):
     assert read("a.txt", "café".encode("cp1252"), encoding="cp1252")[0].text == "café"
 
@@ -267,6 +287,7 @@ BAD = [
     ("a.csv", 'text\n"never closed\nmore\n', "line 2: not valid CSV"),
     ("a.csv", "text,Text\na,b\n", "two columns are named"),
     ("a.csv", b"PK\x03\x04\x14\0\x06\0\x08\0\0\0 a spreadsheet", "Office document"),
+    ("a.txt", "%PDF-1.4\n1 0 obj", "a PDF"),
     ("a.bin", bytes(range(256)) * 9, "binary"),
     ("a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("a.parquet", parquet(ROWS)[:-20], "cannot read it as Parquet"),

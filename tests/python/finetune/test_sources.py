@@ -61,6 +61,28 @@ def test_a_folder_of_documents_is_read_whole(write):
     assert read("d") == (names, "")
 
 
+@pytest.mark.parametrize(
+    ("training", "others"),
+    [
+        (["_0.jsonl", "dev_docs.jsonl", "licenses.jsonl", "unit_test_gen.jsonl"], []),
+        (["train.txt"], ["valid.txt", "test.txt"]),
+        (["mine_train.jsonl", "train_more.jsonl"], ["mine.dev.jsonl", "test_1.jsonl"]),
+    ],
+)
+def test_only_a_splits_name_leaves_a_file_out(write, training, others):
+    write(*(f"d/{name}" for name in training + others))
+    texts, remarks = read("d")
+    assert texts == [f"d/{name}" for name in training] and all(name in remarks for name in others)
+
+
+def test_splits_that_push_to_hub_wrote_are_chosen_by_name(write):
+    write(*(f"d/data/{split}-00000-of-00001.jsonl" for split in ("train_sft", "train_gen")), "d/README.md")
+    assert read("d:train_sft")[0] == ["d/data/train_sft-00000-of-00001.jsonl"]
+    assert len(read("d/*")[0]) == 2
+    with pytest.raises(tidemill.Error, match="name one of train_gen, train_sft"):
+        read("d")
+
+
 def test_a_glob_is_expanded_unless_a_file_has_that_name(write):
     write("a/1.jsonl", "a/b/2.jsonl", "a/3.csv", "a/[1].jsonl")
     assert read("a/**/?.jsonl")[0] == ["a/1.jsonl", "a/b/2.jsonl"]
@@ -69,7 +91,10 @@ def test_a_glob_is_expanded_unless_a_file_has_that_name(write):
 
 def test_held_out_files_in_a_folder_are_not_trained_on(write, capsys):
     write("d/train-0.jsonl", "d/test-0.jsonl", "d/validation/0.jsonl", "e/a.jsonl", "e/b.jsonl")
-    assert read("d") == (["d/train-0.jsonl"], "reading the split 'train', and not test, validation")
+    assert read("d") == (
+        ["d/train-0.jsonl"],
+        "reading the split 'train', and not test (as in test-0.jsonl), validation (as in 0.jsonl)",
+    )
     assert read("d", held_out=True)[0] == ["d/validation/0.jsonl"]
     assert read("d:test")[0] == ["d/test-0.jsonl"]
     [training], _ = sources.find_all([Path("e")], [Path("e/b.jsonl")])
@@ -83,7 +108,10 @@ def test_a_folder_from_save_to_disk_gives_its_rows_and_not_its_caches():
         "d", num_shards={"train": 2, "extra": 1}
     )
     datasets.load_from_disk("d").map(lambda row: {"text": "mapped"})
-    assert read("d") == (list("abcd"), "reading the split 'train', and not extra")
+    assert read("d") == (
+        list("abcd"),
+        "reading the split 'train', and not extra (as in data-00000-of-00001.arrow)",
+    )
     assert read("d/train")[0] == list("abcd") and read("d:extra")[0] == ["d"]
     with pytest.raises(tidemill.Error, match="no split 'validation'; name one of extra, train"):
         read("d", held_out=True)

@@ -3,8 +3,9 @@ import pytest
 from transformers import ByT5Tokenizer
 
 import tidemill
-from data_support import assistant, said, shown, user
+from data_support import assistant, call, said, shown, user
 from tidemill._finetune.data.encode import TARGET, Encoder
+from tidemill._finetune.data.template import Template
 from tiny_tokenizer import CHATML, tiny_tokenizer
 
 TURNS = [
@@ -239,8 +240,21 @@ LONG = "the tide turns " * 200_000
 )
 @pytest.mark.parametrize("template", [CHATML, None], ids=["template", "plain"])
 def test_only_what_fits_of_a_huge_row_is_tokenised(load, monkeypatch, row, start, template):
-    tokenizer, sizes, call = tiny_tokenizer(template), [], Encoder._call
-    monkeypatch.setattr(Encoder, "_call", lambda *given: sizes.extend(map(len, given[1])) or call(*given))
+    tokenizer, sizes, real = tiny_tokenizer(template), [], Encoder._call
+    monkeypatch.setattr(Encoder, "_call", lambda *given: sizes.extend(map(len, given[1])) or real(*given))
     corpus = load([row], tokenizer, seq_len=40)
     assert 0 < sum(sizes) < 10_000 and corpus.report.truncated == 1
     assert corpus.digest == load([start], tokenizer, seq_len=40).digest
+
+
+def test_a_long_trace_of_calls_is_rendered_only_as_far_as_it_fits(load, monkeypatch):
+    sizes, render = [], Template.render
+    monkeypatch.setattr(
+        Template, "render", lambda *given, **more: sizes.append(len(given[1])) or render(*given, **more)
+    )
+    turns = [
+        assistant("", tool_calls=[call("f", {"a": "0123456789" * 100})]),
+        {"role": "tool", "content": "ok"},
+    ]
+    assert load([[user("a"), *turns * 50]], tiny_tokenizer(None), seq_len=200).report.truncated == 1
+    assert max(sizes) == 4

@@ -56,6 +56,11 @@ SPELLINGS = {
         "tools": json.dumps([FUNCTION]),
     },
     "swift": chat({"role": "tool_call", "content": json.dumps(AS_TEXT)}, RESULT | {"role": "tool_response"}),
+    "named-turn": chat({"role": "tool_call", "name": "tide", "content": AS_TEXT["arguments"]}),
+    "arguments-outside": chat(
+        assistant("", tool_calls=[{"function": {"name": "tide"}, "arguments": ARGUMENTS}])
+    ),
+    "filled-with-nulls": chat(assistant("", tool_calls=[call("tide", ARGUMENTS | {"phase": None})])),
     "parts": chat(assistant([{"type": "tool_call", "value": json.dumps(MADE)}])),
     "anthropic": chat(
         assistant([{"type": "tool_use", "id": "c1", "name": "tide", "input": ARGUMENTS}]),
@@ -85,14 +90,14 @@ def test_parquet_does_not_give_a_call_the_arguments_of_the_others(load):
     tokenizer = tiny_tokenizer(PLAIN_TEMPLATE)
     stored = load(rows, tokenizer, name="data.parquet")
     assert shown(stored, tokenizer) == shown(load(rows, tokenizer), tokenizer)
-    assert "null arguments" in said(stored, "note")[0]
+    assert "nulls are left out" in said(stored, "note")[0]
 
 
 def test_a_null_that_the_data_means_is_kept(load):
     tokenizer = tiny_tokenizer(PLAIN_TEMPLATE)
-    for arguments, name in (({"day": None}, "a.jsonl"), ('{"day": null}', "a.parquet")):
+    for arguments, name in (({"port": None}, "a.jsonl"), ('{"port": null}', "a.parquet")):
         corpus = load([chat(assistant(None, tool_calls=[call("tide", arguments)]))], tokenizer, name=name)
-        assert '"arguments": {"day": null}' in shown(corpus, tokenizer)[0]
+        assert '"arguments": {"port": null}' in shown(corpus, tokenizer)[0]
 
 
 def test_calls_in_turns_of_their_own_join_the_answer_before_them(load):
@@ -109,6 +114,26 @@ def test_arguments_that_are_not_json_are_reported(load):
         [[ASKED, assistant("", tool_calls=[call("tide", '{"port": ')])]], tiny_tokenizer(PLAIN_TEMPLATE)
     )
     assert "are not a JSON object" in said(corpus)[0]
+
+
+def test_a_key_of_a_call_that_is_not_used_is_reported(load):
+    rows = [[ASKED, assistant("", tool_calls=[{"name": "tide", "port": "Dover"}])]]
+    assert "the key 'port' of a tool call" in said(load(rows, tiny_tokenizer(PLAIN_TEMPLATE)))[0]
+
+
+def test_what_hermes_data_has_written_out_is_not_written_twice(load):
+    tokenizer = tiny_tokenizer(
+        PLAIN_TEMPLATE.replace(
+            "message.content or ''", "('<tool_response>' if message.role == 'tool') ~ message.content"
+        )
+    )
+    system = {"role": "system", "content": f"<tools>{TOOLS}</tools>"}
+    result = RESULT | {"content": "<tool_response>\n12\n</tool_response>"}
+    corpus = load(
+        [{"messages": [system, ASKED, assistant("<tool_call>"), result, ANSWER], "tools": TOOLS}], tokenizer
+    )
+    [text] = shown(corpus, tokenizer)
+    assert (text.count("High water"), text.count("<tool_response>"), said(corpus)) == (1, 1, [])
 
 
 def printing(calls, result="m.content"):
@@ -158,6 +183,13 @@ def test_a_call_that_ends_with_a_token_of_its_own_makes_that_a_stop(load):
     )
     stops = load([SPELLINGS["today"]], tokenizer).report.stop_tokens
     assert sorted(tokenizer.convert_ids_to_tokens(stops)) == ["<s>", "<|end|>"]
+
+
+def test_a_token_that_follows_every_call_is_no_stop(load):
+    source = printing(f"{NAME_AND_JSON} ~ '<s>'").replace("<|end|>", "{{ '<|end|>' if not m.tool_calls }}")
+    tokenizer = tiny_tokenizer(source)
+    corpus = load([SPELLINGS["today"]], tokenizer)
+    assert f"[{JSON}<s><|end|>]" in shown(corpus, tokenizer)[0] and corpus.report.stop_tokens == [0]
 
 
 def test_the_builtin_template_uses_chatml_where_the_model_knows_it(load):

@@ -33,6 +33,15 @@ def test_a_moved_run_exports_as_its_end_does_from_any_working_directory(folder):
     assert side_files(exported) == side_files(folder / "killed/model") and "warning" not in said
 
 
+def test_an_old_step_keeps_its_template_when_the_run_goes_on_with_another(folder):
+    expected = side_files(export(folder / "killed")[0])
+    for steps in (5, 6):
+        changes = ["--steps", steps, "--keep", 9, "--chat-template", "builtin", "--accept-changes"]
+        v1.command_json(*v1.train_flags(folder, "killed"), *changes)
+    assert side_files(export(folder / "killed", "--step", 4)[0]) == expected
+    assert side_files(export(folder / "killed")[0]) != expected
+
+
 def test_a_source_that_has_moved_is_named_with_a_flag(folder):
     expected = side_files(export(folder / "killed")[0])
     (folder / "model").rename(moved := folder / "moved")

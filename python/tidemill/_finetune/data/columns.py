@@ -13,18 +13,12 @@ _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 TOKEN_MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
-# False or 0 under one of these leaves a turn or a row out of the loss. Under the last, true does.
+# False or 0 under one of these leaves a turn or a row out of the loss. Under the MASKS, true does.
+MASKS = ("masked", "mask")
 MARKS = (
-    "weight",
-    "loss_weight",
-    "loss_scale",
-    "train",
-    "training",
-    "trainable",
-    "loss",
-    "step_loss_mask",
-    "masked",
-)
+    "weight", "loss_weight", "loss_scale", "loss", "loss_mask", "step_loss_mask",
+    "train", "training", "trainable", "train_detail", *MASKS,
+)  # fmt: skip
 # KTO's verdict on an answer.
 VERDICTS = ("label", "kto_tag")
 # Leaving one of these out is always worth a warning, however little it holds.
@@ -32,6 +26,7 @@ MEANINGFUL = (
     *_CHATS, *_PROMPTS, *_CONTEXTS, *_COMPLETIONS, *_SYSTEMS, *_TOOLS, *REJECTED,
     "history", "chosen", "reasoning", "reasoning_content", "thinking", "chat_template_kwargs",
     "image", "images", "video", "videos", "audio", "audios", "input_ids", "position_ids", "seq_lengths",
+    "choices", "options", "documents", "result", "tool_responses", "reasoning_details", "thinking_blocks",
 )  # fmt: skip
 PREFERENCES = Finding(
     "error",

@@ -53,9 +53,14 @@ class Corpus:
     def longest(self) -> int:
         return int(np.diff(self._ends, prepend=np.uint64(0)).max())
 
-    def caches_of(self, digest: str) -> list[Path]:
-        """The files beside this one, of any version, that hold tokens with that digest."""
-        return [path for path in self.path.parent.glob("*.tokens") if _footer(path).get("digest") == digest]
+    def version_1_caches(self) -> dict[Path, str]:
+        """The files that version 1 left beside this one, with their digests."""
+        footers = {path: _footer(path) for path in self.path.parent.glob("*.tokens")}
+        return {
+            path: each["digest"]
+            for path, each in footers.items()
+            if "digest" in each and "checksum" not in each
+        }
 
 
 def _hash(file: IO[bytes], size: int, digest: "hashlib._Hash", advance: Callable[[int], None]) -> str:

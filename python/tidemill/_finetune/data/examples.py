@@ -1,5 +1,6 @@
 """What one row holds: a document, a pair, a chat or tokens. Whatever else it has is reported."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,30 +9,26 @@ from numpy.typing import NDArray
 
 from tidemill._finetune.data import tools
 from tidemill._finetune.data.columns import (
-    MEANINGFUL,
     PREFERENCES,
-    REJECTED,
     TOKEN_MASKS,
-    VERDICTS,
     Columns,
     fold,
 )
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Finding, Place
-from tidemill._finetune.data.messages import Message, Turn, read_turns, training_mark
+from tidemill._finetune.data.leftovers import is_preference, is_wanted, report_unused
+from tidemill._finetune.data.messages import Message, Turn, is_message, read_turns
 from tidemill._finetune.data.values import (
     as_list,
-    as_mark,
     as_text,
     is_blank,
     is_parts,
-    is_substantial,
     parsed,
-    texts_in,
 )
 
 _IGNORED_LABEL = -100
-_NOT_FOR_TRAINING = Finding("warning", "rows that are marked as not for training are left out")
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""")
+_OPENS = Finding("note", "an assistant's turn that opens a chat answers nothing, and carries no loss")
 _AFTER_LAST_ANSWER = Finding("warning", "turns after a chat's last answer with loss are left out")
 
 
@@ -101,29 +98,6 @@ class Empty:
 Example = Document | Pair | Chat | Tokenised | Empty
 
 
-def report_unused(columns: dict[str, Any], used: list[str], place: Place) -> None:
-    """Says which columns are left out. One that only repeats the `used` texts is not worth a word."""
-    for name, value in columns.items():
-        if is_blank(value) or is_blank(value := parsed(value)):
-            continue
-        texts = [text.strip() for text in texts_in(value)]
-        if fold(name) not in MEANINGFUL:
-            texts = list(filter(is_substantial, texts))
-        elif not texts:
-            place.say(_unused(name))
-        # A data set often keeps a copy of the whole example, as some template wrote it out.
-        copies = (
-            fold(name) == "text" and len(used) > 1 and sum(each.strip() in str(value) for each in used) > 1
-        )
-        if not copies and any(all(text not in each for each in used) for text in texts):
-            place.say(_unused(name))
-
-
-def _unused(name: str) -> Finding:
-    cure = "pass --tokens-column input_ids to train on it instead" if fold(name) == "input_ids" else ""
-    return Finding("warning", f"the column {name[:40]!r} is not used", cure)
-
-
 class _Row:
     """Keeps in `rest` the columns that have not been taken."""
 
@@ -151,11 +125,16 @@ class _Row:
             text = self._text(columns.text)
             return Document(self._where, self._kind, text) if text.strip() else Empty(self._where)
         if columns.messages:
-            return self._chat([], read_turns(self._list(columns.messages), self._place))
+            return self._chat([], self._masked(read_turns(self._list(columns.messages), self._place)))
         history = self._history()
+        self._parse_cells()
         if any(map(self._holds_turns, (columns.prompt, columns.completion))):
             asked = [turn._replace(trained=False) for turn in self._turns(columns.prompt, "user")]
-            return self._chat(history + asked, self._turns(columns.completion, "assistant"))
+            answer = self._turns(columns.completion, "assistant")
+            if [turn.message for turn in answer[: len(asked)]] == [turn.message for turn in asked]:
+                answer = answer[len(asked) :]  # The completion is the whole chat.
+                self._place.corrected()
+            return self._chat(history + asked, answer)
         if fold(columns.prompt) == "query":
             self._place.corrected()
         parts = [
@@ -176,6 +155,28 @@ class _Row:
         if history or self._tools():
             return self._chat(history, list(map(Turn, pair.as_chat().messages[-2:])))
         return pair
+
+    def _masked(self, turns: list[Turn]) -> list[Turn]:
+        """Applies a `loss_mask` column that has a value for each turn."""
+        mask = parsed(self.rest.get("loss_mask"))
+        if not isinstance(mask, list) or len(mask) != len(turns):
+            return turns
+        self._take("loss_mask")
+        self._place.corrected()
+        return [
+            turn._replace(trained=turn.trained and bool(on)) for turn, on in zip(turns, mask, strict=True)
+        ]
+
+    def _parse_cells(self) -> None:
+        """Lists of messages that CSV holds as text. A completion alone may be meant as that very JSON."""
+        for name in (self._columns.prompt or "", self._columns.completion or ""):
+            value = self._values[name]
+            if not isinstance(value, str) or not _LIST_OF_MESSAGES.match(value):
+                return
+            if not isinstance(turns := parsed(value), list) or not all(map(is_message, turns)):
+                return
+            self._values = self._values | {name: turns}
+            self._place.corrected()
 
     def _holds_turns(self, name: str | None) -> bool:
         value = self._values[name or ""]
@@ -235,7 +236,11 @@ class _Row:
             return Empty(self._where)
         if any(said[answers[-1] + 1 :]):
             self._place.say(_AFTER_LAST_ANSWER)
-        return Chat(self._where, self._kind, messages, answers, self._tools())
+        if messages[first - 1]["role"] == "assistant" and turns[first - 1].trained:
+            self._place.say(_OPENS)
+        defined = self._tools()
+        tools.drop_foreign_nulls(messages, defined or [], self._place)
+        return Chat(self._where, self._kind, messages, answers, defined)
 
     def _numbers(self, name: str) -> NDArray[np.int64]:
         values = self._list(name)
@@ -265,31 +270,17 @@ class _Row:
         return Tokenised(self._where, self._kind, ids, targets) if targets[1:].any() else Empty(self._where)
 
 
-def _wanted(others: dict[str, Any], answered: bool, place: Place) -> bool:
-    fields = {fold(name): value for name, value in others.items()}
-    # On a text, or as a number, a label is a class and no verdict.
-    for name in VERDICTS if answered else ():
-        if (mark := as_mark(fields.get(name))) is False or (name != "label" and mark == 0):
-            return False
-        if mark == 0:
-            cure = "write false to leave a row out"
-            place.say(Finding("warning", "rows with the label 0 are trained on like any other", cure))
-    return training_mark(fields, place) is not False
-
-
 def to_example(values: dict[str, Any], columns: Columns, place: Place, *, named: bool) -> Example:
     """With `named`, the user chose the columns, and so has said which answer of several to learn."""
     row = _Row(values, columns, place)
     example = row.example()
     if not row.rest:
         return example
-    if not named and any(fold(name) in REJECTED and not is_blank(value) for name, value in row.rest.items()):
+    if not named and is_preference(row.rest):
         place.say(PREFERENCES)
-    elif not _wanted(row.rest, not (columns.text or columns.tokens), place):
-        place.say(_NOT_FOR_TRAINING)
-        place.corrected()
+    elif not is_wanted(row.rest, place, answered=not (columns.text or columns.tokens)):
         return Empty(place.where, unwanted=True)
     elif not isinstance(example, Empty):
-        used = [text for name in values.keys() - row.rest.keys() for text in texts_in(parsed(values[name]))]
-        report_unused(row.rest, [text for text in used if text.strip()], place)
+        taken = [value for name, value in values.items() if name not in row.rest]
+        report_unused(row.rest, [taken, example.messages if isinstance(example, Chat) else None], place)
     return example

@@ -70,7 +70,7 @@ class Source:
         head = self.head.decode(self.encoding, "ignore")
         if head.startswith("version https://git-lfs"):
             raise DataError(self.path, "it is a Git LFS pointer; `git lfs pull` fetches the file")
-        if len(re.findall(r"[\x00-\x08]", head)) > 4 + len(head) // 100:
+        if head.startswith("%PDF-") or len(re.findall(r"[\x00-\x08]", head)) > 4 + len(head) // 100:
             raise DataError(
                 self.path,
                 "it is binary, as a zip archive, a PDF or an Office document is; "

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tidemill._finetune.data import tools
-from tidemill._finetune.data.columns import MARKS, fold
+from tidemill._finetune.data.columns import MARKS, MASKS, fold
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Finding, Place
 from tidemill._finetune.data.values import as_mark, as_text, is_blank, is_parts, parsed, part_text
@@ -35,6 +35,10 @@ _ROLES = {
 }
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 _PARTIAL_WEIGHT = Finding("warning", "a weight other than 0 or 1 counts as 1")
+_FINE_MARK = Finding("warning", "a list that marks parts of a turn for training is not followed")
+_PART_MARK = Finding(
+    "warning", "a turn has a part that is marked as not for training, so all of it carries no loss"
+)
 _ONLY_ANSWERS = Finding("warning", "a turn is marked for training, but only the assistant's turns carry loss")
 
 
@@ -43,12 +47,20 @@ class Turn(NamedTuple):
     trained: bool = True
 
 
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and any(
+        fold(key) in ("role", "from") and fold(item) in _ROLE_OF for key, item in value.items()
+    )
+
+
 def training_mark(fields: Mapping[str, object], place: Place) -> bool | None:
     """Whether a turn or a row, with folded keys, is marked for training. None if it has no mark."""
     marks = {key: mark for key in MARKS if key in fields and (mark := as_mark(fields[key])) is not None}
     if any(mark not in (0, 1) for key, mark in marks.items() if key != "loss"):
         place.say(_PARTIAL_WEIGHT)
-    return all(bool(mark) != (key == "masked") for key, mark in marks.items()) if marks else None
+    if any(isinstance(fields.get(key), list | dict) and fields[key] for key in MARKS):
+        place.say(_FINE_MARK)
+    return all(bool(mark) != (key in MASKS) for key, mark in marks.items()) if marks else None
 
 
 def _unpack(parts: list[dict[str, Any]], message: Message, what: str, place: Place) -> list[Turn]:
@@ -90,7 +102,7 @@ def _read(value: object, what: str, place: Place) -> tuple[str, list[Turn]]:
     if not set(map(fold, value)) & {*_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS}:
         raise DataError(place.where, f"{what} has no content")
     content = next((fields.pop(key) for key in _CONTENT_KEYS if key in fields), None)
-    if fields.keys() - {"weight"}:
+    if fields.keys() - {"weight"} or isinstance(fields.get("weight"), str):
         place.corrected()
 
     message: Message = {"role": "assistant" if role == "function_call" else role, "content": ""}
@@ -104,11 +116,19 @@ def _read(value: object, what: str, place: Place) -> tuple[str, list[Turn]]:
         if isinstance(text, str) and "</think>" in text and isinstance(parsed(text), str):
             thought, _, text = text.partition("</think>")
             message["reasoning"] = thought.strip().removeprefix("<think>").strip()
+        if "name" in fields and not (isinstance(inner := parsed(text), dict) and "name" in inner):
+            text = {"name": fields.pop("name"), "arguments": text}
         message["tool_calls"] = tools.calls(text, what, place)
     elif role == "tool":
         message["content"] = _result(content, what, place)
     elif content and is_parts(content):
         results = _unpack(content, message, what, place)
+        unwanted = [training_mark(part, place) is False for part in content]
+        if any(unwanted):
+            fields["train"] = False
+            place.corrected()
+        if any(unwanted) and not all(unwanted):
+            place.say(_PART_MARK)
     else:
         message["content"] = as_text(content, what, place.where)
     for key in _CALL_KEYS:

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tidemill._finetune.data.columns import MEANINGFUL
 from tidemill._finetune.data.examples import Chat
 from tidemill._finetune.data.findings import Finding
 from tidemill._finetune.data.messages import Message
 from tidemill._finetune.data.render import Rendered
-from tidemill._finetune.data.values import is_substantial
+from tidemill._finetune.data.values import holds_text
 
 CURE = (
     "pass --chat-template builtin, which can express all of a chat and is exported with the model, "
@@ -128,6 +129,14 @@ class Marked:
             return int(self._mark("", piece))
         return self._text(value, piece) if isinstance(value, str) else value
 
+    def _texts(self, value: Any, piece: _Piece) -> Any:
+        """For a value whose keys and types a template may look up."""
+        if isinstance(value, dict):
+            return {key: item if key == "type" else self._texts(item, piece) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._texts(item, piece) for item in value]
+        return self._text(value, piece) if isinstance(value, str) else value
+
     def _definition(self, value: Any, piece: _Piece) -> Any:
         """Templates look up the rest of a schema, such as its types, so that stays as it is."""
         if isinstance(value, list):
@@ -165,10 +174,11 @@ class Marked:
             elif key == "tool_calls":
                 made = piece("the tool calls" + " in a turn without loss" * (not learnt), fatal=True)
                 marked[key] = [self._call(call, made) for call in value]
-            elif isinstance(value, str) and is_substantial(value):
-                marked[key] = self._text(
-                    value, _Piece(_lost(f"a turn's {key[:40]!r}")._replace(cure=""), answer, learnt)
-                )
+            elif key in MEANINGFUL or holds_text(value):
+                other = _Piece(_lost(f"a turn's {key[:40]!r}")._replace(cure=""), answer, learnt)
+                count, marked[key] = len(self._marks), self._texts(value, other)
+                if count == len(self._marks):  # Nothing in it can be looked for, so it counts as lost.
+                    self._mark("", other)
         return marked
 
     def _call(self, call: dict[str, Any], piece: _Piece) -> dict[str, Any]:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from tidemill._finetune.data import rows, tables
 from tidemill._finetune.data.columns import Columns
-from tidemill._finetune.data.examples import Document, Empty, Example, report_unused, to_example
+from tidemill._finetune.data.examples import Document, Empty, Example, to_example
 from tidemill._finetune.data.files import DataError, Text, open_source
 from tidemill._finetune.data.findings import Findings, Place
+from tidemill._finetune.data.leftovers import report_unused
 from tidemill._finetune.data.sources import Shards
 
 
@@ -44,6 +45,7 @@ def _from_rows(source: Iterator[rows.Row], named: Columns, findings: Findings) -
             row = {named.text or "text": row}
         elif isinstance(row, list):
             row = {named.messages or "messages": row}
+            place.corrected()
         elif not isinstance(row, dict):
             raise DataError(where, f"a row should be an object with named columns, but is {str(row)[:60]}")
         columns = find(tuple(row))

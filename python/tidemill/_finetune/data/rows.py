@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tidemill._finetune.data.columns import Columns, fold
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Source, Text
+from tidemill._finetune.data.messages import is_message
 
 BLOCK_CHARACTERS = 1 << 16
 _HEADER_LINES = 20
@@ -117,10 +118,9 @@ class _JsonScanner:
             return value
 
 
-def _is_message(value: object, named: Columns) -> bool:
-    return (
-        isinstance(value, dict) and bool({"role", "from"} & set(map(fold, value))) and not named.find(value)
-    )
+def _is_message(value: Any, named: Columns) -> bool:
+    """A row of text may have a role among its other columns."""
+    return is_message(value) and (not named.find(value) or (len(value) == 2 and not named.names()))
 
 
 def json_rows(text: Text, named: Columns) -> Iterator[Row]:

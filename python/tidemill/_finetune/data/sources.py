@@ -15,7 +15,10 @@ from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.rows import format_by_name
 
 _HUB_PREFIX = "hf:"
-_ABOUT_THE_DATA = re.compile(r"(?i)readme.*|licen[cs]e.*|(dataset_infos?|dataset_dict|state)\.json")
+_ABOUT_THE_DATA = re.compile(
+    r"(?i)\..*|_(SUCCESS|(common_)?metadata)|(readme|licen[cs]e)(\.(md|txt|rst))?"
+    r"|(dataset_infos?|dataset_dict|state)\.json"
+)
 _TRAINING = ("train", "training")
 _HELD_OUT = ("validation", "valid", "val", "dev", "eval", "test")
 
@@ -59,6 +62,10 @@ def on_hub(name: Path) -> bool:
     return True
 
 
+def _such_as(splits: Collection[str], split: str) -> str:
+    return f" (as in {splits[split][0].name})" if isinstance(splits, dict) else ""
+
+
 def _pick(shards: Shards, splits: Collection[str], asked: str | None, held_out: bool) -> str:
     wanted = (
         [asked] if asked else [*(_HELD_OUT if held_out else _TRAINING), *(splits if len(splits) == 1 else ())]
@@ -67,7 +74,7 @@ def _pick(shards: Shards, splits: Collection[str], asked: str | None, held_out: 
     if chosen is None:
         cure = f"name one of {', '.join(splits)} after a colon" if splits else "it is not divided into any"
         raise DataError(shards.name, f"it has no split {wanted[0]!r}; {cure}")
-    if others := [split for split in splits if split != chosen]:
+    if others := [f"{split}{_such_as(splits, split)}" for split in splits if split != chosen]:
         shards.remarks.append(("note", f"reading the split {chosen!r}, and not {_listed(others)}"))
     return chosen
 
@@ -104,7 +111,7 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
         yield from saved
         return
     for path in folder.iterdir():
-        if path.name.startswith((".", "_")) or _ABOUT_THE_DATA.fullmatch(path.name):
+        if _ABOUT_THE_DATA.fullmatch(path.name):
             continue
         if not path.is_dir():
             yield path
@@ -113,8 +120,21 @@ def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
 
 
 def _split_of(path: Path) -> str:
-    words = re.findall(r"[a-z]+", str(path).lower())
-    return next((word for word in words if word in _TRAINING + _HELD_OUT), "train")
+    """A name counts if it is a split's, or starts or ends with one as a word. A document's may by chance."""
+    pushed = re.fullmatch(r"(([a-z]+)\w*)-\d{5}-of-\d{5}.*", path.name)  # As `push_to_hub` names shards.
+    if pushed and pushed[2] in _TRAINING + _HELD_OUT:
+        return pushed[1]
+    for part in path.parts:
+        words = re.findall(r"[a-z]+", re.sub(r"(\.\w+)?(\.(gz|zstd?|xz|bz2))?$", "", part.lower(), count=1))
+        ends = [*words[:1], *words[-1:]] if format_by_name(part) else words[:1] * (len(words) == 1)
+        # "dev" and "eval" are common words, unless they stand alone or last.
+        if found := [
+            word
+            for word in ends
+            if word in _TRAINING + _HELD_OUT and (word not in ("dev", "eval") or word == words[-1])
+        ]:
+            return str(found[0])
+    return "train"
 
 
 def _in_folder(shards: Shards, folder: Path, split: str | None, held_out: bool) -> list[Path]:
@@ -132,8 +152,7 @@ def _in_folder(shards: Shards, folder: Path, split: str | None, held_out: bool) 
         splits.setdefault(inside.parts[0] if named else _split_of(inside), []).append(file)
     if not files:
         raise DataError(shards.name, "the folder holds no data files")
-    # Documents may be called anything, such as "the_train.txt".
-    return splits[_pick(shards, splits, split, held_out)] if tables or split else files
+    return splits[_pick(shards, splits, split, held_out)]
 
 
 def find_shards(name: Path, *, held_out: bool = False, taken: Collection[Path] = ()) -> Shards:
@@ -146,6 +165,7 @@ def find_shards(name: Path, *, held_out: bool = False, taken: Collection[Path] =
         files = _in_folder(shards, Path(place), split, held_out)
     elif not os.path.lexists(name) and re.search(r"[*?[]", str(name)):
         found = [Path(path) for path in glob.glob(str(name), recursive=True)]
+        found = [path for path in found if not _ABOUT_THE_DATA.fullmatch(path.name)] or found
         files = _in_order({file for path in found for file in (_walk(path) if path.is_dir() else [path])})
         if not files:
             raise DataError(name, "no file matches this pattern")

@@ -12,6 +12,8 @@ from tidemill._finetune.data.rows import Row
 
 _BATCH_ROWS = 256
 _BATCH_BYTES = 4 << 20
+# Stands for a value that is not decoded.
+_OPAQUE = b"."
 
 
 def _wanted(schema: Any, named: Columns, source: Source) -> tuple[list[str], list[str]]:
@@ -54,6 +56,18 @@ def _arrow_batches(stream: IO[bytes], named: Columns, source: Source) -> Iterato
         yield from ((batch.select(decoded).slice(at, rows), opaque) for at in range(0, len(batch), rows))
 
 
+def _decoded(batch: Any, opaque: list[str], named: Columns, source: Source) -> Iterator[dict[str, Any]]:
+    columns = {name: [_OPAQUE] * len(batch) for name in opaque}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        try:
+            columns[name] = column.to_pylist()
+        except (ValueError, OverflowError) as error:
+            if name in (named.find(batch.schema.names) or named).names():
+                raise DataError(source.path, f"cannot read the column {name!r}: {error}") from None
+            columns[name] = [_OPAQUE] * len(batch)
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+
+
 def table_rows(source: Source, named: Columns, format: str) -> Iterator[Row]:
     import pyarrow
 
@@ -68,8 +82,8 @@ def table_rows(source: Source, named: Columns, format: str) -> Iterator[Row]:
             for batch, opaque in (_parquet_batches if format == "parquet" else _arrow_batches)(
                 stream, named, source
             ):
-                for row in batch.to_pylist():
+                for row in _decoded(batch, opaque, named, source):
                     number += 1
-                    yield Row(f"{source.path}, row {number}", row | dict.fromkeys(opaque, b"."), sparse=True)
+                    yield Row(f"{source.path}, row {number}", row, sparse=True)
         except (pyarrow.ArrowException, OSError) as error:
             raise DataError(source.path, f"cannot read it as {format.title()}: {error}") from None

@@ -113,6 +113,12 @@ class Template:
             True: self._opener(_ANSWER | {"tool_calls": [_CALL]}, result),
         }
 
+    @cached_property
+    def _between_calls(self) -> set[str]:
+        """Stopping at one of these would cut off all calls of an answer but its first."""
+        one, two = (self._try(_QUESTION, _ANSWER | {"tool_calls": [_CALL] * count}) for count in (1, 2))
+        return {token for token in self._special if two.count(token) > one.count(token)}
+
     def end(self, text: str, *, calls: bool) -> tuple[str, str]:
         """Makes a rendered chat end with the token that ends its last answer, and returns that token too.
 
@@ -124,7 +130,7 @@ class Template:
             text = text.removesuffix(self._tail.partition(self.closing)[2])
         # A call may end with a token of its own, at which the model must stop too.
         token = _suffix(text, [self.closing, *self._special] if self.closing else [self.eos])
-        if token:
+        if token and (token in (self.closing, self.eos) or token not in self._between_calls):
             return text, token
         gap, token = ("", self.closing) if self.closing else self._openers[calls]
         return text + gap + token, token

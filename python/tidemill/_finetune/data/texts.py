@@ -7,15 +7,19 @@ from typing import Any
 from tidemill._finetune.data.builtin import PLAIN_TEMPLATE
 from tidemill._finetune.data.examples import Chat, Document, Pair
 from tidemill._finetune.data.findings import Finding, Place
+from tidemill._finetune.data.messages import Message
 from tidemill._finetune.data.render import END_OF_THOUGHT, Rendered, render_plain, render_written
 from tidemill._finetune.data.rows import BLOCK_CHARACTERS, cut_point
 from tidemill._finetune.data.spellings import Speller
 from tidemill._finetune.data.template import Template
+from tidemill._finetune.data.values import texts_in
 
 ALREADY_MARKED = Finding("note", "text that already has its opening or closing token gets no second one")
 _ALREADY_WRITTEN = Finding(
     "note", "prompts that have been through the chat template are not put through it again"
 )
+_ALREADY_DEFINED = Finding("note", "tools that the system text defines are not defined a second time")
+_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _END_ADDED = Finding("note", "the chat template ends an answer with no token, so one is added")
 # Characters for a token: more than most text has, and more than any that a vocabulary holds.
 _USUAL_TOKEN, _LONGEST_TOKEN = 8, 256
@@ -75,7 +79,13 @@ class Texts:
 
     def answers_in_reach(self, chat: Chat) -> list[int]:
         """Up to the first that begins past the context. Each answer costs a rendering of its history."""
-        history = [message["content"].rpartition(END_OF_THOUGHT)[2] for message in chat.messages]
+        history = [
+            " ".join([
+                message["content"].rpartition(END_OF_THOUGHT)[2],
+                *texts_in([call["function"] for call in message.get("tool_calls", ())]),
+            ])
+            for message in chat.messages
+        ]  # fmt: skip
         if len(chat.answers) < 2 or sum(map(len, history)) + len(history) < _USUAL_TOKEN * self._seq_len:
             return chat.answers
         tokens = first = 0
@@ -104,4 +114,29 @@ class Texts:
             messages[0] = messages[0] | {"content": opening.removeprefix(template.bos)}
             place.say(ALREADY_MARKED)
             place.corrected()
+        if template.mentions(_RESULT_TAGS[0]):
+            messages = [_unwrapped(message, place) for message in messages]
+        if (
+            chat.tools
+            and messages[0]["role"] == "system"
+            and all(_is_in(tool, opening) for tool in chat.tools)
+        ):
+            place.say(_ALREADY_DEFINED)
+            chat = replace(chat, tools=None)
         return self._speller.render(replace(chat, messages=messages), place)
+
+
+def _unwrapped(message: Message, place: Place) -> Message:
+    """Hermes's data has the tags that its template puts around a result."""
+    opening, closing = _RESULT_TAGS
+    text = message["content"].strip()
+    if message["role"] != "tool" or not (text.startswith(opening) and text.endswith(closing)):
+        return message
+    place.corrected()
+    return message | {"content": text.removeprefix(opening).removesuffix(closing).strip()}
+
+
+def _is_in(tool: Any, text: str) -> bool:
+    """Whether the text has the whole definition, in any notation that quotes its strings."""
+    strings = [each for each in texts_in(tool) if each != "function"]
+    return len(strings) > 1 and all(f'"{each}"' in text or repr(each) in text for each in strings)

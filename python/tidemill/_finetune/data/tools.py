@@ -12,11 +12,13 @@ Call = dict[str, Any]
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
 _NOT_JSON = Finding("warning", "a tool call's arguments are not a JSON object, and are learnt as written")
-_NULLS = Finding(
+_AS_COLUMNS = Finding(
     "note",
-    "null arguments of tool calls are left out, since Parquet and Arrow store a missing one as null",
-    "store the arguments as JSON text to keep nulls and their order",
+    "Parquet and Arrow give the arguments of all tool calls one order and type, and nulls are left out",
+    "store the arguments as JSON text to keep them exactly",
 )
+_FOREIGN_NULLS = Finding("note", "null arguments that the tool does not have are left out")
+_CALL_KEYS = {"type", "function", "name", "id", "call_id", "index", *_ARGUMENT_KEYS}
 
 
 def _without_nulls(value: Any, keep: Collection[str] = ()) -> Any:
@@ -63,9 +65,9 @@ def definitions(value: object, what: str, place: Place) -> list[Any]:
 
 def _arguments(function: dict[str, Any], place: Place) -> Any:
     given: Any = next((function[key] for key in _ARGUMENT_KEYS if not is_blank(function.get(key))), {})
-    if place.sparse and (stored := _without_nulls(given)) != given:
-        place.say(_NULLS)
-        given = stored
+    if place.sparse and given and not isinstance(given, str):
+        place.say(_AS_COLUMNS)
+        given = _without_nulls(given)
     # Converting a data set sometimes encodes the text a second time.
     value = parsed(given)
     if isinstance(value, str) and value.startswith('"{'):
@@ -86,10 +88,31 @@ def calls(value: object, what: str, place: Place) -> list[Call]:
             raise DataError(
                 place.where, f"a tool call in {what} should be JSON with a name, but is {str(call)[:60]}"
             )
-        function = {"name": function["name"], "arguments": _arguments(function, place)}
+        fields = {key: item for key, item in (*call.items(), *function.items()) if not is_blank(item)}
+        if strange := fields.keys() - _CALL_KEYS:
+            place.say(
+                Finding("warning", f"the key {min(map(str, strange))[:40]!r} of a tool call is not used")
+            )
+        function = {"name": function["name"], "arguments": _arguments(fields, place)}
         identity = call.get("id") or call.get("call_id")
         found.append({"type": "function", "function": function} | ({"id": str(identity)} if identity else {}))
     return list(_checked(found, what, place))
+
+
+def drop_foreign_nulls(messages: list[dict[str, Any]], defined: list[Any], place: Place) -> None:
+    """`datasets` writes JSONL in which each call has the arguments of all the others, as nulls."""
+    known = {}
+    for function in (tool.get("function") for tool in defined):
+        if isinstance(function, dict) and isinstance(schema := function.get("parameters"), dict):
+            known[str(function.get("name"))] = list(schema.get("properties") or ())
+    for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
+        if isinstance(given := function["arguments"], dict) and function["name"] in known:
+            own = known[function["name"]]
+            function["arguments"] = {
+                key: item for key, item in given.items() if item is not None or key in own
+            }
+            if len(function["arguments"]) < len(given):
+                place.say(_FOREIGN_NULLS)
 
 
 def name_results(messages: list[dict[str, Any]]) -> None:

@@ -2,15 +2,19 @@
 
 import ast
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from tidemill._finetune.data.files import DataError
 
 _PART_KEYS = ("text", "value", "content")
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MARK_WORDS = {"true": True, "false": False, "0": 0, "0.0": 0, "1": 1, "1.0": 1}
+_MARK_WORDS = {"true": True, "false": False, "yes": True, "no": False, "0": 0, "0.0": 0, "1": 1, "1.0": 1}
 _SUBSTANTIAL_CHARACTERS = 30
+_SUBSTANTIAL_BYTES = 40
+# Python's parser takes about a kilobyte for each item.
+_MOST_LITERAL_ITEMS = 200_000
 
 
 def is_blank(value: object) -> bool:
@@ -52,10 +56,17 @@ def as_text(value: Any, what: str, where: str) -> str:
     raise DataError(where, f"{what} should be text, but is {str(value)[:60]}")
 
 
+def _literal(text: str) -> Any:
+    if text.count(",") > _MOST_LITERAL_ITEMS:
+        raise ValueError("too many items")
+    with warnings.catch_warnings(action="ignore"):
+        return ast.literal_eval(text)
+
+
 def parsed(value: object) -> Any:
     """What a text holds as JSON, or as pandas prints it. Anything else comes back as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{", "null")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _literal):
             try:
                 return parse(value.strip())
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -72,9 +83,10 @@ def as_list(value: object, what: str, where: str) -> list[Any]:
     raise DataError(where, f"{what} should be a list, but is {str(value)[:60]!r}")
 
 
-def as_mark(value: object) -> float | None:
+def as_mark(value: object, words: Collection[str] = _MARK_WORDS) -> float | None:
     """A truth value or a number, and None for anything else."""
-    value = _MARK_WORDS.get(value.strip().lower()) if isinstance(value, str) else value
+    if isinstance(value, str):
+        value = _MARK_WORDS[word] if (word := value[:20].strip().lower()) in words else None
     return value if isinstance(value, int | float) and value == value else None
 
 
@@ -86,8 +98,15 @@ def texts_in(value: object) -> Iterator[str]:
             yield from texts_in(item)
 
 
-def is_substantial(text: str) -> bool:
-    """Unlike a tag, a date, a digest or a URL."""
+def holds_text(value: object) -> bool:
+    """About a sentence or more, unlike a tag, a date, a digest or a URL. A list's items count together."""
+    if isinstance(value, dict):
+        return any(map(holds_text, value.values()))
+    if isinstance(value, list | tuple):
+        own = " ".join(item for item in value if isinstance(item, str))
+        return holds_text(own) or any(holds_text(item) for item in value if not isinstance(item, str))
+    if not isinstance(text := value, str):
+        return False
     if text.isascii():
         return len(text) >= _SUBSTANTIAL_CHARACTERS and len(text.split(None, 3)) > 3
-    return len(text.encode(errors="replace")) >= _SUBSTANTIAL_CHARACTERS
+    return len(text.encode(errors="replace")) >= _SUBSTANTIAL_BYTES
