@@ -6,6 +6,8 @@ import pytest
 
 import tidemill
 from data_support import assistant, call, said, shown, user
+from tidemill._finetune.data.examples import Chat
+from tidemill._finetune.data.pieces import Marked
 from tiny_tokenizer import CHATML, tiny_tokenizer
 
 # Every piece says the same, so that finding it somewhere in the text would prove nothing.
@@ -149,3 +151,10 @@ def test_a_row_that_no_spelling_gets_through_names_a_cure(load):
         tidemill.Error, match=r"line 1: .* refuses this row: never; pass --chat-template builtin"
     ):
         load([ROW], tiny_tokenizer("{{ raise_exception('never') }}"))
+
+
+def test_a_call_with_very_many_values_gets_a_bounded_number_of_marks():
+    made = call("f", {"x": list(range(5000))})
+    marked = Marked(Chat("", "", [user("a"), assistant("", tool_calls=[made])], [1], None)).chat
+    values = next(iter(marked.messages[1]["tool_calls"][0]["function"]["arguments"].values()))
+    assert values[0] != 0 and values[256:] == list(range(256, 5000))

@@ -8,6 +8,7 @@ template's own words or for another turn that says the same.
 
 import bisect
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,6 +34,8 @@ _TURNS = {
 # Templates act on tags such as </think> and switches such as /no_think, and may rewrite them.
 _CONTROL = re.compile(r"(<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]|(?<!\S)/\w{1,40}(?!\S))")
 _MOST_CONTROLS = 64
+# Each mark costs a search, and one call's arguments may hold millions of values.
+_MOST_VALUES = 256
 _FIRST_NUMBER = 907_090_000_000
 _DESCRIPTIVE = ("name", "description", "enum")
 _AS_PYTHON = Finding(
@@ -85,6 +88,7 @@ class Marked:
     def __init__(self, chat: Chat) -> None:
         # Each has its piece, its two numbers, and the text between them.
         self._marks: list[tuple[_Piece, str, str, str]] = []
+        self._values: Counter[_Piece] = Counter()
         self._reprs: list[tuple[int, str]] = []
         needed = chat.messages[: chat.answers[-1] + 1]
         messages = [self._message(message, chat.answers, index) for index, message in enumerate(needed)]
@@ -121,8 +125,11 @@ class Marked:
         return "".join(parts)
 
     def _value(self, value: Any, piece: _Piece) -> Any:
+        if self._values[piece] >= _MOST_VALUES:
+            return value
+        self._values[piece] += 1
         if isinstance(value, dict):
-            return {self._text(str(key), piece): self._value(item, piece) for key, item in value.items()}
+            return {self._value(str(key), piece): self._value(item, piece) for key, item in value.items()}
         if isinstance(value, list):
             return [self._value(item, piece) for item in value]
         if isinstance(value, int | float) and not isinstance(value, bool):

@@ -1,6 +1,7 @@
 """A chat template, and what trial chats show of how it opens a chat and ends an answer."""
 
 import datetime
+import itertools
 import json
 import string
 from collections.abc import Iterable
@@ -116,8 +117,13 @@ class Template:
     @cached_property
     def _between_calls(self) -> set[str]:
         """Stopping at one of these would cut off all calls of an answer but its first."""
-        one, two = (self._try(_QUESTION, _ANSWER | {"tool_calls": [_CALL] * count}) for count in (1, 2))
-        return {token for token in self._special if two.count(token) > one.count(token)}
+        found: set[str] = set()
+        for content, arguments in itertools.product(("", None), ({}, "{}")):
+            call = _CALL | {"function": {"name": "f", "arguments": arguments}}
+            answers = (_ANSWER | {"content": content, "tool_calls": [call] * count} for count in (1, 2))
+            one, two = (self._try(_QUESTION, answer) for answer in answers)
+            found |= {token for token in self._special if two.count(token) > one.count(token)}
+        return found
 
     def end(self, text: str, *, calls: bool) -> tuple[str, str]:
         """Makes a rendered chat end with the token that ends its last answer, and returns that token too.
