@@ -111,9 +111,8 @@ class Run:
         self._record |= records.describe_data(options, data.corpus)
         course.check(data)
         data.refuse_errors(already_trained_on=course.keeps_its_data)
-        if (
-            course.before
-        ):  # Its checkpoints have the size that it began with, whatever the tokenizer holds now.
+        # Checkpoints have the size that the run began with, whatever the tokenizer holds now.
+        if course.before:
             self._plan_for(vocabulary.size(config_from_text(course.load_config())))
         rows = planner.sizes.vocab_size
         outgrown = rows < vocabulary.rows_needed(self._config, self._tokenizer)

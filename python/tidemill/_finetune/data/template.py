@@ -21,6 +21,8 @@ _FIXED_CLOCK = (
     "{{ text if loop.first else codes.get(text[:n], '%' ~ text[:n]) ~ text[n:] }}"
     "{% endfor %}{% endfor %}{% endmacro %}\n"
 )
+# Newer versions of transformers take nulls out of the messages, though some templates look for them.
+_WITH_NULLS = "{% set messages = messages_with_nulls %}\n"
 
 _QUESTION: Message = {"role": "user", "content": "73110117"}
 _ANSWER: Message = {"role": "assistant", "content": "73220227"}
@@ -51,6 +53,8 @@ class Template:
             source = self._tokenizer.get_chat_template(self._source, tools)
             source = _FIXED_CLOCK + source if "strftime_now" in source else source
             options = {"tools": tools, "chat_template": source, "add_generation_prompt": prompt}
+            if any(message["content"] is None for message in messages):
+                options |= {"chat_template": _WITH_NULLS + source, "messages_with_nulls": messages}
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # A template is a program, and can raise anything.
             raise Refusal(str(error)) from None
