@@ -87,6 +87,7 @@ def test_parquet_does_not_give_a_call_the_arguments_of_the_others(load):
         ),
         {"messages": [ASKED, ANSWER], "tools": None},
     ]
+    rows = json.loads(json.dumps(rows, sort_keys=True))  # Older versions of pyarrow store them so.
     tokenizer = tiny_tokenizer(PLAIN_TEMPLATE)
     stored = load(rows, tokenizer, name="data.parquet")
     assert shown(stored, tokenizer) == shown(load(rows, tokenizer), tokenizer)
