@@ -45,6 +45,7 @@ def _parameters() -> list[inspect.Parameter]:
     return [parameter.replace(kind=keyword) for parameter in found.values()]
 
 
+_SIGNATURE = inspect.Signature(_parameters())
 # Typer reads a command's flags from these two.
-preview.__signature__ = inspect.Signature(_parameters())  # type: ignore[attr-defined]
-preview.__annotations__ = {each.name: each.annotation for each in _parameters()}
+preview.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
+preview.__annotations__ = {name: each.annotation for name, each in _SIGNATURE.parameters.items()}

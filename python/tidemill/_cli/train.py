@@ -14,8 +14,6 @@ from tidemill import Error
 from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
 from tidemill._cli.terminal import print_json, say
-from tidemill._finetune.data.reading import check_start
-from tidemill._finetune.data.sources import find_shards, on_hub
 from tidemill._finetune.folder import RunFolder, check_writable
 from tidemill._finetune.options import Options, SaveEvery, Warmup
 
@@ -230,6 +228,10 @@ def _check_usage(options: Options) -> None:
 
 
 def check_data(options: Options) -> None:
+    # Not at the top, or every command would wait for NumPy.
+    from tidemill._finetune.data.reading import check_start
+    from tidemill._finetune.data.sources import find_shards, on_hub
+
     for path in (options.out, options.cache_dir, *options.data, *options.eval_data):
         # Path has already folded the two slashes into one.
         if path and re.match(r"(?!hf:)[a-z][a-z0-9+]+:/", str(path)):

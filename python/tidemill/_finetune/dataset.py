@@ -40,7 +40,7 @@ class Dataset:
     """`chat_template` is the one that the flag gives, if any. `held` is the corpus of `--eval-data`."""
 
     def __init__(self, options: Options, tokenizer: Any, *, seq_len: int, cache: Path) -> None:
-        self._options, self._seq_len, self.tokenizer = options, seq_len, tokenizer
+        self._options, self._seq_len = options, seq_len
         self.chat_template = (
             builtin_template(tokenizer) if options.uses_builtin else options.read_chat_template()
         )

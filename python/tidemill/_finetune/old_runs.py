@@ -1,7 +1,6 @@
 """Works out what an export needs from a run of release 1, whose checkpoints do not keep it."""
 
 import json
-import os
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from tidemill import Error
 from tidemill._cli.terminal import warn
 from tidemill._engine.hf import side_files, tokenizer_files
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, TEMPLATE, Files
+from tidemill._finetune.data.corpus import read_footer
 from tidemill._finetune.dataset import read_tokenizer
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.record import Record
@@ -79,10 +79,8 @@ def _cached_report(run: RunFolder, cache_dir: str | None, digest: str) -> dict[s
     """How the data was read, from the footer of its token cache."""
     for folder in (run.cache, *(run.places(cache_dir) if cache_dir else ())):
         for path in folder.glob("*.tokens"):
-            with suppress(OSError, ValueError, KeyError, TypeError), path.open("rb") as file:
-                end = file.seek(-8, os.SEEK_END)
-                start = file.seek(end - int.from_bytes(file.read(), "little"))
-                if (footer := json.loads(file.read(end - start)))["digest"] == digest:
+            if (footer := read_footer(path)).get("digest") == digest:
+                with suppress(KeyError, TypeError):
                     return {key: footer["report"][key] for key in ("kinds", "plain_template")}
     return None
 

@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tidemill._cli.units import parse_duration
-from tidemill._finetune.data.columns import Columns
+from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
-from tidemill._finetune.data.reading import Reading
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,9 @@ import json
 import pyarrow.parquet
 import pytest
 
-from tidemill._finetune.data.columns import Columns
+from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.corpus import load_corpus
 from tidemill._finetune.data.encode import Encoder
-from tidemill._finetune.data.reading import Reading
 from tidemill._finetune.data.sources import find_shards
 
 

@@ -13,10 +13,10 @@ import pytest
 
 import tidemill
 from tidemill._finetune.data import rows
-from tidemill._finetune.data.columns import Columns
+from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.examples import Chat, Document, Empty
 from tidemill._finetune.data.findings import Findings
-from tidemill._finetune.data.reading import Reading, read_examples
+from tidemill._finetune.data.reading import read_examples
 from tidemill._finetune.data.sources import find_shards
 
 PAIRS = [

@@ -8,8 +8,9 @@ import pytest
 
 import tidemill
 from tidemill._finetune.data import sources
+from tidemill._finetune.data.columns import Reading
 from tidemill._finetune.data.findings import Findings
-from tidemill._finetune.data.reading import Reading, read_examples
+from tidemill._finetune.data.reading import read_examples
 
 
 @pytest.fixture(autouse=True)

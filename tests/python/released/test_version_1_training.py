@@ -123,7 +123,7 @@ def test_the_old_cache_tells_a_corrected_reading_from_changed_data(copy_of):
 
     # As if the run had begun with the file as it is now.
     [new] = set(old.parent.iterdir()) - {old}
-    old.rename(old.with_stem(corpus._footer(new)["version_1_key"]))
+    old.rename(old.with_stem(corpus.read_footer(new)["version_1_key"]))
     result = v1.command(*v1.train_flags(folder, "killed"))
     assert result.code == 0 and "has been corrected" in result.err and "cache is gone" not in result.err
 
@@ -133,7 +133,7 @@ def test_the_name_of_version_1s_cache_is_still_known(copy_of):
     [old] = (folder / "finished/cache").iterdir()
     v1.command_json(*v1.train_flags(folder, "finished"))
     [new] = set(old.parent.iterdir()) - {old}
-    assert corpus._footer(new)["version_1_key"] == old.stem
+    assert corpus.read_footer(new)["version_1_key"] == old.stem
 
 
 def test_changed_data_is_still_refused_without_the_cache(copy_of):

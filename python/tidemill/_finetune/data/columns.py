@@ -1,7 +1,7 @@
 """Decides from a row's column names what it holds."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 from tidemill._finetune.data.findings import Finding
 
@@ -60,7 +60,7 @@ class Columns:
     tokens: str | None = None
 
     def names(self) -> list[str]:
-        return [name for field in fields(self) if (name := getattr(self, field.name)) is not None]
+        return [name for role in fields(self) if (name := getattr(self, role.name)) is not None]
 
     def find(self, names: Iterable[str]) -> "Columns | None":
         """The roles of `names`, honouring the ones in `self`. None if they make no example."""
@@ -109,3 +109,12 @@ class Columns:
             f"conversations or input_ids, found {found}; name yours with --text-column, --prompt-column and "
             "--completion-column, or --messages-column"
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What the user said about the files. What is left out is detected."""
+
+    format: str | None = None
+    encoding: str | None = None
+    columns: Columns = field(default_factory=Columns)

@@ -17,10 +17,11 @@ from typing import IO, Any
 import numpy as np
 
 from tidemill._cli.terminal import counting, progress
+from tidemill._finetune.data.columns import Reading
 from tidemill._finetune.data.encode import Encoder, Report, Tokens
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Findings
-from tidemill._finetune.data.reading import Reading, read_examples
+from tidemill._finetune.data.reading import read_examples
 from tidemill._finetune.data.sources import Shards
 from tidemill._storage.publish import publishing
 
@@ -55,7 +56,7 @@ class Corpus:
 
     def version_1_caches(self) -> dict[Path, str]:
         """The files that version 1 left beside this one, with their digests."""
-        footers = {path: _footer(path) for path in self.path.parent.glob("*.tokens")}
+        footers = {path: read_footer(path) for path in self.path.parent.glob("*.tokens")}
         return {
             path: each["digest"]
             for path, each in footers.items()
@@ -89,7 +90,7 @@ def _keys(sources: Sequence[Shards], reading: Reading, encoder: Encoder) -> tupl
     return now, then
 
 
-def _footer(path: Path) -> dict[str, Any]:
+def read_footer(path: Path) -> dict[str, Any]:
     """With the `size` of what precedes it. Empty if it is damaged."""
     try:
         with path.open("rb") as file:
@@ -102,7 +103,7 @@ def _footer(path: Path) -> dict[str, Any]:
 
 
 def _open_cached(path: Path) -> Corpus | None:
-    footer, digest = _footer(path), hashlib.sha256()
+    footer, digest = read_footer(path), hashlib.sha256()
     try:
         rows = footer["sequences"]
         if footer["size"] != 4 * footer["report"]["tokens"] + 9 * rows:

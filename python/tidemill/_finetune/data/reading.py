@@ -1,26 +1,16 @@
 """Streams the examples of data files, whatever their format."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from tidemill._finetune.data import rows, tables
-from tidemill._finetune.data.columns import Columns
+from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.examples import Document, Empty, Example, to_example
 from tidemill._finetune.data.files import DataError, Text, open_source
 from tidemill._finetune.data.findings import Findings, Place
 from tidemill._finetune.data.leftovers import report_unused
 from tidemill._finetune.data.sources import Shards
-
-
-@dataclass(frozen=True, kw_only=True)
-class Reading:
-    """What the user said about the files. What is left out is detected."""
-
-    format: str | None = None
-    encoding: str | None = None
-    columns: Columns = field(default_factory=Columns)
 
 
 def _documents(text: Text) -> Iterator[Document]:

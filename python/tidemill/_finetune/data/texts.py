@@ -79,6 +79,8 @@ class Texts:
 
     def answers_in_reach(self, chat: Chat) -> list[int]:
         """Up to the first that begins past the context. Each answer costs a rendering of its history."""
+        if len(chat.answers) < 2:
+            return chat.answers
         history = [
             " ".join([
                 message["content"].rpartition(END_OF_THOUGHT)[2],
@@ -86,7 +88,7 @@ class Texts:
             ])
             for message in chat.messages
         ]  # fmt: skip
-        if len(chat.answers) < 2 or sum(map(len, history)) + len(history) < _USUAL_TOKEN * self._seq_len:
+        if sum(map(len, history)) + len(history) < _USUAL_TOKEN * self._seq_len:
             return chat.answers
         tokens = first = 0
         for count, index in enumerate(chat.answers, 1):
