@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig
 from tidemill._core import Error
 from tidemill._engine import state
 from tidemill._engine.hf import versions
-from tidemill._engine.hf.skeleton import Skeleton, build_model, find_layers
+from tidemill._engine.hf.models import build_model, find_layers
+from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import first_line
 from tidemill._engine.memory import Most
 
