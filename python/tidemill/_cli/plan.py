@@ -75,7 +75,7 @@ def plan(
     """Show what training a model needs, here or on given hardware. Exits 1 if it does not fit."""
     freeze = freeze or []
     given = locals()
-    setup = Setup(**{field.name: given[field.name] for field in fields(Setup)})
+    setup = Setup(**{field.name: given[field.name] for field in fields(Setup) if field.name in given})
 
     from tidemill._engine.hf.source import resolve
     from tidemill._finetune.planning import Planner

@@ -25,6 +25,7 @@ _GROUPS = {
     "data_weight": "Data",
     "steps": "Steps and batches",
     "lr": "Optimisation",
+    "lora_rank": "LoRA",
     "eval_data": "Evaluation",
     "save_every": "Checkpoints and resume",
     "device": "Device and memory",
@@ -121,6 +122,18 @@ def train(
     router_loss: Annotated[
         bool | None, typer.Option(help="Add the MoE load-balancing loss. [default: as the model's config]")
     ] = None,
+    lora_rank: Annotated[
+        int | None, flags.count("Freeze the model, and train a LoRA adapter of this rank.")
+    ] = None,
+    lora_alpha: Annotated[float | None, flags.number("LoRA's alpha. [default: twice the rank]")] = None,
+    lora_dropout: Annotated[float, flags.number("Dropout on the adapter's input.", zero=True, below=1)] = 0,
+    lora_target: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A module to adapt, such as q_proj. Repeatable. [default: linear layers and experts]",
+        ),
+    ] = None,
     eval_data: Annotated[
         list[Path] | None, typer.Option(metavar="SOURCE", help="Validation data. Repeatable.")
     ] = None,
@@ -142,6 +155,10 @@ def train(
     update: model_flags.Update = "deferred",
     device_memory: model_flags.DeviceMemory = None,
     host_memory: model_flags.HostMemory = None,
+    offload_dir: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Keep what host memory cannot hold here. Repeat it for each drive."),
+    ] = None,
     staging_memory: model_flags.StagingMemory = None,
     fuse: model_flags.Fuse = True,
     compile: model_flags.Compile = False,
@@ -176,8 +193,8 @@ def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
         if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
             raise flags.UsageError("give --steps or --epochs, not both")
         values["epochs" if config_file.typed(context, "steps") else "steps"] = None
-    values |= {name: values[name] or [] for name in ("eval_data", "data_weight")}
-    values["freeze"] = sorted(set(values["freeze"] or []))
+    values |= {name: values[name] or [] for name in ("eval_data", "data_weight", "offload_dir")}
+    values |= {name: sorted(set(values[name] or [])) for name in ("freeze", "lora_target")}
     options = Options(**values)
     _check_usage(options)
     return options
@@ -216,6 +233,9 @@ def _check_usage(options: Options) -> None:
             options.eval_every and not (options.eval_data or options.eval_fraction),
             "--eval-every needs --eval-data or --eval-fraction",
         ),
+        (options.lora_alpha and not options.lora_rank, "--lora-alpha needs --lora-rank"),
+        (options.lora_dropout and not options.lora_rank, "--lora-dropout needs --lora-rank"),
+        (options.lora_target and not options.lora_rank, "--lora-target needs --lora-rank"),
         (options.min_lr > options.lr, "--min-lr is above --lr"),
         (options.min_lr and options.schedule == "constant", "--min-lr needs --schedule linear or cosine"),
         (
@@ -232,7 +252,7 @@ def check_data(options: Options) -> None:
     from tidemill._finetune.data.reading import check_start
     from tidemill._finetune.data.sources import find_shards, on_hub
 
-    for path in (options.out, options.cache_dir, *options.data, *options.eval_data):
+    for path in (options.out, options.cache_dir, *options.offload_dir, *options.data, *options.eval_data):
         # Path has already folded the two slashes into one.
         if path and re.match(r"(?!hf:)[a-z][a-z0-9+]+:/", str(path)):
             raise flags.UsageError(f"{str(path).replace(':/', '://', 1)} is a URL; train takes local paths")

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +68,20 @@ class Setup:
     staging_memory: int | None
     fuse: bool
     compile: bool
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_dropout: float = 0
+    lora_target: list[str] = field(default_factory=list)
+    offload_dir: list[Path] = field(default_factory=list)
+
+    @property
+    def lora(self) -> dict[str, Any] | None:
+        """The Engine's `lora` argument, in PEFT's names."""
+        if self.lora_rank is None:
+            return None
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        targets = {"target_modules": self.lora_target} if self.lora_target else {}
+        return {"r": self.lora_rank, "lora_alpha": alpha, "lora_dropout": self.lora_dropout, **targets}
 
 
 @dataclass(frozen=True, kw_only=True)

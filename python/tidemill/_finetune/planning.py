@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,8 @@ class Planner:
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
         self.budget = Budget(host, device, setup.staging_memory, runtime=resident + _RUNTIME_BYTES)
 
-    def measure(self, config: Any) -> None:
-        """Again if the vocabulary changes."""
+    def measure(self, config: Any, files: Sequence[Path] = (), lora: dict[str, Any] | None = None) -> None:
+        """Again if the vocabulary changes, or once the weights' `files` are here."""
         self._config = config
         self.sizes = sizes.measure(config, self._setup.freeze)
         self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
