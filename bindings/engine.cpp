@@ -3,9 +3,13 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/fail.h"
 #include "bindings.h"
 #include "engine/host_access.h"
 #include "engine/pipeline.h"
@@ -77,7 +81,8 @@ void bind_host_state(nb::module_& module) {
   nb::enum_<Plane>(module, "Plane")
       .value("MASTER", Plane::kMaster)
       .value("EXP_AVG", Plane::kExpAvg)
-      .value("EXP_AVG_SQ", Plane::kExpAvgSq);
+      .value("EXP_AVG_SQ", Plane::kExpAvgSq)
+      .value("BYTES", Plane::kBytes);
 
   nb::class_<Span>(module, "Span")
       .def_ro("track", &Span::track)
@@ -94,19 +99,32 @@ void bind_host_state(nb::module_& module) {
   module.def("write_host_tensor", &write_host_tensor, ReleaseGil());
 }
 
+// A shape, whether it is trained, and perhaps the dtype that it is stored in.
+using LayoutEntry = std::variant<std::pair<Shape, bool>, std::tuple<Shape, bool, std::optional<std::string>>>;
+
+Parameter parameter_of(const LayoutEntry& entry) {
+  if (const auto* plain = std::get_if<0>(&entry)) return {plain->first, plain->second};
+  const auto& [shape, trainable, stored] = std::get<1>(entry);
+  return {shape, trainable, stored ? std::optional(dtype_from_name(*stored)) : std::nullopt};
+}
+
 void bind_optimizer(nb::module_& module) {
   using Self = const OptimizerHandle&;
   nb::class_<OptimizerHandle>(module, "HostOptimizer")
       .def(
           "__init__",
-          [](OptimizerHandle* self, const std::vector<std::vector<std::pair<Shape, bool>>>& layout,
-             bool bfloat16, std::pair<double, double> betas, double eps, double weight_decay,
-             std::optional<double> max_grad_norm, bool streaming, size_t threads) {
+          [](OptimizerHandle* self, const std::vector<std::vector<LayoutEntry>>& layout, bool bfloat16,
+             std::pair<double, double> betas, double eps, double weight_decay,
+             std::optional<double> max_grad_norm, bool streaming, size_t threads,
+             const std::vector<std::string>& /*folders*/, const std::vector<int>& tiers) {
+            for (const int tier : tiers) {
+              if (tier != 0) fail("this build cannot keep state on disk");
+            }
             std::vector<std::shared_ptr<Block>> blocks;
             for (const auto& entries : layout) {
               std::vector<Parameter> parameters;
               parameters.reserve(entries.size());
-              for (const auto& [shape, trainable] : entries) parameters.push_back({shape, trainable});
+              for (const LayoutEntry& entry : entries) parameters.push_back(parameter_of(entry));
               blocks.push_back(make_process_local<Block>(std::move(parameters), bfloat16));
             }
             const OptimizerOptions options{
@@ -114,11 +132,14 @@ void bind_optimizer(nb::module_& module) {
             new (self) OptimizerHandle(make_process_local<Optimizer>(std::move(blocks), options));
           },
           "layout"_a, nb::kw_only(), "bfloat16"_a, "betas"_a, "eps"_a, "weight_decay"_a,
-          "max_grad_norm"_a.none(), "streaming"_a, "threads"_a)
+          "max_grad_norm"_a.none(), "streaming"_a, "threads"_a, "folders"_a = std::vector<std::string>(),
+          "tiers"_a = std::vector<int>())
       .def("offset",
            [](Self self, size_t block, size_t index) { return self.core->blocks().at(block)->offset(index); })
       .def("tensor", [](Self self, size_t block, size_t index,
                         Plane plane) { return self.core->blocks().at(block)->tensor(index, plane); })
+      .def("is_exact", [](Self self, size_t block,
+                          size_t index) { return self.core->blocks().at(block)->is_exact(index); })
       .def("begin", [](Self self, double lr) { self.core->begin(lr); })
       .def("gradient",
            [](Self self, size_t block) {

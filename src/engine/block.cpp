@@ -6,16 +6,18 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "engine/backings.h"
 
 namespace tidemill::engine {
 namespace {
 
 constexpr size_t kItemElements = 1 << 18;
+constexpr size_t kStoredAlignment = 256;
 
-enum Group : uint8_t { kDecayed, kNotDecayed, kFrozen };
+enum Group : uint8_t { kDecayed, kNotDecayed, kFrozen, kStored };
 
 Group group_of(const Parameter& parameter) {
-  if (!parameter.trainable) return kFrozen;
+  if (!parameter.trainable) return parameter.stored ? kStored : kFrozen;
   return parameter.shape.size() >= 2 ? kDecayed : kNotDecayed;
 }
 
@@ -34,35 +36,74 @@ Buffer unshared_buffer(size_t bytes) {
 
 Block::Block(std::vector<Parameter> parameters, bool bfloat16)
     : parameters_(std::move(parameters)), bfloat16_(bfloat16), offsets_(parameters_.size()) {
+  for (size_t i = 0; i < parameters_.size(); ++i) {
+    const auto& [shape, trainable, stored] = parameters_[i];
+    if (!stored) continue;
+    if (trainable) fail("only a frozen parameter can be held as it was published");
+    if (stored == DType::kBFloat16 || stored == DType::kFloat16) {
+      residuals_.try_emplace(i, byte_size(DType::kUInt8, shape));
+    } else if (stored != DType::kUInt8) {
+      fail("cannot hold a parameter as {}: expected bfloat16, float16 or uint8", dtype_name(*stored));
+    }
+  }
   size_t total = 0;
   const auto lay_out = [&](Group group) {
     for (size_t i = 0; i < parameters_.size(); ++i) {
       if (group_of(parameters_[i]) != group) continue;
       offsets_[i] = total;
-      total += round_up(byte_size(DType::kUInt8, parameters_[i].shape), kElementAlignment);
+      const size_t size = byte_size(parameters_[i].stored.value_or(DType::kUInt8), parameters_[i].shape);
+      total += group == kStored ? round_up(size, kStoredAlignment) / element_bytes()
+                                : round_up(size, kElementAlignment);
     }
     return total;
   };
   decayed_ = lay_out(kDecayed);
   trainable_ = lay_out(kNotDecayed);
-  weights_ = unshared_buffer(lay_out(kFrozen) * element_bytes());
-  if (bfloat16_) lower_ = unshared_buffer(weights_.size());
+  const size_t masters = lay_out(kFrozen);
+  if (bfloat16_) lower_ = unshared_buffer(masters * element_bytes());
+  weights_ = unshared_buffer(lay_out(kStored) * element_bytes());
   exp_avg_ = unshared_buffer(trainable_ * sizeof(float));
   exp_avg_sq_ = unshared_buffer(trainable_ * sizeof(float));
 }
 
 snapshot::HostTensor Block::tensor(size_t parameter, Plane plane) {
   const size_t start = offset(parameter);
+  if (parameters_[parameter].stored) return stored_tensor(parameter, plane);
+  if (plane == Plane::kBytes) fail("a parameter with a master is not held as bytes");
   snapshot::HostTensor result{
       {nullptr, DType::kFloat32, parameters_[parameter].shape}, nullptr, region, shared_from_this()};
-  if (plane == Plane::kMaster) {
-    result.view.data = weights_.data() + start * element_bytes();
-    result.lower = elements<uint16_t>(lower_, start);
+  if (plane == Plane::kMaster && bfloat16_) {
+    result.backing = halves_at(elements<uint16_t>(weights_, start), elements<uint16_t>(lower_, start));
+  } else if (plane == Plane::kMaster) {
+    result.view.data = elements<float>(weights_, start);
   } else {
     if (!parameters_[parameter].trainable) fail("a frozen parameter has no moments");
     result.view.data = elements<float>(plane == Plane::kExpAvg ? exp_avg_ : exp_avg_sq_, start);
   }
   return result;
+}
+
+snapshot::HostTensor Block::stored_tensor(size_t parameter, Plane plane) {
+  const Shape& shape = parameters_[parameter].shape;
+  const DType dtype = parameters_[parameter].stored.value_or(DType::kUInt8);
+  auto bytes = bytes_at(weights_.data() + offset(parameter) * element_bytes());
+  const auto residual = residuals_.find(parameter);
+  if (plane == Plane::kBytes) {
+    if (residual != residuals_.end()) bytes = as_published(bytes, residual->second);
+    const auto size = static_cast<int64_t>(byte_size(dtype, shape));
+    return {{nullptr, DType::kUInt8, {size}}, bytes, region, shared_from_this()};
+  }
+  if (plane != Plane::kMaster) fail("a frozen parameter has no moments");
+  if (residual == residuals_.end()) fail("a parameter that is held as bytes has no float32 values");
+  return {{nullptr, DType::kFloat32, shape},
+          as_float32(bytes, dtype, residual->second),
+          region,
+          shared_from_this()};
+}
+
+bool Block::is_exact(size_t parameter) const {
+  const auto residual = residuals_.find(parameter);
+  return residual == residuals_.end() || residual->second.empty();
 }
 
 // A share is whole huge pages in the narrowest planes, and so in all of them.

@@ -3,12 +3,15 @@
 // frozen, so moments and gradients cover a prefix. Whoever writes does so under `region`.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/buffer.h"
 #include "base/parallel.h"
 #include "engine/adamw.h"
+#include "engine/narrow.h"
 #include "snapshot/host_tensor.h"
 
 namespace tidemill::engine {
@@ -16,9 +19,11 @@ namespace tidemill::engine {
 struct Parameter {
   Shape shape;
   bool trainable = true;
+  // For a frozen one that is held as it was published, with no master: kBFloat16, kFloat16 or kUInt8.
+  std::optional<DType> stored = {};
 };
 
-enum class Plane : uint8_t { kMaster, kExpAvg, kExpAvgSq };
+enum class Plane : uint8_t { kMaster, kExpAvg, kExpAvgSq, kBytes };
 
 class Block : public std::enable_shared_from_this<Block> {
  public:
@@ -28,6 +33,8 @@ class Block : public std::enable_shared_from_this<Block> {
   // Where a parameter starts, in elements, in the weights and in the gradient.
   size_t offset(size_t parameter) const { return offsets_.at(parameter); }
   snapshot::HostTensor tensor(size_t parameter, Plane plane);
+  // Whether what is stored of a parameter is all of its value, with nothing rounded away.
+  bool is_exact(size_t parameter) const;
 
   // What the device computes with.
   Bytes weights() const { return weights_.bytes(); }
@@ -47,6 +54,7 @@ class Block : public std::enable_shared_from_this<Block> {
 
  private:
   size_t element_bytes() const { return bfloat16_ ? 2 : 4; }
+  snapshot::HostTensor stored_tensor(size_t parameter, Plane plane);
   Shares shares(size_t threads) const;
   void place(ConstBytes plane, size_t bytes_each, size_t threads) const;
   AdamWSlice slice(ConstBytes gradient, size_t begin, size_t end) const;
@@ -54,6 +62,7 @@ class Block : public std::enable_shared_from_this<Block> {
   std::vector<Parameter> parameters_;
   bool bfloat16_;
   std::vector<size_t> offsets_;
+  std::map<size_t, Residual> residuals_;
   size_t decayed_ = 0;
   size_t trainable_ = 0;
   bool moments_placed_ = false;

@@ -6,9 +6,9 @@
 #include "base/buffer.h"
 #include "base/dtype.h"
 #include "base/fail.h"
-#include "base/halves.h"
 #include "base/machine.h"
 #include "base/parallel.h"
+#include "snapshot/live_tensor.h"
 
 namespace tidemill::engine {
 namespace {
@@ -31,7 +31,7 @@ class Lease final : public snapshot::Region::Reader {
 
 template <typename Body>
 void for_each_run(const TensorView& host, const TensorView& plain, const Body& body) {
-  if (plain.device != kHost || plain.dtype != DType::kFloat32 || plain.shape != host.shape) {
+  if (plain.device != kHost || plain.dtype != host.dtype || plain.shape != host.shape) {
     fail("expected {} in host memory, found {}", describe(host.dtype, host.shape),
          describe(plain.dtype, plain.shape));
   }
@@ -39,7 +39,8 @@ void for_each_run(const TensorView& host, const TensorView& plain, const Body& b
   const size_t count = byte_size(DType::kUInt8, host.shape);
   parallel_for(ceil_div(count, kRun), count > kRun ? available_cores() : 1, [&](size_t item, size_t) {
     const size_t begin = item * kRun;
-    body(static_cast<uint32_t*>(plain.data) + begin, begin, std::min(kRun, count - begin));
+    body(static_cast<std::byte*>(plain.data) + begin * element_size(host.dtype), begin,
+         std::min(kRun, count - begin));
   });
 }
 
@@ -52,23 +53,15 @@ void read_host_tensor(const snapshot::HostTensor& from, const TensorView& to) {
   auto readable = lease->readable.get_future();
   from.region->attach(lease);
   readable.get();
-  for_each_run(from.view, to, [&](uint32_t* plain, size_t begin, size_t count) {
-    if (from.lower == nullptr) {
-      std::copy_n(static_cast<const uint32_t*>(from.view.data) + begin, count, plain);
-    } else {
-      join_halves(static_cast<const uint16_t*>(from.view.data) + begin, from.lower + begin, count, plain);
-    }
-  });
+  const snapshot::LiveTensor live{from, {}};
+  for_each_run(from.view, to,
+               [&](std::byte* plain, size_t begin, size_t count) { live.read(begin, count, plain); });
 }
 
 void write_host_tensor(const snapshot::HostTensor& to, const TensorView& from) {
-  for_each_run(to.view, from, [&](const uint32_t* plain, size_t begin, size_t count) {
-    if (to.lower == nullptr) {
-      std::copy_n(plain, count, static_cast<uint32_t*>(to.view.data) + begin);
-    } else {
-      split_halves(plain, count, static_cast<uint16_t*>(to.view.data) + begin, to.lower + begin);
-    }
-  });
+  const snapshot::LiveTensor live{to, {}};
+  for_each_run(to.view, from,
+               [&](const std::byte* plain, size_t begin, size_t count) { live.write(begin, count, plain); });
 }
 
 }  // namespace tidemill::engine

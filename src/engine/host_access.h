@@ -1,4 +1,4 @@
-// Copies between the host state and plain float32 arrays, for loading and exporting.
+// Copies between the host state and plain arrays of the same dtype and shape, for loading and exporting.
 #pragma once
 
 #include "snapshot/host_tensor.h"

@@ -20,11 +20,15 @@ std::vector<uint64_t> host_digests(std::span<const Source> sources, size_t threa
   parallel_for(tiles.size(), threads, [&](size_t index, size_t thread) {
     const auto [source, tile] = tiles[index];
     const LiveTensor& tensor = sources[source].tensor;
-    codec::TileView view = codec::view_tile(tensor.view, tilings[source], tile);
-    if (!tensor.dense()) {
+    const codec::Tile where = tilings[source].tile(tile);
+    codec::TileView view;
+    if (tensor.dense()) {
+      view = codec::view_tile(tensor.view, tilings[source], tile);
+    } else {
+      view.shape = {tensor.view.dtype, where.rows, where.cols};
       view.data = gathered.data() + thread * codec::kMaxTileBytes;
       view.stride = view.shape.row_bytes();
-      tensor.read_tile(tilings[source], tilings[source].tile(tile), view.data);
+      tensor.read_tile(tilings[source], where, view.data);
     }
     sums[source] += digest_term(codec::content_checksum(view.shape, view.data, view.stride), tile);
   });

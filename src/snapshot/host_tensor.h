@@ -10,10 +10,19 @@
 
 namespace tidemill::snapshot {
 
+// The values of a tensor that is not one array in memory, as runs of row-major elements. Several threads may
+// read at once, or write runs that do not overlap. The buffers are aligned for the element type.
+class Backing {
+ public:
+  virtual ~Backing() = default;
+  virtual void read(uint64_t start, uint64_t count, std::byte* out) const = 0;
+  virtual void write(uint64_t start, uint64_t count, const std::byte* in) = 0;
+};
+
 struct HostTensor {
   TensorView view;
-  // If set, the tensor is float32 held as two planes: view.data has the upper halves and this the lower.
-  uint16_t* lower = nullptr;
+  // If set, this has the values, and view.data is null.
+  std::shared_ptr<Backing> backing;
   // If set, saves read the tensor lazily under this region; otherwise they copy it at once.
   std::shared_ptr<Region> region;
   // Keeps the memory alive.

@@ -8,7 +8,6 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
-#include "base/halves.h"
 
 namespace tidemill::snapshot {
 namespace {
@@ -46,10 +45,6 @@ void for_each_strided(const LiveTensor& tensor, uint64_t start, uint64_t count, 
   }
 }
 
-uint16_t* upper(const LiveTensor& tensor) {
-  return static_cast<uint16_t*>(tensor.view.data);
-}
-
 }  // namespace
 
 std::byte* LiveTensor::address(uint64_t element) const {
@@ -79,8 +74,8 @@ codec::EncodeTask LiveTensor::task(const codec::Tiling& tiling, uint32_t index) 
 void LiveTensor::read(uint64_t start, uint64_t count, std::byte* out) const {
   if (dense()) {
     std::memcpy(out, address(start), count * element_size(view.dtype));
-  } else if (lower != nullptr) {
-    join_halves(upper(*this) + start, lower + start, count, reinterpret_cast<uint32_t*>(out));
+  } else if (backing) {
+    backing->read(start, count, out);
   } else {
     for_each_strided(*this, start, count, [out](std::byte* element, size_t at, size_t size) {
       std::memcpy(out + at, element, size);
@@ -91,8 +86,8 @@ void LiveTensor::read(uint64_t start, uint64_t count, std::byte* out) const {
 void LiveTensor::write(uint64_t start, uint64_t count, const std::byte* in) const {
   if (dense()) {
     std::memcpy(address(start), in, count * element_size(view.dtype));
-  } else if (lower != nullptr) {
-    split_halves(reinterpret_cast<const uint32_t*>(in), count, upper(*this) + start, lower + start);
+  } else if (backing) {
+    backing->write(start, count, in);
   } else {
     for_each_strided(*this, start, count, [in](std::byte* element, size_t at, size_t size) {
       std::memcpy(element, in + at, size);

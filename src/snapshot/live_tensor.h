@@ -14,7 +14,7 @@ struct LiveTensor : HostTensor {
   Shape strides;
 
   bool on_device() const { return view.device != kHost; }
-  bool dense() const { return strides.empty() && lower == nullptr; }
+  bool dense() const { return strides.empty() && !backing; }
   // That many elements on from the first, in memory.
   std::byte* address(uint64_t element) const;
 

@@ -129,7 +129,8 @@ TEST(Block, OnlyTrainableMatricesDecay) {
 
 TEST(Block, LargePlanesStartAtAHugePage) {
   const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kHugePageBytes / 2 + 1}}}, true);
-  for (const Plane plane : {Plane::kMaster, Plane::kExpAvg, Plane::kExpAvgSq}) {
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(block->weights().data()) % kHugePageBytes, 0);
+  for (const Plane plane : {Plane::kExpAvg, Plane::kExpAvgSq}) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(block->tensor(0, plane).view.data) % kHugePageBytes, 0);
   }
 }
@@ -150,9 +151,7 @@ TEST(Optimizer, TouchesItsMemoryBeforePinningLoadingOrARestoreCan) {
   constexpr size_t kElements = 7 << 19;
   const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kElements}}}, true);
   Optimizer optimizer({block}, {.adamw = {}, .max_grad_norm = {}, .threads = 3});
-  const auto weights = block->tensor(0, Plane::kMaster);
-  EXPECT_EQ(resident_bytes(weights.view.data, 2 * kElements), 2 * kElements);
-  EXPECT_EQ(resident_bytes(weights.lower, 2 * kElements), 2 * kElements);
+  EXPECT_EQ(resident_bytes(block->weights().data(), 2 * kElements), 2 * kElements);
   EXPECT_EQ(resident_bytes(optimizer.gradient(0).data(), 2 * kElements), 2 * kElements);
   void* moment = block->tensor(0, Plane::kExpAvg).view.data;
   EXPECT_EQ(resident_bytes(moment, 4 * kElements), 0);

@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "base/halves.h"
+#include "engine/backings.h"
 #include "support/saved_state.h"
 #include "support/temp_folder.h"
 #include "tidemill/checkpointer.h"
@@ -105,8 +106,8 @@ struct Held {
     snapshot::Request request = lazy_request(state.tensors());
     request.sources[0].tensor.view.data = &counter;
     request.sources[0].lazy = false;
-    request.sources[1].tensor.view.data = upper.data();
-    request.sources[1].tensor.lower = lower.data();
+    request.sources[1].tensor.view.data = nullptr;
+    request.sources[1].tensor.backing = engine::halves_at(upper.data(), lower.data());
     request.sources[1].tensor.region = region;
     return request;
   }

@@ -1,0 +1,90 @@
+"""Which of the Engine's state goes to disk, and what that costs. It is arithmetic only, for planning.
+
+A block's tier says how much of it is on disk. Each tier includes the ones before it.
+"""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from tidemill._engine.sizes import BlockSize
+
+IN_MEMORY, MOMENTS, LOWER_HALVES, GRADIENTS, WEIGHTS = range(5)
+
+# These mirror the buffers in src/engine.
+_PIECE_BYTES = 4 << 20
+_SPARE_PIECES = 4
+_UPDATE_ELEMENTS = 8 << 20
+
+
+class Offload(NamedTuple):
+    tiers: tuple[int, ...]
+    # In memory: master weights, frozen weights and moments; gradients; and buffers for the disk.
+    state_bytes: int
+    gradient_bytes: int
+    buffer_bytes: int
+    # The space that is reserved, and the traffic of one step.
+    disk_bytes: int
+    read_bytes: int
+    written_bytes: int
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.state_bytes + self.gradient_bytes + self.buffer_bytes
+
+
+def arrange(
+    blocks: Sequence["BlockSize"], element_bytes: int, *, streaming: bool, room: int | None
+) -> Offload:
+    """Moves as little to disk as `room` bytes of memory demand. `blocks[0]` is the outer block.
+
+    If nothing fits, everything is on disk and `memory_bytes` is more than `room`.
+    """
+    tiers = [IN_MEMORY] * len(blocks)
+    costs = measure(blocks, element_bytes, streaming=streaming, tiers=tiers)
+    for tier in (MOMENTS, LOWER_HALVES, GRADIENTS, WEIGHTS):
+        # The first blocks stay longest, since a step waits for their updates with nothing else to do.
+        for index in reversed(range(len(blocks))):
+            if room is None or costs.memory_bytes <= room:
+                return costs
+            tiers[index] = tier
+            costs = measure(blocks, element_bytes, streaming=streaming, tiers=tiers)
+    return costs
+
+
+def measure(
+    blocks: Sequence["BlockSize"], element_bytes: int, *, streaming: bool, tiers: Sequence[int]
+) -> Offload:
+    """The costs of the given tiers, one for each block."""
+    state = gradients = disk = read = written = 0
+    # The largest layer's weights and gradient on disk, and the bytes of one element's update.
+    ahead = behind = updated = 0
+    for index, (block, tier) in enumerate(zip(blocks, tiers, strict=True)):
+        trained = element_bytes * block.trainable
+        weights = trained + element_bytes * block.masters + block.published_bytes
+        lower = 4 - element_bytes
+        held = (0, 8 * block.trainable, lower * (block.trainable + block.masters), 0, weights)
+        state += sum(held[tier + 1 :])
+        disk += sum(held[: tier + 1])
+        each = sum((0, 8, lower, 0 if streaming else element_bytes, element_bytes)[: tier + 1])
+        read += each * block.trainable
+        written += each * block.trainable
+        updated = max(updated, each if block.trainable else 0)
+        if tier >= GRADIENTS and trained and not streaming:
+            disk += trained
+            behind = max(behind, trained if index else 1)
+        elif not streaming:
+            gradients += trained
+        if tier >= WEIGHTS and weights:
+            # Backward reads them again, but for the outer block and the last two layers.
+            read += weights * (2 if 0 < index < len(blocks) - 2 else 1)
+            ahead = max(ahead, weights if index else 1)
+    if streaming:
+        turns = (blocks[:1], blocks[1::2], blocks[2::2])
+        gradients = element_bytes * sum(max((b.trainable for b in turn), default=0) for turn in turns)
+    buffers = _ring_bytes(ahead) + _ring_bytes(behind) + updated * _UPDATE_ELEMENTS
+    return Offload(tuple(tiers), state, gradients, buffers, disk, read, written)
+
+
+def _ring_bytes(layer_bytes: int) -> int:
+    return layer_bytes and (-(-layer_bytes // _PIECE_BYTES) + _SPARE_PIECES) * _PIECE_BYTES
