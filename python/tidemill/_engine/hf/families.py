@@ -1,34 +1,58 @@
 """What is known of each model family, by its config's `model_type`."""
 
-from transformers import PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 # The test suite holds each of these equal to plain PyTorch. Any other is checked when it is loaded.
 TESTED = frozenset({
-    "deepseek_v3", "gemma2", "gemma3_text", "gpt2", "gpt_neox", "gpt_oss", "llama", "mistral", "mixtral",
-    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "qwen3_next",
+    "deepseek_v3", "gemma2", "gemma3_text", "glm4_moe", "gpt2", "gpt_neox", "gpt_oss", "llama", "llama4_text",
+    "ministral3", "mistral", "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_5_moe_text", "qwen3_5_text",
+    "qwen3_moe", "qwen3_next", "smollm3",
 })  # fmt: skip
+# The same for multimodal families, each with the language models that it is tested with.
+TESTED_MULTIMODAL = {
+    "gemma3": ("gemma3_text",),
+    "llama4": ("llama4_text",),
+    "mistral3": ("mistral", "ministral3"),
+    "qwen3_5": ("qwen3_5_text",),
+    "qwen3_5_moe": ("qwen3_5_moe_text",),
+    "qwen3_vl": ("qwen3_vl_text",),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text",),
+}
 
-# gpt-oss builds its mask without the positions, and Qwen3-Next's recurrent layers run across examples.
-_LEAK_WHEN_PACKED = frozenset({"gpt_oss", "qwen3_next"})
+# By the language model's type.
+_WRONG_WHEN_PACKED = frozenset({
+    "gpt_oss",  # It builds its mask without the positions.
+    "llama4_text",  # Its attention chunks and temperatures count from the start of the row.
+    "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next",  # Their recurrent layers run across examples.
+})  # fmt: skip
 # Narrower layers are bound by the time to launch their kernels, not by memory traffic.
 _LEAST_FUSED_WIDTH = 1024
 
 
+def is_language_model(config: PreTrainedConfig) -> bool:
+    """Whether it is a decoder-only language model, or a multimodal model whose text the Engine can train."""
+    known = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or config.model_type in TESTED_MULTIMODAL
+    return known and not config.is_encoder_decoder
+
+
 def is_tested(config: PreTrainedConfig) -> bool:
-    return config.model_type in TESTED
+    text_types = TESTED_MULTIMODAL.get(config.model_type, ())
+    return config.model_type in TESTED or config.get_text_config().model_type in text_types
 
 
 def is_causal(config: PreTrainedConfig) -> bool:
     """Whether it is known that no token depends on a later one."""
-    both_ways = getattr(config, "use_bidirectional_attention", False)
-    return is_tested(config) and bool(getattr(config, "is_causal", True)) and not both_ways
+    return is_tested(config) and all(
+        getattr(part, "is_causal", True) and not getattr(part, "use_bidirectional_attention", False)
+        for part in (config, config.get_text_config())
+    )
 
 
 def supports_packing(config: PreTrainedConfig) -> bool:
     """Whether examples packed into one row are known not to see each other."""
     return (
         is_causal(config)
-        and config.model_type not in _LEAK_WHEN_PACKED
+        and config.get_text_config().model_type not in _WRONG_WHEN_PACKED
         # Flash attention, for one, follows the positions only in a micro-batch of one row.
         and attention_implementation(config) in (None, "sdpa", "eager")
     )
@@ -41,8 +65,8 @@ def takes_examples(config: PreTrainedConfig) -> bool:
 
 def compiles(config: PreTrainedConfig, device_type: str, *, fuse: bool, compile: bool) -> bool:
     """Whether the Engine's options ask for `torch.compile`."""
-    gains = device_type == "cuda" and is_tested(config) and config.hidden_size >= _LEAST_FUSED_WIDTH
-    return compile or (fuse and gains)
+    wide = is_tested(config) and config.get_text_config().hidden_size >= _LEAST_FUSED_WIDTH
+    return compile or (fuse and wide and device_type == "cuda")
 
 
 def has_dropout(config: PreTrainedConfig) -> bool:

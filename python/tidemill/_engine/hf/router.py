@@ -21,13 +21,15 @@ def wants_router_loss(skeleton: Skeleton, choice: bool | None) -> bool:
 
 class RouterLoss:
     def __init__(self, skeleton: Skeleton) -> None:
-        self._model = skeleton.model
+        model = skeleton.model
+        # A multimodal class reads these from its config.
+        self._settings = model if hasattr(model, "router_aux_loss_coef") else model.config.get_text_config()
         self._function = _loss_function(skeleton)
         self._captured: list[torch.Tensor] = []
         recorder = _recorder(skeleton)
         kind = getattr(recorder, "target_class", recorder)
         part = (getattr(recorder, "layer_name", None) or "").strip(".")
-        for name, module in self._model.named_modules():
+        for name, module in model.named_modules():
             if isinstance(module, kind) and (not part or f".{part}." in name + "."):
                 module.register_forward_hook(partial(_capture, self._captured, getattr(recorder, "index", 1)))
 
@@ -38,9 +40,9 @@ class RouterLoss:
         return logits
 
     def __call__(self, logits: list[torch.Tensor], mask: torch.Tensor | None) -> torch.Tensor:
-        model = self._model
-        balance = self._function(tuple(logits), model.num_experts, model.num_experts_per_tok, mask)
-        loss: torch.Tensor = model.router_aux_loss_coef * balance
+        settings = self._settings
+        balance = self._function(tuple(logits), settings.num_experts, settings.num_experts_per_tok, mask)
+        loss: torch.Tensor = settings.router_aux_loss_coef * balance
         return loss
 
 
