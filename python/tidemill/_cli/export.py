@@ -198,11 +198,11 @@ def _write_folder(
 ) -> None:
     from tidemill._checkpoint.files import loading
     from tidemill._engine.hf import export as engine_export
-    from tidemill._engine.state import VERSION
+    from tidemill._engine.state import VERSIONS
     from tidemill._finetune.export import Request
     from tidemill._finetune.folder import MARK
 
-    if engine["version"] != VERSION:
+    if engine["version"] not in VERSIONS:
         raise Error(f"cannot export an Engine's state of version {engine['version']}; upgrade tidemill")
     top = children(read_tree(source.reader))
     run = {}

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -21,15 +21,19 @@ from tidemill import _core, _gpu
 from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
 from tidemill._engine import state, timings
+from tidemill._engine.adapter import Adapter
+from tidemill._engine.base import Base
 from tidemill._engine.batches import MicroBatches, in_runs, input_limits, read_micro_batches
 from tidemill._engine.fusion import room_for_graphs
-from tidemill._engine.hf import conversion, families, source, vocabulary
+from tidemill._engine.hf import families, peft_files, source, stored
 from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.check import Findings, check_family
+from tidemill._engine.hf.conversion import Pretrained
 from tidemill._engine.hf.export import export
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.hf.stored import Stored
 from tidemill._engine.hf.templates import Templates
 from tidemill._engine.memory import MemoryModel
 from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
@@ -69,10 +73,10 @@ class Engine:
         """Returns an Engine with a pretrained model's weights, which it loads one tensor at a time.
 
         Args:
-            name_or_dir: A Hugging Face model's name or folder, with unquantised safetensors weights.
+            name_or_dir: A Hugging Face model's name or folder, with safetensors weights: plain, MXFP4 or FP8.
             **options: AdamW's `lr`, `betas`, `eps` and `weight_decay`; `max_grad_norm`, `device`, `dtype`,
-                `update`, `freeze`, `router_loss`, `device_memory`, `threads`, `fuse`, `compile` and `trace`.
-                See docs/engine.md.
+                `update`, `freeze`, `lora`, `router_loss`, `offload_dir`, `host_memory`, `device_memory`,
+                `threads`, `fuse`, `compile` and `trace`. See docs/engine.md.
         Raises:
             Error: An option is invalid, or the model is missing, unsupported or too large for the device.
         Example:
@@ -81,26 +85,36 @@ class Engine:
         parsed = Options.parse(options)
         found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
         engine = cls._without_weights(found, parsed)
-        tensors = conversion.read_pretrained(engine._templates.model, found.weight_files)
-        if rows := found.grown_from:
-            shapes = {name: each.shape for name, each in engine._templates.model.state_dict().items()}
-            tensors = ((name, vocabulary.fit(values, shapes[name], rows)) for name, values in tensors)
-        engine._state.load_weights(tensors, fresh=False)
+        engine._load(found)
         return engine
 
     @classmethod
     def _for_restore(cls, found: source.Source, **options: Any) -> Self:
-        """Reads no weights, and so refuses to step, evaluate, save or export until a restore has ended."""
+        """Reads only weights that checkpoints lack, and refuses to step, evaluate or save until a restore."""
         engine = cls._without_weights(found, Options.parse(options))
+        if engine._state.base:
+            engine._load(found)
         engine._begin_restore()
         return engine
 
     @classmethod
     def _without_weights(cls, found: source.Source, options: Options) -> Self:
-        engine = cls(found.config, options)
+        engine = cls(
+            stored.unquantised(found.config), options, files=Stored(found.weight_files, found.config)
+        )
         engine._state.name_source(found)
         engine._origin = Origin.of(found, engine._templates.model)
         return engine
+
+    def _load(self, found: source.Source) -> None:
+        tensors = Pretrained(self._templates.model, Stored(found.weight_files, found.config))
+        self._state.load_weights(tensors, fresh=False, grown_from=found.grown_from)
+        self._start_adapter()
+
+    def _start_adapter(self) -> None:
+        if adapter := self._state.adapter:
+            values = self._options.lora.first_values(adapter, self._templates.model, self._state.values)
+            self._state.load_adapter(values)
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
@@ -112,29 +126,44 @@ class Engine:
         """
         engine = cls(config, Options.parse(options))
         engine._state.load_weights(Skeleton(config).fresh_weights(), fresh=True)
+        engine._start_adapter()
         return engine
 
     @torch.inference_mode(False)
-    def __init__(self, config: PreTrainedConfig, options: Options, findings: Findings | None = None) -> None:
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        options: Options,
+        findings: Findings | None = None,
+        *,
+        files: Stored | None = None,
+    ) -> None:
         self.device = resolve_device(options.device)
         self.dtype = resolve_dtype(options.dtype, self.device)
         self.config = copy.deepcopy(config)
-        skeleton = Skeleton(self.config, self.dtype, options.freeze)
-        source.require_trainable(config, "this model")
+        skeleton = Skeleton(self.config, self.dtype, options.freeze, options.lora)
+        if stored.quantisation(config):
+            raise Error(
+                f"this config is quantised, and random weights are not; delete its {stored.QUANTISATION}"
+            )
         self.supports_packing = families.supports_packing(config)
         router_loss = wants_router_loss(skeleton, options.router_loss)
         findings = findings or self._vet(router_loss)
         for weight in skeleton.weights:
             weight.trainable &= weight.name not in findings.unused
+        if files and not all(weight.trainable for weight in skeleton.weights):
+            skeleton.hold_as_published(Pretrained(skeleton.model, files).forms)
 
         self._options = options
-        self._memory = MemoryModel(ModelSizes(skeleton), self.dtype.itemsize, self.device.type)
+        self._memory = MemoryModel(ModelSizes(skeleton, self.dtype), self.dtype.itemsize, self.device.type)
         self._limits = input_limits(skeleton, self.device, self.dtype, router_loss=router_loss)
         limit = device_limit(options, self.device)
         self._memory.require_room(1, limit)
         # With a GPU, one core is left to launch its kernels.
         threads = options.threads or max(1, _core.available_cores() - (self.device.type == "cuda"))
-        self._state = state.HostState(skeleton, options, self.device, threads)
+        self._state = state.HostState(
+            skeleton, options, self.device, threads, self._tiers(len(skeleton.blocks))
+        )
         self._pipeline = _core.Pipeline(
             self._state.optimizer,
             -1 if self.device.type == "cpu" else self.device.index,
@@ -143,7 +172,7 @@ class Engine:
         )
         self._templates = Templates(
             skeleton,
-            self._state.optimizer,
+            self._state,
             self._pipeline,
             device=self.device,
             dtype=self.dtype,
@@ -160,6 +189,10 @@ class Engine:
         self._process = os.getpid()
         self._lock = threading.RLock()
         owners.engines.add(self)
+
+    def _tiers(self, blocks: int) -> Sequence[int]:
+        tiers = self._options._tiers
+        return [tiers] * blocks if isinstance(tiers, int) else tiers or []
 
     @property
     def steps(self) -> int:
@@ -231,7 +264,7 @@ class Engine:
     ) -> None:
         """Writes a Hugging Face folder: after `from_pretrained`, the source's files with the new weights.
 
-        That includes the source's tokenizer, unless the folder has one. See docs/export.md.
+        That includes the source's tokenizer, unless the folder has one. An adapter is merged in. See docs/export.md.
 
         Args:
             folder: Is created if needed. A model in it is replaced, and other files are left alone.
@@ -243,13 +276,26 @@ class Engine:
         """
         with self._exclusive():
             self._require_whole("export")
-            export(
-                folder,
-                self.config,
-                lambda name: state.read(self._state.model[name]),
-                dtype=dtype,
-                origin=self._origin,
-            )
+            adapter, values = self._state.adapter, self._state.values
+            read = adapter.merging(values) if adapter else values
+            export(folder, self.config, read, dtype=dtype, origin=self._origin)
+
+    def save_adapter(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the LoRA adapter alone, in float32, for PEFT's `PeftModel.from_pretrained` or for `lora=`.
+
+        Args:
+            folder: Is created if needed. An adapter in it is replaced, and other files are left alone.
+        Raises:
+            Error: The Engine has no adapter, the folder cannot be written, or an update stopped half way.
+        Example:
+            engine.save_adapter("my-adapter")
+        """
+        with self._exclusive():
+            adapter, base = self._state.adapter, self._state.base
+            if adapter is None:
+                raise Error("cannot save an adapter: this Engine was made without lora=; use save_pretrained")
+            self._require_whole("save the adapter")
+            peft_files.save(folder, adapter, self._state.values, base.name if base else "")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights, optimizer state and config as handles to the Engine's memory, not copies.
@@ -270,13 +316,13 @@ class Engine:
             state_dict: What `state_dict` returned, or `tidemill.load` read.
             accept_changes: The settings of the config that may differ from the saved ones, or True for any.
         Raises:
-            Error: The model, `freeze`, or a setting that changes the computation differs.
+            Error: The model, `freeze`, the adapter's base, or a setting that changes the computation differs.
         Example:
             engine.load_state_dict(tidemill.load("engine.tide"), accept_changes=["rope_theta"])
         """
         accepted = accepted_changes(accept_changes)
-        has_config = isinstance(state_dict, Mapping) and "config" in state_dict
-        changes = self._config_changes(state_dict["config"], accepted) if has_config else []
+        found = self._changes(state_dict, accepted) if isinstance(state_dict, Mapping) else []
+        changes = [problem for _, problem in found]
         with self._exclusive(), torch.no_grad():
             self._state.load_tree(state_dict, changes, in_place=self._restoring)
             self._restoring = False
@@ -305,16 +351,27 @@ class Engine:
             self._state.optimizer.begin_overwrite()
             self._restoring = True
 
-    def _config_changes(self, stored: object, accepted: bool | tuple[str, ...]) -> list[str]:
-        """A line for each setting of the stored config that computes something else, and then the cure."""
-        if accepted is True:
-            return []
-        found = changed_settings(stored, self._state.config_text, self.config, self._templates.model)
-        return refused_changes(found, accepted or ())
+    def _changes(self, saved: Mapping[Any, Any], accepted: bool | tuple[str, ...]) -> list[tuple[str, str]]:
+        """How a saved tree's model computes something else than this one: the tree's key, and a line."""
+        found: dict[str, list[str]] = {}
+        base, adapter = self._state.base, self._state.adapter
+        if base and "base" in saved and (problem := base.difference(Base.from_text(saved["base"]))):
+            found["base"] = [problem]
+        if accepted is not True:
+            if "config" in saved:
+                changed = changed_settings(
+                    saved["config"], self._state.config_text, self.config, self._templates.model
+                )
+                found["config"] = refused_changes(changed, accepted or ())
+            if adapter and saved.get("adapter"):
+                found["adapter"] = refused_changes(
+                    adapter.changes(Adapter.from_text(saved["adapter"])), accepted or ()
+                )
+        return [(key, line) for key, lines in found.items() for line in lines]
 
     def _with_own_config(self, tree: dict[str, Any]) -> dict[str, Any]:
         """For the Checkpointer, which has compared the configs before it read anything."""
-        tree["config"] = self._state.config_text
+        tree |= self._state.descriptions()
         return tree
 
     def _owns(self, handle: object) -> bool:

@@ -1,6 +1,7 @@
 """The Engine's options, checked before any long work."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -10,7 +11,10 @@ import torch
 
 from tidemill import _gpu
 from tidemill._core import Error
+from tidemill._engine.hf.peft_files import Request
 from tidemill._engine.memory import Budget
+
+Folder = str | os.PathLike[str]
 
 _DTYPES = {
     "float32": torch.float32,
@@ -77,7 +81,10 @@ class Options:
     max_grad_norm: float | None = 1.0
     update: str = "deferred"
     freeze: Sequence[str] = ()
+    lora: Any = None
     router_loss: bool | None = None
+    offload_dir: Folder | Sequence[Folder] | None = None
+    host_memory: int | None = None
     device_memory: int | None = None
     threads: int | None = None
     fuse: bool = True
@@ -86,6 +93,8 @@ class Options:
     _simulation: Simulation = field(default_factory=Simulation)
     # `tidemill train` has planned the host's memory already.
     _budget: Budget | None = None
+    # For tests and benchmarks: what each block, or every block, has on disk, whatever fits the memory.
+    _tiers: int | Sequence[int] | None = None
 
     @classmethod
     def parse(cls, given: dict[str, Any]) -> "Options":
@@ -123,3 +132,16 @@ class Options:
             raise Error(f"threads must be None or a whole number from 1 to 4096, not {self.threads!r}")
         if self.device_memory is not None:
             self.device_memory = int(number("device_memory", self.device_memory, least=1, below=2**63))
+        if self.host_memory is not None:
+            self.host_memory = int(number("host_memory", self.host_memory, least=0, below=2**63))
+        self.offload_folders = _folders(self.offload_dir)
+        self.lora = None if self.lora is None else Request.parse(self.lora)
+
+
+def _folders(given: Any) -> list[str]:
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    if not all(isinstance(each, str | os.PathLike) and os.fspath(each) for each in listed):
+        raise Error(f"offload_dir must be a folder, or a list with one on each drive, not {given!r}")
+    if remote := [each for each in listed if "://" in os.fspath(each)]:
+        raise Error(f"offload_dir must be on a local drive, and {remote[0]} is a URL")
+    return [os.path.abspath(os.path.expanduser(each)) for each in listed]

@@ -61,6 +61,7 @@ class Passes:
             held.clear()
 
     def embed(self) -> bool:
+        self._templates.expansion.expand(0)
         for batch, first_input in zip(self._batches, self._split(self._input(0)), strict=True):
             inputs = {key: self._upload(value) for key, value in batch.inputs.items()}
             examples = None
@@ -79,6 +80,7 @@ class Passes:
 
     @torch.no_grad()
     def forward(self, layer: int) -> None:
+        self._templates.expansion.expand(layer + 1)
         self._random.append(RandomState(self._templates.device))
         outputs = self._split(self._input(layer + 1))
         for index, hidden in enumerate(self._split(self._input(layer))):
@@ -113,6 +115,7 @@ class Passes:
             self._add_router_loss()
 
     def backward(self, layer: int) -> None:
+        self._templates.expansion.expand(layer + 1)
         self._templates.gradients[layer + 1].begin()
         resume = RandomState(self._templates.device)
         try:

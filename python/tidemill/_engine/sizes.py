@@ -1,25 +1,54 @@
 """How large a model's blocks are, from the config alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, Self
 
+import torch
 from transformers import PreTrainedConfig
 
-from tidemill._engine.hf import families
-from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.hf import families, forms
+from tidemill._engine.hf.conversion import Pretrained
+from tidemill._engine.hf.peft_files import Request
+from tidemill._engine.hf.skeleton import Skeleton, Weight
+from tidemill._engine.hf.stored import Stored
 
 
 class BlockSize(NamedTuple):
+    # With the adapter's.
     parameters: int
     trainable: int
+    # How many frozen parameters are held as float32, and the bytes of those that are held as published.
+    masters: int
+    published_bytes: int
+    # The elements of the compute dtype that weights are expanded into on the device.
+    expanded: int
+
+    @property
+    def frozen(self) -> int:
+        return self.parameters - self.trainable
+
+    @classmethod
+    def of(cls, block: Sequence[Weight], dtype: torch.dtype) -> Self:
+        return cls(
+            parameters=sum(w.shape.numel() for w in block),
+            trainable=sum(w.shape.numel() for w in block if w.trainable),
+            masters=sum(w.shape.numel() for w in block if not w.trainable and not w.form),
+            published_bytes=sum(w.form.nbytes for w in block if w.form),
+            expanded=sum(w.expanded_elements for w in block if w.expands(dtype)),
+        )
 
 
 class ModelSizes:
-    def __init__(self, skeleton: Skeleton) -> None:
-        self.outer, *self.layers = (
-            BlockSize(sum(w.shape.numel() for w in block), sum(w.shape.numel() for w in block if w.trainable))
-            for block in skeleton.blocks
-        )
+    def __init__(self, skeleton: Skeleton, dtype: torch.dtype = torch.float32) -> None:
+        self.outer, *self.layers = (BlockSize.of(block, dtype) for block in skeleton.blocks)
+        weights = skeleton.weights
+        self.adapter = sum(w.shape.numel() for w in weights if w.saved) if skeleton.adapter else 0
+        self.saves_frozen = skeleton.saves_frozen
+        # The whole gradient of such a weight exists for a moment.
+        self.largest_merged = max((w.shape.numel() for w in weights if w.merged_adapter), default=0)
+        # An export holds one weight as float32, beside its published form or a copy in the files' order.
+        self.load_bytes = max(w.shape.numel() * (4 + 4 * (len(w.shape) == 3)) for w in weights)
         self.largest_tensor = max(weight.shape.numel() for weight in skeleton.weights)
         in_layers = (weight.shape.numel() for block in skeleton.blocks[1:] for weight in block)
         self.largest_layer_tensor = max(in_layers, default=0)
@@ -30,6 +59,9 @@ class ModelSizes:
         inner = inner if isinstance(inner, int) else 4 * self.hidden_size
         if isinstance(k := getattr(config, "num_experts_per_tok", None), int):
             inner = max(inner, k * (getattr(config, "moe_intermediate_size", inner) + self.hidden_size // 2))
+        if config.model_type == "llama4_text":  # It runs every expert on every token.
+            routed = (config.num_local_experts + 1) * (config.intermediate_size + self.hidden_size)
+            inner = max(config.intermediate_size_mlp, routed)
         # The feed-forward part's width for one token, over all the experts that it visits.
         self.inner_size: int = inner
         self.sliceable = bool(skeleton.feed_forwards)
@@ -52,10 +84,23 @@ class ModelSizes:
         eager = skeleton.model.config.get_text_config()._attn_implementation == "eager"
         self.eager_heads = getattr(config, "num_attention_heads", 0) if eager else 0
         # The kinds of attention layer. Each has a mask of its own.
-        self.mask_kinds = 2 if "sliding_attention" in (getattr(config, "layer_types", None) or ()) else 1
-        window = getattr(config, "sliding_window", None)
+        kinds = set(getattr(config, "layer_types", None) or ())
+        self.mask_kinds = 2 if kinds & {"sliding_attention", "chunked_attention"} else 1
+        window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
         self.sliding_window = window if isinstance(window, int) and window > 0 else None
 
 
-def measure(config: PreTrainedConfig, freeze: Sequence[str] = ()) -> ModelSizes:
-    return ModelSizes(Skeleton(config, freeze=freeze))
+def measure(
+    config: PreTrainedConfig,
+    freeze: Sequence[str] = (),
+    *,
+    dtype: torch.dtype = torch.float32,
+    lora: Any = None,
+    files: Sequence[Path] = (),
+) -> ModelSizes:
+    """`lora` is as the Engine takes it. Without the weight `files`, the config tells what form they have."""
+    skeleton = Skeleton(config, freeze=freeze, request=None if lora is None else Request.parse(lora))
+    if not all(weight.trainable for weight in skeleton.weights):
+        held = Pretrained(skeleton.model, Stored(files, config)).forms if files else forms.guess(skeleton)
+        skeleton.hold_as_published(held)
+    return ModelSizes(skeleton, dtype)

@@ -13,7 +13,8 @@ from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
 from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
-from tidemill._engine.hf.source import Source, config_from_text, first_line, require_trainable, resolve
+from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
+from tidemill._engine.hf.stored import require_readable
 from tidemill._finetune import export
 from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
@@ -41,7 +42,7 @@ class Run:
         self._name = os.path.expanduser(options.model)
         # A download waits for the other checks. Weights in a folder cost nothing to check now.
         source = resolve(self._name, weights=os.path.isdir(self._name))
-        require_trainable(source.config, f"model {options.model}")
+        require_readable(source.config, f"model {options.model}")
         self._planner = Planner(options, source.config)
         # The router loss would count a packed row's padding, which no mask marks.
         routed = options.router_loss

@@ -281,9 +281,8 @@ class Restorer:
 
     def _prepare_engine(self, node: Node, engine: Any, path: str) -> None:
         self._before_reading.append(engine._begin_restore)
-        if "config" in (saved := tree.children(node)):
-            for problem in engine._config_changes(saved["config"], self._accept_changes):
-                self._targets.mismatch(join(path, "config"), problem)
+        for key, problem in engine._changes(tree.children(node), self._accept_changes):
+            self._targets.mismatch(join(path, key), problem)
 
     def _engine_dict(self, node: Node, live: dict[Any, Any], engine: Any, path: str, mode: Mode) -> Finish:
         """All or part of an Engine's state_dict(), whose handles are the Engine's own memory."""

@@ -6,19 +6,19 @@ The two differ: transformers fuses experts, for one. Only this file imports its 
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from tidemill._core import Error
 from tidemill._engine.hf.source import first_line
+from tidemill._engine.hf.stored import Stored
 from tidemill._engine.hf.versions import importing_internals
+from tidemill._engine.published import FP8, Published, plain
 
 with importing_internals():
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -30,6 +30,8 @@ with importing_internals():
         rename_source_key,
         revert_weight_conversion,
     )
+
+_MOVE_WHOLE_BLOCKS = ("MergeModulelist", "Concatenate")
 
 
 @dataclass
@@ -45,15 +47,6 @@ class Match:
     @property
     def used(self) -> set[str]:
         return {*self.plain, *self.converted}
-
-
-def homes(files: Iterable[Path]) -> dict[str, Path]:
-    """The file that holds each key."""
-    found = {}
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            found.update(dict.fromkeys(stored.keys(), file))
-    return found
 
 
 def match(model: Any, keys: Iterable[str]) -> Match:
@@ -73,30 +66,69 @@ def match(model: Any, keys: Iterable[str]) -> Match:
     return found
 
 
-def read_pretrained(model: Any, files: Sequence[Path]) -> Iterator[tuple[str, torch.Tensor]]:
-    """The files' tensors under the names of `model.state_dict()`."""
-    file_of = homes(files)
-    found = match(model, file_of)
-    converter_of = {
-        pattern: each for each in _by_kind(found.transforms)[1] for pattern in each.source_patterns
-    }
-    converted: dict[str, Any] = {}
-    for key, (name, pattern) in found.converted.items():
-        if name not in converted:
-            converted[name] = copy.deepcopy(converter_of[pattern])
-        converted[name].add_tensor(name, key, pattern, partial(_read, file_of[key], key))
-    _report_unused(model, set(found.unused.values()))
+class Pretrained:
+    """The files' tensors under the names of `model.state_dict()`, each in the form it was published in."""
 
-    for key, name in found.plain.items():
-        yield name, _read(file_of[key], key)
-    for name, converter in converted.items():
+    def __init__(self, model: Any, stored: Stored) -> None:
+        self._model, self._stored = model, stored
+        self._match = found = match(model, stored.keys)
+        self._converter_of = {
+            pattern: each for each in _by_kind(found.transforms)[1] for pattern in each.source_patterns
+        }
+        # The keys that go into each conversion, by the first name that comes out.
+        self._inputs: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for key, (name, pattern) in found.converted.items():
+            self._inputs[name].append((key, pattern))
+        for key in found.used:
+            stored.require_values(key)
+        self._key_of = {name: key for key, name in found.plain.items()}
+        self.forms = {name: stored.form(key) for name, key in self._key_of.items()}
+        self._conversion_of = {}
+        for first in self._inputs:
+            forms = self._convert(first, stored.form)
+            self.forms |= forms
+            self._conversion_of |= dict.fromkeys(forms, first)
+
+    def read(self, name: str) -> Published:
+        if name in self._conversion_of:
+            return self._convert(self._conversion_of[name], self._stored.read)[name]
+        return self._stored.read(self._key_of[name])
+
+    def __iter__(self) -> Iterator[tuple[str, Published]]:
+        _report_unused(self._model, set(self._match.unused.values()))
+        self._stored.report_unneeded()
+        for key, name in self._match.plain.items():
+            yield name, self._stored.read(key)
+        for first in self._inputs:
+            results = self._convert(first, self._stored.read)
+            while results:
+                yield results.popitem()
+
+    def _convert(self, first: str, get: Callable[[str], Published]) -> dict[str, Published]:
+        """FP8 stays so if its scales can be stacked and joined just as its codes are."""
+        forms = [self._stored.form(key).parts for key, _ in self._inputs[first]]
+        schemes = {self._stored.form(key).scheme for key, _ in self._inputs[first]}
+        steps = self._converter_of[self._inputs[first][0][1]].operations
+        if (
+            schemes == {FP8}
+            and all(type(step).__name__ in _MOVE_WHOLE_BLOCKS for step in steps)
+            and len({(codes.dtype, codes.shape, scales.shape) for codes, scales in forms}) == 1
+        ):
+            codes = self._run(first, lambda key: get(key).parts[0].view(torch.uint8))
+            scales = self._run(first, lambda key: get(key).parts[1])
+            dtype = forms[0][0].dtype
+            return {name: Published(FP8, (codes[name].view(dtype), scales[name])) for name in codes}
+        return {name: plain(each) for name, each in self._run(first, lambda key: get(key).values()).items()}
+
+    def _run(self, first: str, get: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(self._converter_of[self._inputs[first][0][1]])
+        for key, pattern in self._inputs[first]:
+            converter.add_tensor(first, key, pattern, partial(get, key))
         try:
-            results = converter.convert(name, model=model, config=model.config)
+            results = converter.convert(first, model=self._model, config=self._model.config)
         except (RuntimeError, ValueError, KeyError) as error:
-            raise Error(f"cannot assemble {name} from the weight files: {first_line(error)}") from error
-        while results:
-            target, value = results.popitem()
-            yield target, value[0] if isinstance(value, list) else value
+            raise Error(f"cannot assemble {first} from the weight files: {first_line(error)}") from error
+        return {name: value[0] if isinstance(value, list) else value for name, value in results.items()}
 
 
 class Naming:
@@ -131,8 +163,8 @@ class Naming:
 
     def to_stored(self, group: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """One group's tensors, named and shaped as in the files."""
-        if plain := {key: tensor for name, tensor in group.items() for key in self._keys_of.get(name, ())}:
-            return plain
+        if same := {key: tensor for name, tensor in group.items() for key in self._keys_of.get(name, ())}:
+            return same
         stored = revert_weight_conversion(self._model, group)
         return {self._converted.get(self._unprefixed(key), key): tensor for key, tensor in stored.items()}
 
@@ -144,18 +176,6 @@ class Naming:
 def _by_kind(mapping: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
     return renamings, [entry for entry in mapping if isinstance(entry, WeightConverter)]
-
-
-def _read(file: Path, key: str) -> torch.Tensor:
-    # Opened anew for each tensor, or the file's mapped pages would add up to a second copy of the model.
-    try:
-        with safe_open(file, "pt") as stored:
-            tensor: torch.Tensor = stored.get_tensor(key)
-    except (OSError, SafetensorError) as error:
-        raise Error(f"cannot read {key} from {file}: {first_line(error)}") from None
-    if tensor.is_floating_point() and tensor.element_size() < 2:
-        raise Error(f"{key} in {file} is quantised ({tensor.dtype}); training needs full-precision weights")
-    return tensor
 
 
 def _report_unused(model: Any, names: set[str]) -> None:

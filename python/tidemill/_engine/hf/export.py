@@ -1,6 +1,5 @@
 """Writes a Hugging Face model folder, with one tensor in memory at a time."""
 
-import copy
 import json
 import os
 import warnings
@@ -14,13 +13,14 @@ from transformers import PreTrainedConfig
 
 from tidemill._archive import safetensors_format
 from tidemill._core import Error
-from tidemill._engine.hf import config_files, side_files, tokenizer_files, vocabulary
+from tidemill._engine.hf import config_files, side_files, stored, tokenizer_files, vocabulary
 from tidemill._engine.hf.conversion import Naming
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, Files
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import WEIGHTS, WEIGHTS_INDEX, config_from_text, shard_names
 from tidemill._engine.options import resolve_dtype
+from tidemill._engine.published import PLAIN, Published
 from tidemill._storage import publish
 from tidemill._tensors import dtype_name
 
@@ -44,11 +44,12 @@ def export(
     No file in the folder changes until all the new ones are durable. Other files there are left alone.
     """
     stored_dtype = resolve_dtype(dtype, torch.device("cpu"))
-    config = config_from_text(config) if isinstance(config, str) else copy.deepcopy(config)
+    config = config_from_text(config) if isinstance(config, str) else config
+    config = stored.unquantised(config)
     origin = origin or Origin(name="", folder="", files={})
     skeleton = Skeleton(config)
     keys, files = origin.tensors, tokenizer_files.portable(dict(origin.files))
-    original = side_files.settings(files, CONFIG) or None
+    original = stored.without_quantisation(side_files.settings(files, CONFIG)) or None
     unused = origin.unused_tensors(origin.folder)
 
     # The Engine holds only the language model of some multimodal families.
@@ -71,7 +72,10 @@ def export(
     if GENERATION_CONFIG in files:
         files[GENERATION_CONFIG] = side_files.as_text(files[GENERATION_CONFIG]).encode()
 
-    pieces = [*_trained(skeleton, keys, read, stored_dtype), *_copied(unused or {}, origin, config)]
+    pieces = [
+        *_trained(skeleton, keys, read, stored_dtype),
+        *_copied(unused or {}, origin, config, stored_dtype),
+    ]
     _write(Path(folder), pieces, files, origin.settled)
     # Afterwards, so that a warning turned into an error cannot cost the export.
     _report(origin, lost=unused is None, text_only=text_only)
@@ -138,20 +142,24 @@ def _trained(
         yield naming.to_stored({name: blanks[name] for name in group}), partial(values, group)
 
 
-def _copied(unused: Tensors, origin: Origin, config: PreTrainedConfig) -> Iterator[Piece]:
-    """Bit for bit, except that the embeddings and head of a layer for multi-token prediction grow too."""
+def _copied(
+    unused: dict[str, Published], origin: Origin, config: PreTrainedConfig, dtype: torch.dtype
+) -> Iterator[Piece]:
+    """Bit for bit, unless quantised. The embeddings and head of a layer for multi-token prediction grow too."""
     if not unused:
         return
     old_rows = vocabulary.size(config_from_text(side_files.as_text(origin.files[CONFIG])))
     rows = vocabulary.size(config)
 
-    def fitted(key: str, tensor: torch.Tensor) -> Tensors:
+    def fitted(key: str, weight: Published) -> Tensors:
+        tensor = weight.values() if weight.scheme == PLAIN else weight.values().to(dtype)
         by_token = tensor.shape[:1] == (old_rows,) and ("embed_tokens" in key or "head." in key)
         return {key: vocabulary.grown(tensor, rows) if by_token and rows > old_rows else tensor}
 
+    blanks = {key: fitted(key, weight.blank())[key] for key, weight in unused.items()}
     # Widest first keeps them aligned for readers that map the file.
-    for key, tensor in sorted(unused.items(), key=lambda item: (-item[1].element_size(), item[0])):
-        yield fitted(key, tensor.to("meta")), partial(fitted, key, tensor)
+    for key in sorted(blanks, key=lambda key: (-blanks[key].element_size(), key)):
+        yield {key: blanks[key]}, partial(fitted, key, unused[key])
 
 
 def _write_weights(folder: Path, pieces: list[Piece]) -> None:

@@ -4,16 +4,18 @@ Only the tensors that the Engine does not hold, such as a vision tower, stay beh
 """
 
 import hashlib
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from tidemill._core import Error
 from tidemill._engine.hf import config_files, conversion, side_files, source, tokenizer_files
+from tidemill._engine.hf.stored import Stored
+from tidemill._engine.published import Published
 
 _SAMPLE_ELEMENTS = 2048
 
@@ -39,9 +41,8 @@ class Origin:
     @classmethod
     def of(cls, found: source.Source, model: Any) -> Self:
         """`model` is the transformers model that the source's weights load into."""
-        keys = conversion.homes(found.weight_files)
-        used = conversion.match(model, keys).used
-        unused = _tensors(found.weight_files, keys.keys() - used)
+        stored = Stored(found.weight_files, found.config)
+        used = conversion.match(model, stored.keys).used
         files, left_out, complete = side_files.read(found.name, found.folder)
         weights = {source.WEIGHTS_INDEX, *(file.name for file in found.weight_files)}
         return cls(
@@ -49,7 +50,7 @@ class Origin:
             folder=str(found.folder.absolute()),
             files=files,
             tensors=sorted(used),
-            unused={key: _digest(unused[key]) for key in sorted(unused)},
+            unused={key: _digest(stored.read(key)) for key in sorted(stored.keys - used)},
             left_out=[name for name in left_out if name not in weights],
             complete=complete,
         )
@@ -60,31 +61,24 @@ class Origin:
             files = tokenizer_files.with_template(files, chat_template)
         return replace(self, files=files, chat_template=chat_template, settled=True)
 
-    def unused_tensors(self, folder: str | Path) -> dict[str, torch.Tensor] | None:
+    def unused_tensors(self, folder: str | Path) -> dict[str, Published] | None:
         """None unless the model in `folder` has them all, unchanged. They stay readable if it then goes."""
         if not self.unused:
             return {}
         if not Path(folder).is_dir():
             return None
+        config = source.config_from_text(side_files.as_text(self.files[side_files.CONFIG]))
         try:
-            found = _tensors(source.weight_files(str(folder)), self.unused)
+            stored = Stored(source.weight_files(str(folder)), config)
+            found = {key: stored.read(key) for key in stored.keys & self.unused.keys()}
         except (Error, OSError, SafetensorError):
             return None
-        return found if {key: _digest(tensor) for key, tensor in found.items()} == self.unused else None
+        return found if {key: _digest(each) for key, each in found.items()} == self.unused else None
 
 
-def _tensors(files: Iterable[Path], keys: Collection[str]) -> dict[str, torch.Tensor]:
-    """They map the files, so they take no memory until they are read."""
-    found: dict[str, torch.Tensor] = {}
-    for file in files if keys else ():
-        with safe_open(file, "pt") as stored:
-            found |= {key: stored.get_tensor(key) for key in filter(keys.__contains__, stored.keys())}
-    return found
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    flat = tensor.reshape(-1)
-    digest = hashlib.sha256(str(list(tensor.shape)).encode())
-    for part in (flat[:_SAMPLE_ELEMENTS], flat[-_SAMPLE_ELEMENTS:]):
-        digest.update(part.view(torch.uint8).numpy().tobytes())
+def _digest(weight: Published) -> str:
+    digest = hashlib.sha256(str(list(weight.shape)).encode())
+    for flat in (part.reshape(-1) for part in weight.parts):
+        for sample in (flat[:_SAMPLE_ELEMENTS], flat[-_SAMPLE_ELEMENTS:]):
+            digest.update(sample.view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()[:32]

@@ -1,6 +1,6 @@
 """A transformers model without memory, and its parameters sorted into the blocks of the host state."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -9,7 +9,14 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from tidemill._core import Error
+from tidemill._engine import lora
+from tidemill._engine.adapter import Adapter
 from tidemill._engine.hf.models import build_model, find_layers, sliceable_feed_forwards
+from tidemill._engine.hf.peft_files import Request
+from tidemill._engine.published import PLAIN, Published, plain
+
+# In elements, so that each expanded weight starts where the fastest kernels want it.
+_ALIGNMENT = 128
 
 
 @dataclass
@@ -19,17 +26,34 @@ class Weight:
     shape: torch.Size
     trainable: bool
     names: list[str] = field(default_factory=list)
+    # If it is frozen and held as it was published. Otherwise it is held as float32.
+    form: Published | None = None
+    # Whether checkpoints hold it. If not, they refer to the base model for it.
+    saved: bool = True
+    merged_adapter: lora.Target | None = None
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    def expands(self, dtype: torch.dtype) -> bool:
+        """Whether what crosses the link is not yet what the device computes with."""
+        return self.merged_adapter is not None or not (self.form is None or self.form.is_plain(dtype))
+
+    @property
+    def expanded_elements(self) -> int:
+        return -(-self.shape.numel() // _ALIGNMENT) * _ALIGNMENT
 
 
 class Skeleton:
     """`blocks[0]` is all that lies outside the layers, and `blocks[i + 1]` is layer i."""
 
     def __init__(
-        self, config: PreTrainedConfig, dtype: torch.dtype = torch.float32, freeze: Sequence[str] = ()
+        self,
+        config: PreTrainedConfig,
+        dtype: torch.dtype = torch.float32,
+        freeze: Sequence[str] = (),
+        request: Request | None = None,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise Error(f"expected a transformers config, found a {type(config).__name__}")
@@ -37,8 +61,13 @@ class Skeleton:
         with torch.device("meta"):
             self.model = build_model(config, dtype)
         self._prefix, self.layers = find_layers(self.model)
+        self.adapter = request.resolve(config, self.model) if request else None
+        for target in self.targets:
+            lora.add_factors(self.model, target)
         self.blocks: list[list[Weight]] = [[] for _ in range(len(self.layers) + 1)]
         self._sort_parameters()
+        if self.adapter:
+            self._freeze_base(self.adapter)
         self._freeze(freeze)
         stored = self.model.state_dict()
         self.persistent_buffers = {
@@ -52,6 +81,32 @@ class Skeleton:
     @property
     def feed_forwards(self) -> list[nn.Module]:
         return sliceable_feed_forwards(self.config, self.layers)
+
+    @property
+    def targets(self) -> Sequence[lora.Target]:
+        return self.adapter.targets if self.adapter else ()
+
+    @property
+    def saves_frozen(self) -> bool:
+        return all(weight.saved for weight in self.weights)
+
+    def hold_as_published(self, forms: Mapping[str, Published]) -> None:
+        """Frozen weights keep the form that they have in `forms`, if it is narrower than float32."""
+        frozen = [weight for weight in self.weights if not weight.trainable]
+        for weight in frozen:
+            form = next((forms[name] for name in weight.names if name in forms), None)
+            if form is None or (self.adapter and weight.saved):
+                continue
+            if form.is_plain(
+                torch.bfloat16, torch.float16
+            ):  # With the config's rows, if the vocabulary grew.
+                weight.form = plain(form.parts[0].new_empty(weight.shape))
+            elif form.scheme != PLAIN and form.shape == weight.shape:
+                weight.form = form
+        # As float32, quantised weights would make each checkpoint up to eight times the size of the model.
+        if not self.adapter and any(weight.form and weight.form.scheme != PLAIN for weight in frozen):
+            for weight in frozen:
+                weight.saved = False
 
     def block_of(self, name: str) -> int:
         inside = name.startswith(self._prefix)
@@ -105,6 +160,15 @@ class Skeleton:
             elif self.block_of(weight.name) != self.block_of(name):
                 raise Error(f"cannot train {self.config.model_type}: {weight.name} is also used as {name}")
             weight.names.append(name)
+
+    def _freeze_base(self, adapter: Adapter) -> None:
+        trained = set(adapter.keys.values())
+        merged = {target.weight: target for target in adapter.targets if target.merged}
+        for weight in self.weights:
+            weight.trainable = weight.saved = not trained.isdisjoint(weight.names)
+            weight.merged_adapter = merged.get(weight.name)
+            if weight.merged_adapter and weight.trainable:
+                raise Error(f"{weight.name} cannot be both a LoRA target and among modules_to_save")
 
     def _freeze(self, patterns: Sequence[str]) -> None:
         weights = self.weights

@@ -10,11 +10,12 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 from safetensors import SafetensorError, safe_open
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from tidemill._core import Error
-from tidemill._engine.hf import vocabulary
+from tidemill._engine.hf import families, vocabulary
 from tidemill._engine.hf.side_files import GENERATION_CONFIG
+from tidemill._engine.hf.stored import require_readable
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -57,9 +58,9 @@ def resolve(name_or_dir: str | os.PathLike[str], *, weights: bool = True) -> Sou
     config = _read_config(config_file, f"model {name}")
     if not weights:
         return Source(name, config, config_file.parent)
-    require_trainable(config, f"model {name}")
+    require_readable(config, f"model {name}")
     generation = fetch(name, GENERATION_CONFIG)
-    generation_text = json.dumps(_read_json(generation), indent=2) if generation else None
+    generation_text = json.dumps(read_json(generation), indent=2) if generation else None
     return Source(name, config, config_file.parent, weight_files(name), generation_text)
 
 
@@ -69,15 +70,6 @@ def config_from_text(text: str) -> PreTrainedConfig:
         file = Path(folder, "config.json")
         file.write_text(text, encoding="utf-8")
         return _read_config(file, "the stored model")
-
-
-def require_trainable(config: PreTrainedConfig, subject: str) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        settings = quantization if isinstance(quantization, dict) else quantization.to_dict()
-        raise Error(
-            f"{subject} is quantised ({settings.get('quant_method', 'unknown method')}), and training needs "
-            "full-precision weights: use the unquantised release, or dequantise it with transformers"
-        )
 
 
 def fetch(name: str, file: str) -> Path | None:
@@ -97,7 +89,7 @@ def fetch(name: str, file: str) -> Path | None:
         ) from None
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         value = json.loads(file.read_bytes())  # Given bytes, json handles a BOM and UTF-16.
     except (OSError, ValueError, RecursionError) as error:
@@ -108,7 +100,7 @@ def _read_json(file: Path) -> dict[str, Any]:
 
 
 def _read_config(file: Path, subject: str) -> PreTrainedConfig:
-    settings = _read_json(file)
+    settings = read_json(file)
     family = settings.get("model_type")
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         raise Error(
@@ -122,8 +114,11 @@ def _read_config(file: Path, subject: str) -> PreTrainedConfig:
     except Exception as error:  # Each family validates in its own way.
         raise Error(f"{subject} has an invalid config: {' '.join(str(error).split())}") from None
     config.name_or_path = ""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise Error(f"{subject} is a {family}, which is not a decoder-only language model")
+    if not families.is_language_model(config):
+        raise Error(
+            f"{subject} is a {family}, which is not a decoder-only language model, nor a multimodal family "
+            "that tidemill trains (see docs/families.md)"
+        )
     return config
 
 
@@ -143,16 +138,20 @@ def weight_files(name: str) -> tuple[Path, ...]:
     else:
         raise Error(f"model {name} has no weights: expected {WEIGHTS} or {WEIGHTS_INDEX}")
     for file in files:
-        try:
-            with safe_open(file, "pt"):
-                pass
-        except (OSError, SafetensorError) as error:
-            raise Error(f"cannot read {file}: {first_line(error)}; is the download complete?") from None
+        require_safetensors(file)
     return tuple(files)
 
 
+def require_safetensors(file: Path) -> None:
+    try:
+        with safe_open(file, "pt"):
+            pass
+    except (OSError, SafetensorError) as error:
+        raise Error(f"cannot read {file}: {first_line(error)}; is the download complete?") from None
+
+
 def shard_names(index: Path) -> list[str]:
-    shards = _read_json(index).get("weight_map")
+    shards = read_json(index).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(shard, str) and Path(shard).name == shard for shard in shards.values()
     ):

@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from tidemill._core import HostOptimizer, Pipeline
+from tidemill._core import Pipeline
+from tidemill._engine import lora
 from tidemill._engine.attention import Plans
+from tidemill._engine.expansion import Expansion
 from tidemill._engine.fusion import Function, Fused, direction, uncompiled, without_base
 from tidemill._engine.gradients import block_gradients
 from tidemill._engine.hf import families
 from tidemill._engine.hf.router import RouterLoss
-from tidemill._engine.hf.skeleton import Skeleton
+from tidemill._engine.hf.skeleton import Skeleton, Weight
 from tidemill._engine.hf.stubs import LayerCall, StubbedModel
 from tidemill._engine.linear import AccumulatingLinear, LastProduct
 from tidemill._engine.loss import cross_entropy
 from tidemill._engine.random_state import RandomState
 from tidemill._engine.slices import Slicer
+from tidemill._engine.state import HostState
 
 # A layer's output, and its routers' logits.
 Outputs = tuple[torch.Tensor, list[torch.Tensor]]
@@ -34,7 +37,7 @@ class Templates:
     def __init__(
         self,
         skeleton: Skeleton,
-        optimizer: HostOptimizer,
+        state: HostState,
         pipeline: Pipeline,
         *,
         device: torch.device,
@@ -47,7 +50,9 @@ class Templates:
         self.dtype = dtype
         self.model = skeleton.model
         self.layers = skeleton.layers
-        self.has_dropout = families.has_dropout(skeleton.config)
+        self.has_dropout = families.has_dropout(skeleton.config) or any(
+            each.dropout for each in skeleton.targets
+        )
         self.outside = StubbedModel(skeleton, tuple_length)
         self.router = RouterLoss(skeleton) if router_loss else None
         self.plans = Plans()
@@ -55,6 +60,7 @@ class Templates:
         for module in skeleton.feed_forwards:
             self.slicer.attach(module)
         self._pipeline = pipeline
+        self.expansion = Expansion(skeleton, state, pipeline, device, dtype)
         self._last_products = [LastProduct() for _ in skeleton.blocks]
         self._fused_layer = Fused("the layers", _forward, device, dtype) if compile else None
         self._fused_loss = Fused("the loss", cross_entropy, device, dtype) if compile else None
@@ -69,31 +75,25 @@ class Templates:
             for index, trains in enumerate(self.trains)
         ]
         self.gradients = block_gradients(slots)
-        # For each block, its parameters and where they start.
-        self._parameters = [self._bind(skeleton, optimizer, block) for block in range(len(skeleton.blocks))]
+        self._parameters = [self._bind(skeleton, state, block) for block in range(len(skeleton.blocks))]
+        for target in skeleton.targets:
+            lora.activate(self.model, target)
         self.resident: Sequence[int] | None = ()
 
-    def _bind(
-        self, skeleton: Skeleton, optimizer: HostOptimizer, block: int
-    ) -> list[tuple[nn.Parameter, int]]:
+    def _bind(self, skeleton: Skeleton, state: HostState, block: int) -> list[tuple[nn.Parameter, Weight]]:
         bound = []
-        for index, weight in enumerate(skeleton.blocks[block]):
-            start = optimizer.offset(block, index)
-            parameter = nn.Parameter(self._view(block, start, weight.shape), weight.trainable)
-            bound.append((parameter, start))
+        for weight in skeleton.blocks[block]:
+            parameter = nn.Parameter(self.expansion.view(block, weight), weight.trainable)
+            bound.append((parameter, weight))
+            start = state.offsets[weight.name][0]
             total = self.gradients[block].attach(parameter, start) if weight.trainable else None
             for name in weight.names:
                 skeleton.assign(name, parameter)
                 owner, _, attribute = name.rpartition(".")
                 module = self.model.get_submodule(owner)
-                if type(module) is nn.Linear and attribute == "weight":
+                if type(module) is nn.Linear and attribute == "weight" and not weight.merged_adapter:
                     AccumulatingLinear.convert(module, total, self._last_products[block])
         return bound
-
-    def _view(self, block: int, start: int, shape: torch.Size) -> torch.Tensor:
-        slot = torch.from_dlpack(self._pipeline.weights(block)).view(self.dtype)
-        # `.data` gives each view a version counter of its own, and no base for the compiler to guard.
-        return slot[start : start + shape.numel()].view(shape).data
 
     def keep_weights(self, layers: Sequence[int]) -> None:
         """Makes these layers resident on the device, and no others."""
@@ -102,8 +102,8 @@ class Templates:
         self.resident = None  # If this is interrupted, the next call binds everything again.
         self._pipeline.keep_weights(set(layers))
         for block, parameters in enumerate(self._parameters):
-            for parameter, start in parameters:
-                parameter.data = self._view(block, start, parameter.shape)
+            for parameter, weight in parameters:
+                parameter.data = self.expansion.view(block, weight)
         self.resident = layers
 
     @property

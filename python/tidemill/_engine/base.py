@@ -1,0 +1,50 @@
+"""The identity of the frozen weights that a checkpoint leaves out, so that no others can take their place."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+import xxhash
+
+from tidemill._engine.published import Published
+from tidemill._tensors import dense, dtype_name
+
+
+@dataclass
+class Base:
+    """docs/layouts.md specifies the text and the digest."""
+
+    # The model's name or folder, as it was given.
+    name: str = ""
+    digests: dict[str, str] = field(default_factory=dict)
+
+    def to_text(self) -> str:
+        return json.dumps({"name": self.name, "digests": self.digests}, sort_keys=True)
+
+    @classmethod
+    def from_text(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(fields["name"], dict(fields["digests"]))
+
+    def difference(self, saved: Self) -> str | None:
+        """Among the weights that both leave out. Any other shows as a tensor that one of them lacks."""
+        both = self.digests.keys() & saved.digests.keys()
+        if differing := [name for name in both if self.digests[name] != saved.digests[name]]:
+            return saved.refusal(self.name, min(differing))
+        return None
+
+    def refusal(self, other: str, weight: str) -> str:
+        return (
+            f"it was trained on top of {self.name or 'random weights'}, and {weight} in "
+            f"{other or 'this model'} is not what it was then; use that base model, in the same precision"
+        )
+
+
+def digest(weight: Published) -> str:
+    """Of every byte, so that a fine-tune of the base, however slight, is told from it."""
+    result = xxhash.xxh3_128(weight.scheme.encode())
+    for part in weight.parts:
+        result.update(f" {dtype_name(part.dtype)}{list(part.shape)}".encode())
+        result.update(dense(part).reshape(-1).view(torch.uint8).numpy().data)
+    return result.hexdigest()

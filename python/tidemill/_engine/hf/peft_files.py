@@ -1,0 +1,137 @@
+"""The Engine's `lora` option, and adapters in PEFT's layout: a config and one safetensors file."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedConfig
+
+from tidemill._archive import safetensors_format
+from tidemill._core import Error
+from tidemill._engine import lora
+from tidemill._engine.adapter import Adapter, Read
+from tidemill._engine.hf import models, peft_targets, side_files, source
+from tidemill._engine.hf.stored import Stored
+from tidemill._storage import publish
+from tidemill._tensors import dtype_name
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class Request:
+    """A new adapter's settings, or those of the one in `file`."""
+
+    settings: dict[str, Any]
+    file: Path | None = None
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, str | os.PathLike):
+            return cls._read(os.path.expanduser(given))
+        settings = given.to_dict() if hasattr(given, "to_dict") else given
+        if not isinstance(settings, Mapping):
+            raise Error(
+                f"lora must be PEFT's settings, as in dict(r=16), or an adapter's folder, not {given!r}"
+            )
+        return cls(peft_targets.checked(settings))
+
+    @classmethod
+    def _read(cls, name: str) -> Self:
+        if not os.path.isdir(name):
+            raise Error(f"lora={name!r} is not a folder; give the one that holds {CONFIG} and {WEIGHTS}")
+        config, file = Path(name, CONFIG), Path(name, WEIGHTS)
+        if not file.is_file() and Path(name, "adapter_model.bin").is_file():
+            raise Error(
+                f"adapter {name} is a pickle, which is never loaded; load it in PEFT and save it again"
+            )
+        settings = peft_targets.checked(source.read_json(config))
+        source.require_safetensors(file)
+        return cls(settings, file)
+
+    def resolve(self, config: PreTrainedConfig, model: Any) -> Adapter:
+        """An adapter for a multimodal model may have been made on its language model alone."""
+        whole = True
+        if self.file and type(model) is not models.published_class(config):
+            names = {
+                peft_targets.base_name(key).partition(".lora_")[0] for key in Stored([self.file], config).keys
+            }
+            whole = not names <= {*model.state_dict(), *(name for name, _ in model.named_modules())}
+        return peft_targets.resolve(config, model, self.settings, whole=whole)
+
+    def first_values(self, adapter: Adapter, model: Any, read: Read) -> Iterator[tuple[str, torch.Tensor]]:
+        """The adapter's tensors as training begins. `read` gives the base's."""
+        if self.file:
+            yield from _read_tensors(self.file, adapter, model, read)
+            return
+        how = self.settings.get("init_lora_weights", True)
+        for target in adapter.targets:
+            for name, is_a in zip(target.names, (True, False), strict=True):
+                yield name, lora.initial(model.get_parameter(name).shape, target.rank, how, is_a=is_a)
+
+
+def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Iterator[tuple[str, torch.Tensor]]:
+    stored, expected = Stored([file], PreTrainedConfig()), model.state_dict()
+    if missing := adapter.keys.keys() - stored.keys:
+        raise Error(
+            f"{file} lacks {len(missing)} of the tensors that its {CONFIG} asks for in this model, such as "
+            f"{min(missing)}. If it was made for this model, load it in PEFT and save it again"
+        )
+    for key, name in adapter.keys.items():
+        values = stored.read_part(key)
+        if (
+            values.shape != expected[name].shape
+            or values.is_floating_point() != expected[name].is_floating_point()
+        ):
+            raise Error(
+                f"{key} in {file} is {dtype_name(values.dtype)}{list(values.shape)}, and this model needs "
+                f"{list(expected[name].shape)}; was the adapter made for another model?"
+            )
+        yield name, values
+    excluded = adapter.config.get("exclude_modules") or ()
+    unused = []
+    for key in sorted(stored.keys - adapter.keys.keys()):
+        name = peft_targets.base_name(key)
+        if ".lora_" in name and name.partition(".lora_")[0] in excluded:
+            unused.append(key)
+        # PEFT adds a copy of the embeddings to the file if they are a target, or may have been resized.
+        elif name not in expected or not torch.equal(stored.read_part(key).float(), read(name).float()):
+            raise Error(
+                f"{file} holds {key}, which is neither part of the adapter that its {CONFIG} describes nor a "
+                "copy of this model's weight; was the adapter made for another model?"
+            )
+    if unused:
+        warnings.warn(
+            f"{file} holds {len(unused)} tensors that text does not pass through, such as {unused[0]}; they "
+            "are not loaded, so neither a saved adapter nor a merged model has them",
+            stacklevel=2,
+        )
+
+
+def save(folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str) -> None:
+    """Both files are durable before either replaces an old one. Other files in the folder are left alone."""
+    target = Path(folder)
+    config = adapter.config | {"base_model_name_or_path": base or None, "inference_mode": True}
+    tensors = {key: read(name) for key, name in adapter.keys.items()}
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+        with publish.stage(target) as staging:
+            staging.mkdir()
+            described = ((key, dtype_name(each.dtype), each.shape) for key, each in tensors.items())
+            safetensors_format.write(staging / WEIGHTS, described, tensors.values())
+            (staging / CONFIG).write_bytes(side_files.as_json(config))
+            publish.sync_tree(staging)
+            # Without a config the folder fails to load, where the old one would scale new weights wrongly.
+            (target / CONFIG).unlink(missing_ok=True)
+            for name in (WEIGHTS, CONFIG):
+                publish.put(staging / name, target / name)
+            publish.sync(target)
+    except OSError as error:
+        raise Error(f"cannot write the adapter to {target}: {error.strerror or error}") from error
