@@ -73,6 +73,11 @@ _HELP = "YAML with any of these flags, as `lr: 1e-5`."
 Flag = Annotated[Path | None, typer.Option(metavar="FILE", is_eager=True, callback=_load, help=_HELP)]
 
 
+def given(context: typer.Context, name: str) -> bool:
+    """Whether the flag was on the command line or in the file, as against left at its default."""
+    return typed(context, name) or name in (context.default_map or {})
+
+
 def typed(context: typer.Context, name: str) -> bool:
     """Whether the flag was on the command line, as against in the file."""
     source = context.get_parameter_source(name)

@@ -2,7 +2,7 @@
 
 A command is a module here with a function of the same name, listed in `_COMMANDS`. It imports torch inside
 that function if at all, and fails by raising `tidemill.Error` (exit 1) or `flags.UsageError` (exit 2).
-It prints only through `terminal`.
+It prints only through `terminal`. An error's notes are printed under it. `context.obj` has the words typed.
 """
 
 import io
@@ -52,12 +52,13 @@ def _run(arguments: Sequence[str]) -> int:
     words = arguments or ["--help"]
     # Typer prints the help itself.
     with naming(STANDARD_OUTPUT) if set(_HELP) & set(words) else nullcontext():
-        code = typer.main.get_command(app).main(words, "tidemill", standalone_mode=False)
+        code = typer.main.get_command(app).main(words, "tidemill", standalone_mode=False, obj=words)
     return (code or 0) if arguments else 2
 
 
-def _fail(message: object, code: int = 1) -> int:
-    note(f"error: {one_line(message)}")
+def _fail(message: object, code: int = 1, *, details: Sequence[str] = ()) -> int:
+    for line in (f"error: {one_line(message)}", *details):
+        note(line)
     return code
 
 
@@ -81,7 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except UsageError as error:
             return _fail(error.format_message(), error.exit_code)
         except Error as error:
-            return _fail(error)
+            return _fail(error, details=getattr(error, "__notes__", ()))
         except UnicodeDecodeError as error:  # From the core, for a name or for an error that quotes one.
             return _fail(
                 f"found text that is not UTF-8: {error.object[:4096].decode(errors='backslashreplace')}"

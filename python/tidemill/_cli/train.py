@@ -176,9 +176,16 @@ def train(
     check_data(options)
     _check_outputs(options)
 
+    from tidemill._cli.plan_advice import WayOut
+    from tidemill._finetune.planning import DoesNotFitError
     from tidemill._finetune.run import Run
 
-    summary = Run(options).start()
+    try:
+        summary = Run(options).start()
+    except DoesNotFitError as error:
+        for line in WayOut(context, error.planner, options, tokens=error.tokens).lines():
+            error.add_note(line)
+        raise
     if json:
         print_json(summary.as_json())
     else:
@@ -193,7 +200,7 @@ def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
         if config_file.typed(context, "steps") == config_file.typed(context, "epochs"):
             raise flags.UsageError("give --steps or --epochs, not both")
         values["epochs" if config_file.typed(context, "steps") else "steps"] = None
-    values |= {name: values[name] or [] for name in ("eval_data", "data_weight", "offload_dir")}
+    values |= {name: values[name] or [] for name in ("data", "eval_data", "data_weight", "offload_dir")}
     values |= {name: sorted(set(values[name] or [])) for name in ("freeze", "lora_target")}
     options = Options(**values)
     _check_usage(options)
@@ -225,7 +232,7 @@ def _check_usage(options: Options) -> None:
             "name the columns of one kind: text, messages, tokens, or prompt and completion",
         ),
         (
-            len(options.data_weight) not in (0, len(options.data)),
+            options.data and len(options.data_weight) not in (0, len(options.data)),
             f"give one --data-weight for each of the {len(options.data)} --data, in the same order",
         ),
         (options.eval_data and options.eval_fraction, "give --eval-data or --eval-fraction, not both"),
@@ -247,15 +254,19 @@ def _check_usage(options: Options) -> None:
             raise flags.UsageError(cause)
 
 
+def check_local(options: Options) -> None:
+    for path in (options.out, options.cache_dir, *options.offload_dir, *options.data, *options.eval_data):
+        # Path has already folded the two slashes into one.
+        if path and re.match(r"(?!hf:)[a-z][a-z0-9+]+:/", str(path)):
+            raise flags.UsageError(f"{str(path).replace(':/', '://', 1)} is a URL; train takes local paths")
+
+
 def check_data(options: Options) -> None:
     # Not at the top, or every command would wait for NumPy.
     from tidemill._finetune.data.reading import check_start
     from tidemill._finetune.data.sources import find_shards, on_hub
 
-    for path in (options.out, options.cache_dir, *options.offload_dir, *options.data, *options.eval_data):
-        # Path has already folded the two slashes into one.
-        if path and re.match(r"(?!hf:)[a-z][a-z0-9+]+:/", str(path)):
-            raise flags.UsageError(f"{str(path).replace(':/', '://', 1)} is a URL; train takes local paths")
+    check_local(options)
     for held_out, names in ((False, options.data), (True, options.eval_data)):
         # A download waits for the other checks.
         for name in filterfalse(on_hub, names):
@@ -264,7 +275,8 @@ def check_data(options: Options) -> None:
 
 
 def _check_outputs(options: Options) -> None:
-    check_writable(options.out)
+    for folder in (options.out, *options.offload_dir):
+        check_writable(folder)
     RunFolder(options.out).check_ours()
     if options.trace:
         if options.trace.is_dir():

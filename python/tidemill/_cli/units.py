@@ -61,6 +61,11 @@ def format_speed(speed: float) -> str:
     return f"{format_size(speed)}/s"
 
 
+def format_written(size: float) -> str:
+    """In decimal units, as a drive's endurance is rated."""
+    return f"{_three_digits(size / 1e12)} TB" if size >= 1e11 else f"{_three_digits(size / 1e9)} GB"
+
+
 def format_count(count: float) -> str:
     units = ("", "K", "M", "B", "T")
     power = min(int(math.log10(max(count, 1))) // 3, len(units) - 1)

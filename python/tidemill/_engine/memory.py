@@ -4,7 +4,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from tidemill._core import Error
-from tidemill._engine.sizes import ModelSizes
+from tidemill._engine.offload import Offload, arrange
+from tidemill._engine.sizes import BlockSize, ModelSizes
 from tidemill._engine.slices import slice_tokens
 
 # The default for `device_memory`, as a share of what the GPU has free.
@@ -57,12 +58,20 @@ _ALL = Most()
 class MemoryModel:
     def __init__(self, sizes: ModelSizes, element_bytes: int, device_type: str) -> None:
         self.sizes, self.element_bytes, self.device_type = sizes, element_bytes, device_type
+        self.blocks = (sizes.outer, *sizes.layers)
         # The outer block has buffers of its own on the device, and the layers take turns in two more.
-        weights = sizes.outer.parameters + 2 * max(layer.parameters for layer in sizes.layers)
+        weights = self.sent_bytes(sizes.outer) + 2 * max(map(self.sent_bytes, sizes.layers))
         trainable = max(layer.trainable for layer in sizes.layers)
-        self.gradients_in_flight = sizes.outer.trainable + 2 * trainable
+        gradients = element_bytes * (sizes.outer.trainable + 2 * trainable)
         float32_sums = 4 * (sizes.outer.trainable + trainable) if element_bytes < 4 else 0
-        self.slot_bytes = element_bytes * (weights + self.gradients_in_flight) + float32_sums
+        self.expanded_bytes = element_bytes * (sizes.outer.expanded + max(b.expanded for b in sizes.layers))
+        self.slot_bytes = weights + gradients + float32_sums + self.expanded_bytes
+        # Of a layer's products, the share that saves its input for a weight's gradient.
+        self._trained_share = 1 if sizes.adapter else max(b.trainable / b.parameters for b in sizes.layers)
+
+    def sent_bytes(self, block: BlockSize) -> int:
+        """A block's weights as they cross the link, and as they lie on the device."""
+        return self.element_bytes * (block.trainable + block.masters) + block.published_bytes
 
     def input_bytes(self, tokens: int) -> int:
         """One layer's input. A step keeps one for each layer, and the last layer's output."""
@@ -80,23 +89,29 @@ class MemoryModel:
         at_once = load.micro_batch_tokens
         fed = slice_tokens(at_once) if by_slice and sizes.sliceable else at_once
         layer = (16 * element * sizes.hidden_size + 4 * sizes.recurrent_size + held * load.seq_len) * at_once
-        layer += element * (6 * sizes.inner_size * fed + sizes.largest_layer_tensor)
+        # Autograd hands over a tensor's whole gradient, before it is added to its sum.
+        gradient = min(sizes.largest_layer_tensor, max(each.trainable for each in sizes.layers))
+        layer += element * (6 * sizes.inner_size * fed + max(gradient, sizes.largest_merged))
         chunk = min(load.tokens, loss_chunk_tokens(sizes.vocab_size, self.device_type))
-        loss = 12 * sizes.vocab_size * chunk + element * sizes.largest_tensor
+        logits = sizes.vocab_size * chunk
+        # The float32 logits are gone by the time of the head's or the embedding's gradient, but the host's
+        # allocator does not always reuse their memory.
+        beside = element if self.device_type == "cuda" else 12
+        loss = max(12 * logits, beside * logits + element * min(sizes.largest_tensor, sizes.outer.trainable))
         return 2 * self.input_bytes(load.tokens) + kept * load.seq_len * load.tokens + max(layer, loss)
 
     def activation_bytes(self, load: Load) -> int:
         """An estimate of what one layer saves for its backward pass, over all micro-batches."""
         sizes, element = self.sizes, self.element_bytes
-        inner = (3 if load.fused else 4) * sizes.inner_size
-        products = element * (2 * sizes.hidden_size + 4 * sizes.attention_size + inner)
+        inputs = round(self._trained_share * (2 * sizes.hidden_size + sizes.inner_size))
+        products = element * (inputs + 4 * sizes.attention_size + (2 if load.fused else 3) * sizes.inner_size)
         # Unfused norms compute in float32, and save their input and their result in it.
         norms = (2 * element if load.fused else 8 + element) * sizes.normed_size
         pair = _KEPT_SCORE_BYTES * sizes.eager_heads or element * load.masked
         return (products + norms + 4 * sizes.recurrent_size + pair * load.seq_len) * load.tokens
 
     def weight_bytes(self, layer: int) -> int:
-        return self.element_bytes * self.sizes.layers[layer].parameters
+        return self.sent_bytes(self.sizes.layers[layer])
 
     def fit(self, load: Load, cap: int) -> Placement:
         """Gives up as little as the cap demands. Three layer inputs always stay on the device."""
@@ -132,17 +147,18 @@ class Budget(NamedTuple):
     device: int | None
     staging: int | None  # By default, half of the host memory that is to spare.
     runtime: int  # What the interpreter, the libraries and the checkpoint writers take of `host`.
+    offload: Offload | None = None  # Decided once, since the state does not move between steps.
 
 
 class Footprint:
-    """All that a run holds on the device and the host. `tidemill plan --json` prints every number."""
+    """All that a run holds on the device and the host."""
 
     def __init__(
         self, model: MemoryModel, load: Load, budget: Budget, update: str, most: Most = _ALL
     ) -> None:
         sizes, on_host = model.sizes, model.device_type == "cpu"
-        self.parameters = sum(block.parameters for block in (sizes.outer, *sizes.layers))
-        self.trainable = sum(block.trainable for block in (sizes.outer, *sizes.layers))
+        self.parameters = sum(block.parameters for block in model.blocks)
+        self.trainable = sum(block.trainable for block in model.blocks)
         self.placement = Placement() if budget.device is None else model.fit(load, budget.device)
         spilled = self.placement.spilled
         self.slot_bytes = model.slot_bytes
@@ -150,24 +166,28 @@ class Footprint:
         self.input_bytes = (len(sizes.layers) + 1 - spilled) * model.input_bytes(load.tokens)
         self.device_bytes = self.slot_bytes + self.input_bytes + self.working_bytes
         self.fits_device = budget.device is None or self.device_bytes <= budget.device
-        # Master weights and two moments, which is also a checkpoint before compression.
-        self.state_bytes = 4 * (self.parameters + 2 * self.trainable)
-        gradients = model.gradients_in_flight if update == "streaming" else self.trainable
-        self.gradient_bytes = model.element_bytes * gradients
+        # Master weights and two moments, before compression.
+        self.checkpoint_bytes = (
+            12 * self.trainable + 4 * (self.parameters - self.trainable) * sizes.saves_frozen
+        )
+        self.offload = offload = budget.offload or arrange(
+            model.blocks, model.element_bytes, streaming=update == "streaming", room=None
+        )
+        self.state_bytes, self.gradient_bytes = offload.state_bytes, offload.gradient_bytes
         self.spilled_bytes = spilled * model.input_bytes(load.tokens)
-        # Loading and exporting hold one float32 tensor, at a time when PyTorch's working memory is free.
-        self.runtime_bytes = budget.runtime + max(0, 4 * sizes.largest_tensor - (working if on_host else 0))
-        self.host_bytes = self.state_bytes + self.gradient_bytes + self.spilled_bytes + self.runtime_bytes
+        # Loading and exporting hold a tensor, at a time when PyTorch's working memory is free.
+        self.runtime_bytes = budget.runtime + max(0, sizes.load_bytes - (working if on_host else 0))
+        self.host_bytes = offload.memory_bytes + self.spilled_bytes + self.runtime_bytes
         self.host_bytes += self.device_bytes if on_host else 0
         # Staging comes on top of `host_bytes`, and only while storage is behind.
         spare = budget.host - self.host_bytes
         staging = max(spare, 0) / 2 if budget.staging is None else budget.staging
-        self.staging_bytes = min(staging, self.state_bytes)
+        self.staging_bytes = min(staging, self.state_bytes, self.checkpoint_bytes)
         self.fits_host = self.staging_bytes <= spare
 
         # What is kept for speed comes on top of `device_bytes`. The host gives no warning before it runs out,
-        # so as the device it gives only half of what staging leaves.
-        rooms = [int(spare - self.staging_bytes) // 2] if on_host else []
+        # so as the device it gives only half of what staging leaves, and nothing once state is on disk.
+        rooms = [0 if offload.disk_bytes else int(spare - self.staging_bytes) // 2] if on_host else []
         rooms += [] if budget.device is None else [budget.device - self.device_bytes]
         if self.placement == Placement():
             self.placement = model.spend(load, max(0, min(rooms, default=0)), most)

@@ -1,27 +1,28 @@
-"""Whether a model fits a machine, what to change if it does not, and how long a step takes."""
+"""Whether a run fits a machine."""
 
-import math
-import os
+import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
-from tidemill import Error, _core
+from tidemill import Error
 from tidemill._cli.terminal import warn
 from tidemill._cli.units import format_size
 from tidemill._engine import sizes
+from tidemill._engine.budget import process_budget, with_offload
 from tidemill._engine.hf import families
-from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, Load, MemoryModel
+from tidemill._engine.memory import DEVICE_SHARE, Footprint, Load, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
+from tidemill._finetune import disk_space
 from tidemill._finetune.options import Setup
 
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
-# What a run adds to a process that has imported PyTorch: the tokenizer, kernels' code and scratch space,
-# and the checkpoint writers' buffers.
-_RUNTIME_BYTES = 100 << 20
+# The options that change what a model's blocks hold.
+_MEASURED = {"freeze", "lora_rank", "dtype"}
 
 
 def choose_seq_len(asked: int | None, config: Any) -> int:
@@ -36,92 +37,111 @@ def choose_seq_len(asked: int | None, config: Any) -> int:
     return asked
 
 
-def _active_share(config: Any, total: int) -> float:
-    """Of the `total` parameters in the layers, the share that one token uses. It is below 1 with experts."""
-    chosen = getattr(config, "num_experts_per_tok", None)
-    names = ("num_local_experts", "num_experts", "n_routed_experts")
-    experts = next(filter(None, (getattr(config, name, None) for name in names)), None)
-    if not chosen or not experts:
-        return 1
-    try:
-        shared = sum(layer.trainable for layer in sizes.measure(config, ["*.experts.*"]).layers)
-    except Error:  # No layer has experts under that name.
-        return 1
-    return float(shared + (total - shared) * chosen / experts) / total
+class DoesNotFitError(Error):
+    """Carries what it takes to look for a run that would."""
+
+    def __init__(self, message: str, planner: "Planner", tokens: int | None) -> None:
+        super().__init__(message)
+        self.planner, self.tokens = planner, tokens
 
 
 class Planner:
-    """With `elsewhere`, a GPU that this machine lacks can be planned for."""
+    """Unless `present`, the plan is for another machine's GPU, and nothing here but memory is looked at."""
 
-    def __init__(self, setup: Setup, config: Any, *, elsewhere: bool = False) -> None:
-        self._setup = setup
-        self.present = not (elsewhere and setup.device.startswith("cuda") and not torch.cuda.is_available())
-        self.device = resolve_device(setup.device) if self.present else torch.device("cuda")
-        assumed = setup.dtype == "auto" and not self.present
-        self.dtype = resolve_dtype("bfloat16" if assumed else setup.dtype, self.device)
-        self.seq_len = choose_seq_len(setup.seq_len, config.get_text_config())
-        self.rows = min(
-            setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1), setup.batch_size
+    def __init__(
+        self, setup: Setup, config: Any, *, files: Sequence[Path] = (), present: bool = True
+    ) -> None:
+        self.setup, self.present = setup, present
+        self.device = resolve_device(setup.device) if present else torch.device("cuda")
+        self.dtype = resolve_dtype(
+            "bfloat16" if setup.dtype == "auto" and not present else setup.dtype, self.device
         )
+        self.seq_len = choose_seq_len(setup.seq_len, config.get_text_config())
         self.compiles = families.compiles(config, self.device.type, fuse=setup.fuse, compile=setup.compile)
-        self.measure(config)
-
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        host, device = setup.host_memory or _core.available_memory() + resident, setup.device_memory
-        if device is None and self.present and self.device.type == "cuda":
+        self.config, self._files, self._lora = config, files, setup.lora
+        self._measure()
+        device = setup.device_memory
+        if device is None and present and self.device.type == "cuda":
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
-        self.budget = Budget(host, device, setup.staging_memory, runtime=resident + _RUNTIME_BYTES)
+        # After measuring, which imports the model's code.
+        self.budget = process_budget(setup.host_memory, device, setup.staging_memory)
+        self._divide_memory()
 
-    def measure(self, config: Any, files: Sequence[Path] = (), lora: dict[str, Any] | None = None) -> None:
-        """Again if the vocabulary changes, or once the weights' `files` are here."""
-        self._config = config
-        self.sizes = sizes.measure(config, self._setup.freeze)
-        self._memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
+    @property
+    def rows(self) -> int:
+        """In a micro-batch."""
+        usual = max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1)
+        return min(self.setup.micro_batch_size or usual, self.setup.batch_size)
 
-    def plan(self, tokens: int, *, update: str | None = None, rows: int | None = None) -> Footprint:
-        """For steps of that many tokens. `update` and `rows` try another setting than the given one."""
-        at_once = min((rows or self.rows) * self.seq_len, tokens)
-        # The data is not known here, so rows count as packed or padded, for which some families need masks.
-        load = Load(tokens, at_once, min(self.seq_len, tokens), not self.sizes.takes_examples, self.compiles)
-        return Footprint(self._memory, load, self.budget, update or self._setup.update)
+    @property
+    def step_tokens(self) -> int:
+        """The most that a step can have, whatever the data."""
+        return self.setup.batch_size * self.seq_len
 
-    def step_time(self, tokens: int, *, flops: float, link: float, updates: float) -> tuple[float, int]:
-        """The seconds that a step takes at best, and the tokens that it needs to hide the transfers."""
-        plan, outer, streaming = self.plan(tokens), self.sizes.outer, self._setup.update == "streaming"
-        parameters, trainable = plan.parameters - outer.parameters, plan.trainable - outer.trainable
-        # A product costs two operations a parameter and token. Attention's own are left out.
-        a_token = 2 * parameters * _active_share(self._config, parameters) / flops
-        one_pass, update = a_token * tokens, plan.trainable / updates
-        upload, spill = self.dtype.itemsize * parameters / link, plan.spilled_bytes / link
-        forward = max(one_pass, upload, spill, 0 if streaming else update)
-        recomputed = 1 - plan.placement.kept / len(self.sizes.layers)
-        passes, again = 1 + recomputed + trainable / parameters, upload - plan.kept_weight_bytes / link
-        backward = max(passes * one_pass, again + spill, update if streaming else 0)
-        loss = 6 * self.sizes.vocab_size * self.sizes.hidden_size * tokens / flops
-        # Forward has the least compute to hide an upload behind: backward has two or three passes for it.
-        return forward + loss + backward, math.ceil(upload / a_token)
+    def measure(
+        self, config: Any, files: Sequence[Path] | None = None, lora: dict[str, Any] | None = None
+    ) -> None:
+        """Again if the vocabulary changes, or once the weights' `files` are here. What is left out stays."""
+        self.config, self._files, self._lora = config, files or self._files, lora or self._lora
+        self._measure()
+        self._divide_memory()
 
-    def problem(self, tokens: int) -> str | None:
-        """Why steps of that many tokens do not fit, and what to change. None if they do."""
-        plan = self.plan(tokens)
-        if plan.fits_host and plan.fits_device:
-            return None
+    def changed(self, **changes: Any) -> Self:
+        """The same model on the same machine, with these options changed."""
+        other = copy.copy(self)
+        other.setup = replace(self.setup, **changes)
+        other.seq_len = changes.get("seq_len", self.seq_len)
+        other.budget = self.budget._replace(
+            host=changes.get("host_memory", self.budget.host),
+            device=changes.get("device_memory", self.budget.device),
+            staging=other.setup.staging_memory,
+        )
+        if changes.keys() & _MEASURED:
+            other.dtype = resolve_dtype(changes.get("dtype", self.dtype), self.device)
+            other._lora = self._lora or other.setup.lora
+            other._measure()
+        other._divide_memory()
+        return other
 
-        def fits(other: Footprint) -> bool:
-            return other.fits_device if plan.fits_host else other.fits_host and other.fits_device
+    def plan(self, tokens: int | None = None) -> Footprint:
+        """For steps of that many tokens, or else of the most."""
+        return Footprint(self.memory, self._load(tokens), self.budget, self.setup.update)
 
-        cures = {
-            "a lower --staging-memory": plan.fits_device and plan.host_bytes <= self.budget.host,
-            "--micro-batch-size 1": fits(self.plan(tokens, rows=1)),
-            "--update streaming --max-grad-norm 0": fits(self.plan(tokens, update="streaming")),
-            "a lower --batch-size or --seq-len": fits(self.plan(1)),
-        }
-        cure = ", or ".join(name for name, helps in cures.items() if helps)
-        need: float
+    def problem(self, tokens: int | None = None) -> str | None:
+        """Why steps of that many tokens do not fit. None if they do."""
+        plan, budget = self.plan(tokens), self.budget
+        lacking = []
         if not plan.fits_device:
-            need, have, kind = plan.device_bytes, self.budget.device or 0, "device"
-            cure = cure or "--freeze on the embeddings, a smaller model or more --device-memory"
-        else:
-            need, have, kind = plan.host_bytes + plan.staging_bytes, self.budget.host, "host"
-            cure = cure or "--freeze (a frozen parameter takes 4 bytes), a smaller model or a larger machine"
-        return f"it needs {format_size(need)} of {kind} memory and has {format_size(have)}; use {cure}"
+            lacking.append(("of device memory", plan.device_bytes, budget.device or 0))
+        if not plan.fits_host:
+            lacking.append(("of host memory", plan.host_bytes + int(plan.staging_bytes), budget.host))
+        if self.present and not lacking:
+            state = disk_space.striped(self.setup.offload_dir, plan.offload.disk_bytes)
+            lacking += [(f"of disk in {path}", *room) for path, *room in disk_space.shortages(state)]
+        needs = (f"{format_size(need)} {what} and has {format_size(have)}" for what, need, have in lacking)
+        return "it needs " + ", and ".join(needs) if lacking else None
+
+    def require_fit(self, tokens: int | None) -> None:
+        """With None the size of a step is not known yet, so only what any step needs can be refused."""
+        if problem := self.problem(tokens or 1):
+            raise DoesNotFitError(f"cannot train {self.setup.model}: {problem}", self, tokens)
+
+    def _measure(self) -> None:
+        self.sizes = sizes.measure(
+            self.config, self.setup.freeze, dtype=self.dtype, lora=self._lora, files=self._files
+        )
+        self.memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
+
+    def _divide_memory(self) -> None:
+        self.budget = self.budget._replace(offload=None)
+        if self.setup.offload_dir:
+            budget = with_offload(self.memory, self._load(None), self.budget, self.setup.update)
+            # A small model takes less memory than the disk's buffers would.
+            if budget.offload and budget.offload.memory_bytes <= self.plan().offload.memory_bytes:
+                self.budget = budget
+
+    def _load(self, tokens: int | None) -> Load:
+        tokens = tokens or self.step_tokens
+        at_once = min(self.rows * self.seq_len, tokens)
+        # The data is not known here, so rows count as packed or padded, for which some families need masks.
+        return Load(tokens, at_once, min(self.seq_len, tokens), not self.sizes.takes_examples, self.compiles)

@@ -43,7 +43,7 @@ def test_a_120b_model_fits_an_h200_from_its_config_alone(plan, command, tmp_path
 
     refused = command("plan", "--model", tmp_path, *flags, "--host-memory", "1.4TiB")
     assert refused.code == 1
-    assert "does not fit" in refused.out and "use --update streaming" in refused.out
+    assert "does not fit" in refused.out and "--update streaming --max-grad-norm 0" in refused.out
 
 
 def test_a_cap_on_the_device_spills_layer_inputs_until_it_cannot(plan, make_model):

@@ -5,19 +5,30 @@ from types import SimpleNamespace
 import pytest
 
 from tidemill import Error
+from tidemill._engine.budget import host_budget, process_budget, with_offload
 from tidemill._engine.memory import Budget, Footprint, Load, MemoryModel, Most, Placement
 from tidemill._engine.sizes import BlockSize
 
-LAYER = BlockSize(100, 100)
+
+def block(parameters, trainable):
+    return BlockSize(parameters, trainable, masters=parameters - trainable, published_bytes=0, expanded=0)
+
+
+LAYER = block(100, 100)
+GIB = 1 << 30
+# With its moments and gradients, 70 GiB.
+LARGE = (block(GIB // 4, GIB // 4),) * 20
 TOKENS = 8
 INPUT_BYTES = 64
 ACTIVATION_BYTES = 500
 WEIGHT_BYTES = 200
 
 
-def memory_model(element_bytes=2, layers=(LAYER,) * 10, working=0, device_type="cuda"):
+def memory_model(element_bytes=2, layers=(LAYER,) * 10, working=0, device_type="cuda", lora=False):
     """The estimates are round numbers too, and slices halve the working tensors."""
-    sizes = SimpleNamespace(outer=BlockSize(50, 50), layers=layers, hidden_size=4, largest_tensor=0)
+    outer = block(50, 0 if lora else 50)
+    sizes = SimpleNamespace(outer=outer, layers=layers, hidden_size=4, load_bytes=0)
+    sizes.adapter, sizes.saves_frozen = lora * sum(layer.trainable for layer in layers), not lora
     model = MemoryModel(sizes, element_bytes, device_type)
     model.working_bytes = lambda _load, by_slice=False: -(-working // (1 + by_slice))
     model.activation_bytes = lambda _load: ACTIVATION_BYTES
@@ -33,7 +44,7 @@ def test_host_bytes_a_parameter_follow_dtype_and_update():
     assert footprint().host_bytes == 14 * 1050
     assert footprint(element_bytes=4).host_bytes == 16 * 1050
     assert footprint(element_bytes=4, update="streaming").host_bytes == 12 * 1050 + 4 * 250
-    assert footprint(layers=[BlockSize(100, 0), *[LAYER] * 9]).state_bytes == 12 * 950 + 4 * 100
+    assert footprint(layers=[block(100, 0), *[LAYER] * 9]).state_bytes == 12 * 950 + 4 * 100
 
 
 def test_layer_inputs_spill_only_as_far_as_the_cap_demands():
@@ -66,7 +77,7 @@ def test_the_engine_refuses_only_what_the_plan_refuses_without_working_memory(la
 
 
 def test_spare_memory_goes_to_activations_and_then_to_weights_frozen_ones_first():
-    layers = [LAYER, BlockSize(100, 0), BlockSize(100, 50), LAYER]
+    layers = [LAYER, block(100, 0), block(100, 50), LAYER]
     least = footprint(layers=layers).device_bytes
 
     def placed(spare, **more):
@@ -91,3 +102,40 @@ def test_slices_are_the_last_resort():
     assert footprint(working=100, device=least + 100).placement == Placement(spilled=8)
     sliced = footprint(working=100, device=least + 99)
     assert sliced.fits_device and sliced.placement == Placement(spilled=8, by_slice=True)
+
+
+def test_a_published_weight_costs_its_own_bytes_and_layers_share_one_buffer_to_expand_it():
+    quantised = BlockSize(parameters=1010, trainable=10, masters=0, published_bytes=500, expanded=1000)
+    plan = footprint(layers=[quantised] * 10, lora=True, device=10**6)
+    assert plan.state_bytes == 4 * 50 + 10 * (500 + 12 * 10)
+    assert plan.staging_bytes == plan.checkpoint_bytes == 10 * 12 * 10
+    assert plan.kept_weight_bytes == 10 * (500 + 2 * 10)
+    assert plan.slot_bytes == 2 * 50 + 2 * (500 + 2 * 10) + (2 * 2 + 4) * 10 + 2 * 1000
+
+
+@pytest.mark.parametrize("update", ["deferred", "streaming"])
+@pytest.mark.parametrize(("device_type", "staging"), [("cuda", None), ("cuda", 5 * GIB), ("cpu", None)])
+def test_state_goes_to_disk_until_staging_and_a_margin_are_left(update, device_type, staging):
+    model, load = memory_model(layers=LARGE, device_type=device_type), Load(TOKENS, TOKENS, TOKENS, False)
+    budget = with_offload(model, load, Budget(32 * GIB, None, staging, runtime=GIB), update)
+    plan = Footprint(model, load, budget, update)
+    assert plan.fits_host and plan.staging_bytes >= (staging or GIB) and plan.placement == Placement()
+    assert 28 * GIB < plan.host_bytes + plan.staging_bytes < 31 * GIB
+    # A smaller step leaves the state where it is.
+    assert Footprint(model, Load(1, 1, 1, False), budget, update).offload == plan.offload
+
+
+def test_an_engines_host_memory_is_for_the_whole_process():
+    def budget(host_memory, *, on_disk):
+        return host_budget(
+            memory_model(layers=LARGE), host_memory=host_memory, on_disk=on_disk, update="deferred"
+        )
+
+    held = process_budget(None).runtime
+    assert budget(None, on_disk=False).offload is budget(held + 71 * GIB, on_disk=False).offload is None
+    with pytest.raises(Error, match="pass offload_dir"):
+        budget(70 * GIB + held // 2, on_disk=False)
+    assert budget(100 * GIB, on_disk=True).offload.disk_bytes == 0
+    assert 0 < budget(held + 8 * GIB, on_disk=True).offload.memory_bytes < 8 * GIB
+    with pytest.warns(UserWarning, match="with all its state on disk"):
+        assert budget(1, on_disk=True).offload.state_bytes == 0

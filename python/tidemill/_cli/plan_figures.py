@@ -1,0 +1,135 @@
+"""The figures of `tidemill plan`, under the names that `--json` gives them, and as a table."""
+
+from types import SimpleNamespace
+
+from tidemill._cli.estimates import SavePath
+from tidemill._cli.terminal import print_table, say
+from tidemill._cli.units import format_count, format_duration, format_size, format_written, plural
+from tidemill._engine import offload
+from tidemill._engine.memory import Footprint
+from tidemill._finetune import disk_space
+from tidemill._finetune.options import Options
+from tidemill._finetune.pace import Pace, largest_batch_size
+from tidemill._finetune.planning import Planner
+
+_DAY = 86400
+
+
+def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> SimpleNamespace:
+    plan, step, model = planner.plan(), pace.step(planner), planner.sizes
+    figures = _memory(planner, plan)
+    figures.tokens_a_step, figures.tokens_to_hide_transfers = (
+        planner.step_tokens,
+        step.tokens_to_hide_transfers,
+    )
+    figures.step_seconds, figures.compute_seconds = step.seconds, step.compute_seconds
+    figures.disk_seconds = step.disk_seconds
+    # On the CPU the update and the copies share the cores with the layers, so no batch size hides them.
+    on_gpu = planner.device.type == "cuda"
+    figures.busy_batch_size = pace.busy_batch_size(planner) if on_gpu else None
+    figures.largest_batch_size = largest_batch_size(planner)
+
+    figures.stored_bytes = round(plan.checkpoint_bytes / saving.ratio)
+    figures.write_seconds = plan.checkpoint_bytes / saving.speed
+    # State on disk is updated into fresh space, so only what is in memory can hold up a step.
+    in_memory = min(plan.state_bytes / plan.checkpoint_bytes, 1)
+    figures.stall_seconds = saving.stall_seconds(plan.checkpoint_bytes, step.seconds, share=in_memory)
+    figures.offloaded_bytes = plan.offload.disk_bytes
+    # An old checkpoint goes only once a new one is durable.
+    figures.kept_checkpoint_bytes = (options.keep + 1) * figures.stored_bytes
+    figures.export_bytes = (2 if options.export_dtype == "bfloat16" else 4) * (
+        plan.parameters - model.adapter
+    )
+    figures.disk_bytes = figures.offloaded_bytes + figures.kept_checkpoint_bytes + figures.export_bytes
+
+    figures.step_read_bytes, figures.step_written_bytes = plan.offload.read_bytes, plan.offload.written_bytes
+    steps = options.save_every.steps or max((options.save_every.seconds or 0) // step.seconds, 1)
+    # A save waits for the one before it.
+    saves = _DAY / max(steps * step.seconds + figures.stall_seconds, figures.write_seconds)
+    figures.daily_state_bytes = round(saves * steps * figures.step_written_bytes)
+    figures.daily_checkpoint_bytes = round(saves * figures.stored_bytes)
+    figures.daily_written_bytes = figures.daily_state_bytes + figures.daily_checkpoint_bytes
+    return figures
+
+
+def _memory(planner: Planner, plan: Footprint) -> SimpleNamespace:
+    counts = {name: round(value) for name, value in vars(plan).items() if name.endswith("_bytes")}
+    figures = SimpleNamespace(**counts, parameters=plan.parameters, trainable=plan.trainable)
+    model, memory, placement = planner.sizes, planner.memory, plan.placement
+    figures.layers, figures.spilled_layers, figures.kept_layers = len(model.layers), *placement[:2]
+    figures.resident_layers = len(placement.resident)
+    figures.sliced_layers = placement.by_slice * model.sliceable * figures.layers
+    # These two are parts of `state_bytes` and `gradient_bytes`, and so leave out what is on disk.
+    frozen = [block._replace(trainable=0) for block in memory.blocks]
+    held = offload.measure(frozen, memory.element_bytes, streaming=False, tiers=plan.offload.tiers)
+    figures.frozen_bytes = held.state_bytes
+    figures.adapter_bytes = plan.state_bytes - held.state_bytes + plan.gradient_bytes if model.adapter else 0
+    figures.adapter_parameters = model.adapter
+    figures.disk_buffer_bytes, figures.expanded_bytes = plan.offload.buffer_bytes, memory.expanded_bytes
+    return figures
+
+
+def lack_of_space(figures: SimpleNamespace, options: Options) -> list[str]:
+    """Only warnings, as they are for `train`: a short run never has that many checkpoints."""
+    needs = [(options.out, figures.kept_checkpoint_bytes + figures.export_bytes)]
+    needs += disk_space.striped(options.offload_dir, figures.offloaded_bytes)
+    return [
+        f"the run may take {format_size(needed)} of the disk that holds {folder}, which has "
+        f"{format_size(free)} free; make room, lower --keep or choose another --out"
+        for folder, needed, free in disk_space.shortages(needs)
+        if folder == options.out
+    ]
+
+
+def show(plan: SimpleNamespace, options: Options, *, device_is_host: bool) -> None:
+    counts = f"{format_count(plan.parameters)} parameters, {format_count(plan.trainable)} trained"
+    say(f"{options.model}: {counts}", "")
+    sliced = ", a slice of tokens at a time" if plan.sliced_layers else ""
+    full = not plan.adapter_parameters
+    # A row whose size is None does not apply to this run.
+    sizes = [
+        ("Host memory", plan.host_bytes),
+        ("  frozen weights", plan.frozen_bytes or None),
+        ("  adapter, with its moments and gradients", None if full else plan.adapter_bytes),
+        ("  weights and moments", plan.state_bytes - plan.frozen_bytes if full else None),
+        ("  gradients", plan.gradient_bytes if full else None),
+        ("  spilled layer inputs", plan.spilled_bytes),
+        ("  buffers for the disk", plan.disk_buffer_bytes or None),
+        ("  Python, PyTorch and buffers", plan.runtime_bytes),
+        ("  device memory, which is the host's", plan.device_bytes if device_is_host else None),
+        ("Staging, on top, while storage is behind", plan.staging_bytes),
+        ("Device memory", plan.device_bytes),
+        ("  weights and gradients in flight", plan.slot_bytes - plan.expanded_bytes),
+        ("  buffers for expanded weights", plan.expanded_bytes or None),
+        ("  layer inputs", plan.input_bytes),
+        (f"  working tensors{sliced}", plan.working_bytes),
+        ("Kept on top, for speed", plan.kept_activation_bytes + plan.kept_weight_bytes),
+        (f"  activations of {plan.kept_layers} of {plan.layers} layers", plan.kept_activation_bytes),
+        (f"  weights of {plan.resident_layers} of {plan.layers} layers", plan.kept_weight_bytes),
+        ("Disk space", plan.disk_bytes),
+        ("  offloaded state", plan.offloaded_bytes if options.offload_dir else None),
+        (f"  {plural(options.keep, 'checkpoint')} and the next", plan.kept_checkpoint_bytes),
+        ("  exported model", plan.export_bytes),
+        ("Checkpoint", plan.stored_bytes),
+    ]
+    on_disk = plan.offloaded_bytes
+    busy = f"{plan.busy_batch_size:,}" if plan.busy_batch_size else "none"
+    others = [
+        ("  time to write", format_duration(plan.write_seconds)),
+        ("  training stands still", format_duration(plan.stall_seconds)),
+        ("Tokens a step", f"{plan.tokens_a_step:,}"),
+        ("  needed to hide the transfers", f"{plan.tokens_to_hide_transfers:,}"),
+        ("Time a step, at best", format_duration(plan.step_seconds)),
+        ("  computing", format_duration(plan.compute_seconds)),
+        ("  reading and writing state, meanwhile", format_duration(plan.disk_seconds) if on_disk else None),
+        ("Batch size that keeps the GPU busy", None if device_is_host else busy),
+        (
+            "Largest batch size that fits",
+            f"{plan.largest_batch_size:,}" if plan.largest_batch_size else "none",
+        ),
+        ("Written a day, which wears an SSD", format_written(plan.daily_written_bytes)),
+        ("  offloaded state", format_written(plan.daily_state_bytes) if on_disk else None),
+        ("  checkpoints", format_written(plan.daily_checkpoint_bytes) if on_disk else None),
+    ]
+    rows = [(title, format_size(size)) for title, size in sizes if size is not None]
+    print_table(rows + [(title, text) for title, text in others if text], align="<>")
