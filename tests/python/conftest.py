@@ -1,11 +1,13 @@
 import uuid
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import gpu_sim
 from tidemill import _core
+from tidemill._cli.main import main
 
 # The Engine and the commands keep their state on the host, so they have no use for the codec's kernels.
 NEED_KERNELS = ("codec", "checkpoint", "integrations", "storage")
@@ -76,3 +78,14 @@ def s3(s3_server):
 @pytest.fixture
 def url(s3):
     return f"s3://bucket/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        code = main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return SimpleNamespace(code=code, out=printed.out, err=printed.err)
+
+    return run

@@ -11,7 +11,7 @@ import typer
 from tidemill import _core
 from tidemill._archive import safetensors_format
 from tidemill._cli import flags, model_flags, output, saved, weights
-from tidemill._cli.terminal import counting, print_json, say
+from tidemill._cli.terminal import counting, note, print_json, say
 from tidemill._cli.units import plural
 from tidemill._cli.weights import Weight
 from tidemill._core import Error
@@ -46,6 +46,7 @@ class _FolderFlags:
     model: str | None
     tokenizer: str | None
     chat_template: str | None
+    adapter: bool
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,9 @@ def export(
     chat_template: Annotated[
         str | None, typer.Option(metavar="FILE", help="A Jinja template. [default: the one trained with]")
     ] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA adapter alone, for PEFT. [default: merge it]")
+    ] = False,
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
@@ -115,7 +119,7 @@ def export(
     done = read(
         lambda: _open(source, step),
         lambda reader: _export(
-            reader, out, key, rank, dtype, _FolderFlags(model, tokenizer, chat_template), force
+            reader, out, key, rank, dtype, _FolderFlags(model, tokenizer, chat_template, adapter), force
         ),
     )
     if json:
@@ -161,9 +165,12 @@ def _export(
             _write_folder(new, tensors, children(chosen), dtype, given)
         else:
             _write_file(new, tensors, dtype)
+            if engine and "base" in children(chosen):
+                note("note: the file has only what was trained; export to a folder for the whole model")
         publish.sync_tree(new)
     place = {"source": reader.path, "step": reader.step, "key": "/".join(keys)}
-    return place | {"tensors": len(found), "format": "transformers" if folder else "safetensors"}
+    kind = "peft" if given.adapter else "transformers" if folder else "safetensors"
+    return place | {"tensors": len(found), "format": kind}
 
 
 def _open(path: str, step: int | None) -> _core.Reader:
@@ -197,8 +204,12 @@ def _write_folder(
     folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, given: _FolderFlags
 ) -> None:
     from tidemill._checkpoint.files import loading
+    from tidemill._engine.adapter import Adapter, Read
+    from tidemill._engine.base import Base
     from tidemill._engine.hf import export as engine_export
+    from tidemill._engine.hf import peft_files
     from tidemill._engine.state import VERSIONS
+    from tidemill._finetune import base_weights
     from tidemill._finetune.export import Request
     from tidemill._finetune.folder import MARK
 
@@ -208,12 +219,29 @@ def _write_folder(
     run = {}
     if MARK in children(top.get("run")):
         run = loading("cpu", top.keys() & {"run", "export"}, 0)(source.reader)
-    config, origin = Request(
+    request = Request(
         config_text=engine["config"],
         generation_config=engine["generation_config"],
         record=run.get("run"),
         export=run.get("export"),
         checkpoint=source.reader.path,
-        **asdict(given),
-    ).resolve()
-    engine_export.export(folder, config, source.tensor, dtype=dtype or "float32", origin=origin)
+        model=given.model,
+        tokenizer=given.tokenizer,
+        chat_template=given.chat_template,
+    )
+    base = Base.from_text(engine["base"]) if "base" in engine else None
+    adapter = Adapter.from_text(engine["adapter"]) if engine.get("adapter") else None
+    if given.adapter:
+        if not adapter or not base:
+            raise Error(f"{source.reader.path} holds no LoRA adapter; leave out --adapter")
+        origin = request.resolve()[1] if request.export or given.tokenizer else None
+        peft_files.save(
+            folder, adapter, lambda name: source.tensor(name, dtype), given.model or base.name, origin
+        )
+        return
+    config, origin = request.resolve()
+    values: Read = source.tensor
+    if base:
+        values = base_weights.completing(values, base, config, request.places(base.name))
+    values = adapter.merging(values) if adapter else values
+    engine_export.export(folder, config, values, dtype=dtype or "float32", origin=origin)

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,10 +20,11 @@ from transformers import PreTrainedConfig
 from tidemill import _core, _gpu
 from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
-from tidemill._engine import state, timings
+from tidemill._engine import offload, state, timings
 from tidemill._engine.adapter import Adapter
 from tidemill._engine.base import Base
 from tidemill._engine.batches import MicroBatches, in_runs, input_limits, read_micro_batches
+from tidemill._engine.budget import host_budget
 from tidemill._engine.fusion import room_for_graphs
 from tidemill._engine.hf import families, peft_files, source, stored
 from tidemill._engine.hf.changes import changed_settings, refused_changes
@@ -35,7 +36,7 @@ from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.stored import Stored
 from tidemill._engine.hf.templates import Templates
-from tidemill._engine.memory import MemoryModel
+from tidemill._engine.memory import Budget, MemoryModel
 from tidemill._engine.options import Options, number, resolve_device, resolve_dtype
 from tidemill._engine.runner import OUT_OF_MEMORY, Runner, device_limit
 from tidemill._engine.sizes import ModelSizes
@@ -159,10 +160,11 @@ class Engine:
         self._limits = input_limits(skeleton, self.device, self.dtype, router_loss=router_loss)
         limit = device_limit(options, self.device)
         self._memory.require_room(1, limit)
+        budget = options._budget = options._budget or self._host_budget()
         # With a GPU, one core is left to launch its kernels.
         threads = options.threads or max(1, _core.available_cores() - (self.device.type == "cuda"))
         self._state = state.HostState(
-            skeleton, options, self.device, threads, self._tiers(len(skeleton.blocks))
+            skeleton, options, self.device, threads, budget.offload.tiers if budget.offload else ()
         )
         self._pipeline = _core.Pipeline(
             self._state.optimizer,
@@ -190,9 +192,15 @@ class Engine:
         self._lock = threading.RLock()
         owners.engines.add(self)
 
-    def _tiers(self, blocks: int) -> Sequence[int]:
-        tiers = self._options._tiers
-        return [tiers] * blocks if isinstance(tiers, int) else tiers or []
+    def _host_budget(self) -> Budget:
+        options, memory = self._options, self._memory
+        on_disk, update = bool(options.offload_folders), options.update
+        if options._tiers is None:
+            return host_budget(memory, host_memory=options.host_memory, on_disk=on_disk, update=update)
+        blocks = [memory.sizes.outer, *memory.sizes.layers]
+        tiers = [options._tiers] * len(blocks) if isinstance(options._tiers, int) else options._tiers
+        forced = offload.measure(blocks, self.dtype.itemsize, streaming=update == "streaming", tiers=tiers)
+        return host_budget(memory, host_memory=None, on_disk=False, update=update)._replace(offload=forced)
 
     @property
     def steps(self) -> int:
@@ -264,7 +272,8 @@ class Engine:
     ) -> None:
         """Writes a Hugging Face folder: after `from_pretrained`, the source's files with the new weights.
 
-        That includes the source's tokenizer, unless the folder has one. An adapter is merged in. See docs/export.md.
+        That includes the source's tokenizer, unless the folder has one. A LoRA adapter is merged into the
+        weights. See docs/export.md.
 
         Args:
             folder: Is created if needed. A model in it is replaced, and other files are left alone.
@@ -295,7 +304,7 @@ class Engine:
             if adapter is None:
                 raise Error("cannot save an adapter: this Engine was made without lora=; use save_pretrained")
             self._require_whole("save the adapter")
-            peft_files.save(folder, adapter, self._state.values, base.name if base else "")
+            peft_files.save(folder, adapter, self._state.values, base.name if base else "", self._origin)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights, optimizer state and config as handles to the Engine's memory, not copies.

@@ -133,7 +133,7 @@ class Options:
         if self.device_memory is not None:
             self.device_memory = int(number("device_memory", self.device_memory, least=1, below=2**63))
         if self.host_memory is not None:
-            self.host_memory = int(number("host_memory", self.host_memory, least=0, below=2**63))
+            self.host_memory = max(1, int(number("host_memory", self.host_memory, below=2**63)))
         self.offload_folders = _folders(self.offload_dir)
         self.lora = None if self.lora is None else Request.parse(self.lora)
 

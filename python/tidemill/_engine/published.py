@@ -143,7 +143,7 @@ def _expand_fp8(codes: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) ->
     shape = (-1, rows, scales.shape[-1], columns)
     grid = scales.reshape(-1, 1, scales.shape[-1], 1)
     for values, run, scale in _in_runs(out.view(shape), codes.reshape(shape).view(torch.uint8), grid):
-        # By table, since GPUs before Ada and most CPUs convert 8-bit floats slowly. Every value fits bfloat16.
+        # By table, since GPUs before Ada and most CPUs convert 8-bit floats slowly. All fit bfloat16.
         torch.index_select(_bytes_as(codes.dtype, out), 0, run.flatten().int(), out=values.flatten())
         values.mul_(scale)  # In float32, and rounded once.
 

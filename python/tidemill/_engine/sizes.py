@@ -47,8 +47,15 @@ class ModelSizes:
         self.saves_frozen = skeleton.saves_frozen
         # The whole gradient of such a weight exists for a moment.
         self.largest_merged = max((w.shape.numel() for w in weights if w.merged_adapter), default=0)
-        # An export holds one weight as float32, beside its published form or a copy in the files' order.
-        self.load_bytes = max(w.shape.numel() * (4 + 4 * (len(w.shape) == 3)) for w in weights)
+        # Loading and exporting hold one weight at a time, and experts twice while they are rearranged.
+        copies = [(w, 2 if len(w.shape) == 3 else 1) for w in weights]
+        self.load_bytes = max(n * (w.form.nbytes if w.form else 4 * w.shape.numel()) for w, n in copies)
+        self.export_bytes = max(n * 4 * w.shape.numel() for w, n in copies)
+        dropped = {target.names[0] for target in skeleton.targets if target.dropout}
+        # The elements of a token that one layer's adapters apply dropout to.
+        self.dropped_size = max(
+            sum(w.shape[1] for w in block if w.name in dropped) for block in skeleton.blocks[1:]
+        )
         self.largest_tensor = max(weight.shape.numel() for weight in skeleton.weights)
         in_layers = (weight.shape.numel() for block in skeleton.blocks[1:] for weight in block)
         self.largest_layer_tensor = max(in_layers, default=0)

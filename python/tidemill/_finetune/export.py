@@ -34,7 +34,7 @@ def _from_state(state: dict[str, Any]) -> Origin:
         raise Error(f"cannot export a run whose export has version {state['version']}; upgrade tidemill")
     if strange := [name for name in state["files"] if not side_files.is_side_file(name)]:
         raise Error(f"cannot export the file {strange[0]!r}, which is no model's; upgrade tidemill")
-    return Origin(**{each.name: state[each.name] for each in fields(Origin)})
+    return Origin(**{each.name: state[each.name] for each in fields(Origin) if each.name in state})
 
 
 def note_left_out(origin: Origin) -> None:
@@ -86,6 +86,15 @@ class Request:
             note("No tokenizer was found for this checkpoint; --tokenizer NAME|DIR adds one to the folder.")
         note_left_out(origin)
         return config, origin.trained_with(template, stop_tokens)
+
+    def places(self, base: str) -> list[str]:
+        """Where the model that training began with may be now, if the checkpoint names it `base`."""
+        if self.model:
+            return [self.model]
+        kept = [self.export["folder"]] if self.export else []
+        kept += [json.loads(self.config_text).get("_name_or_path") or ""]
+        near = map(str, self._run.places(self.record["model"])) if self.record else ()
+        return list(dict.fromkeys([*filter(os.path.isdir, (*kept, *near)), base]))
 
     def _kept(self, state: dict[str, Any]) -> Origin:
         origin = _from_state(state)

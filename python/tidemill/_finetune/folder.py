@@ -42,6 +42,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.jsonl"
         self.model = path / "model"
+        self.adapter = self.model / "adapter"
         self.cache = path / "cache"
         self.tensorboard = path / "tensorboard"
         self._marker = path / "run.json"
@@ -158,9 +159,10 @@ class RunFolder:
                 elif path.name not in in_use:
                     path.unlink(missing_ok=True)
 
-    def has_export(self, step: int, dtype: str) -> bool:
+    def has_export(self, step: int, dtype: str, *, merged: bool) -> bool:
         export = self._read_marker().get("export", {})
         current = (export.get("step"), export.get("dtype")) == (step, dtype)
+        current = current and (not merged or "config.json" in export["files"])
         return current and all((self.model / name).exists() for name in export["files"])
 
     def export(self, write: Callable[[Path], None], step: int, dtype: str) -> None:

@@ -43,7 +43,7 @@ def deferred_signals() -> Iterator[list[int]]:
         yield signals.received
 
 
-def _step_seed(seed: int, step: int) -> int:
+def step_seed(seed: int, step: int) -> int:
     """Dropout draws from a seed of its own in each step, so that resuming needs no generator's state."""
     return int.from_bytes(hashlib.sha256(f"{seed} {step}".encode()).digest()[:8], "little")
 
@@ -98,7 +98,7 @@ class Loop:
     def _step(self, step: int) -> dict[str, Any]:
         began = time.perf_counter()
         micro_batches, tokens = self.inputs.step(step)
-        torch.manual_seed(_step_seed(self.options.seed, step))
+        torch.manual_seed(step_seed(self.options.seed, step))
         prepared = time.perf_counter()
         lr = self.schedule.rate(step)
         result = self.engine.step(micro_batches, lr=lr)

@@ -33,6 +33,8 @@ _HYPERPARAMETERS = (
     "eval_fraction",
     "data_weight",
 )
+# These decide which tensors are trained.
+_FIXED = ("freeze", "lora_rank", "lora_target")
 _INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 _SAMPLES = 4
 _SAMPLE_BYTES = 4096
@@ -44,11 +46,23 @@ def describe_settings(options: Options, model_folder: Path, *, seq_len: int, rou
     return {
         MARK: VERSION,
         "hyperparameters": {name: getattr(options, name) for name in _HYPERPARAMETERS}
-        | {"seq_len": seq_len, "warmup": str(options.warmup), "router_loss": router_loss},
+        | {"seq_len": seq_len, "warmup": str(options.warmup), "router_loss": router_loss}
+        | _describe_adapter(options),
         "model": options.model,
         "config": {
             key: json.dumps(config[key], sort_keys=True) for key in config.keys() - _INCIDENTAL_CONFIG
         },
+    }
+
+
+def _describe_adapter(options: Options) -> Record:
+    if (lora := options.lora) is None:
+        return {}
+    return {
+        "lora_rank": lora["r"],
+        "lora_target": sorted(set(options.lora_target)) or None,
+        "lora_alpha": lora["lora_alpha"],
+        "lora_dropout": lora["lora_dropout"],
     }
 
 
@@ -103,16 +117,16 @@ def _differs(before: Record, now: Record, key: str) -> bool:
     return key in now and now[key] != before[key]
 
 
-def _flag_changes(before: Record, now: Record, *, freeze: bool) -> list[str]:
+def _flag_changes(before: Record, now: Record, *, fixed: bool) -> list[str]:
     # Version 1 had no weights.
     both = ({"data_weight": []} | record["hyperparameters"] for record in (before, now))
-    old, new = ({key: value for key, value in each.items() if (key == "freeze") == freeze} for each in both)
+    old, new = ({key: value for key, value in each.items() if (key in _FIXED) == fixed} for each in both)
     return _changes(old, new, "--")
 
 
 def fixed_changes(before: Record, now: Record) -> list[str]:
     """Those after which the saved state is no longer this model's."""
-    found = _flag_changes(before, now, freeze=True)
+    found = _flag_changes(before, now, fixed=True)
     other_model = f"--model {now['model']} is not the {before['model']} that it began with"
     if _differs(before, now, "config"):
         found.insert(0, f"{other_model} ({', '.join(_changes(before['config'], now['config'], '')[:3])})")
@@ -122,7 +136,7 @@ def fixed_changes(before: Record, now: Record) -> list[str]:
 
 
 def setting_changes(before: Record, now: Record) -> list[str]:
-    return _flag_changes(before, now, freeze=False)
+    return _flag_changes(before, now, fixed=False)
 
 
 def size_changes(before: Record, now: Record) -> str:

@@ -6,12 +6,14 @@ from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tidemill import CorruptionError, Error
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
-from tidemill._engine.hf import vocabulary
+from tidemill._engine.hf import peft_targets, vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
@@ -23,7 +25,7 @@ from tidemill._finetune.data.builtin import PLAIN_TEMPLATE
 from tidemill._finetune.dataset import Dataset, read_tokenizer
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.inputs import Inputs
-from tidemill._finetune.loop import Loop, deferred_signals
+from tidemill._finetune.loop import Loop, deferred_signals, step_seed
 from tidemill._finetune.metrics import Metrics, best_line, scan
 from tidemill._finetune.options import Options
 from tidemill._finetune.planning import Planner
@@ -43,29 +45,36 @@ class Run:
         # A download waits for the other checks. Weights in a folder cost nothing to check now.
         source = resolve(self._name, weights=os.path.isdir(self._name))
         require_readable(source.config, f"model {options.model}")
-        self._planner = Planner(options, source.config)
+        self._planner = Planner(options, source.config, files=source.weight_files)
         # The router loss would count a packed row's padding, which no mask marks.
         routed = options.router_loss
         if routed is None:
             routed = bool(getattr(source.config, "output_router_logits", False))
-        self._pack = options.pack and supports_packing(source.config) and not routed
+        text_routed = getattr(source.config.get_text_config(), "output_router_logits", False)
+        masked = text_routed if options.router_loss is None else options.router_loss
+        self._pack = options.pack and supports_packing(source.config) and not masked
         self._record = records.describe_settings(
             options, source.folder, seq_len=self._planner.seq_len, router_loss=routed
         )
         if source.weight_files:
             self._record |= records.describe_weights(source.weight_files)
         self._tokenizer = read_tokenizer(self._name, options.model)
-        self._config = source.config
+        self._config, self._lora = source.config, options.lora
         self._plan_for(vocabulary.rows_needed(source.config, self._tokenizer))
 
     def _plan_for(self, rows: int) -> None:
-        if rows != self._planner.sizes.vocab_size:
-            self._planner.measure(vocabulary.resized(self._config, rows))
+        """With LoRA, the rows for added tokens could not be learnt unless their matrices are trained too."""
+        if rows == self._planner.sizes.vocab_size:
+            return
+        config, self._lora = vocabulary.resized(self._config, rows), self._options.lora
+        if self._lora and rows > vocabulary.size(self._config):
+            self._lora |= peft_targets.with_embeddings(config)
+        self._planner.measure(config, lora=self._lora)
 
     def start(self) -> Summary:
         options, folder, planner, record = self._options, self._folder, self._planner, self._record
         # The size of a step is known only once the data is tokenised, but the state alone may be too large.
-        self._check_fits(tokens=1)
+        planner.require_fit(None)
         folder.mark()
         staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
         with Checkpointer(folder.checkpoints, keep=options.keep, staging_bytes=staging) as checkpointer:
@@ -75,7 +84,7 @@ class Run:
                 folder.check_no_model()
             data = self._load_data(course)
             inputs, schedule = self._arrange(data, course)
-            self._check_fits(inputs.most_step_tokens)
+            planner.require_fit(inputs.most_step_tokens)
 
             source = resolve(self._name).with_vocabulary(planner.sizes.vocab_size)
             if "weights_digest" not in record:
@@ -86,7 +95,8 @@ class Run:
             )
             steps, step = schedule.steps, course.position().step
             course.announce()
-            if step == steps and not course.rolls_back and folder.has_export(steps, options.export_dtype):
+            exported = folder.has_export(steps, options.export_dtype, merged=options.merge)
+            if step == steps and not course.rolls_back and exported:
                 return self._summary(inputs, checkpointer, steps, resumed=steps)
 
             self._announce(inputs, source, staging, fresh=course.before is None)
@@ -99,10 +109,6 @@ class Run:
                     course.announce()
                 note(f"resuming from step {resumed} of {schedule.steps}")
             return self._train(engine, inputs, schedule, checkpointer, course)
-
-    def _check_fits(self, tokens: int) -> None:
-        if problem := self._planner.problem(tokens):
-            raise Error(f"cannot train {self._options.model}: {problem}. `tidemill plan` has the details")
 
     def _load_data(self, course: Course) -> Dataset:
         options, planner = self._options, self._planner
@@ -161,6 +167,8 @@ class Run:
             note(
                 f"note: the embeddings grow from {source.grown_from:,} to {self._planner.sizes.vocab_size:,} "
                 "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
+                + ", and the embeddings and output head are trained whole beside the adapter"
+                * bool(self._lora)
             )
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
         note(
@@ -180,6 +188,7 @@ class Run:
     def _load_engine(self, source: Source, staging: int, *, restoring: bool) -> Engine:
         options = self._options
         make = Engine._for_restore if restoring else Engine.from_pretrained
+        torch.manual_seed(step_seed(options.seed, 0))  # For a new adapter.
         return make(
             source,
             device=options.device,
@@ -191,6 +200,8 @@ class Run:
             max_grad_norm=options.max_grad_norm or None,
             update=options.update,
             freeze=options.freeze,
+            lora=self._lora,
+            offload_dir=options.offload_dir,
             router_loss=options.router_loss,
             device_memory=options.device_memory,
             fuse=options.fuse,
@@ -217,8 +228,11 @@ class Run:
         folder.begin(options)
 
         def write_model(path: Path) -> None:
-            engine.save_pretrained(path, dtype=options.export_dtype)
-            export.note_left_out(origin)
+            if self._lora:
+                engine.save_adapter(path / folder.adapter.name)
+            if options.merge:
+                engine.save_pretrained(path, dtype=options.export_dtype)
+                export.note_left_out(origin)
 
         plots = folder.tensorboard if options.tensorboard else None
         trackers = {"wandb": options.wandb, "mlflow": options.mlflow}
@@ -270,6 +284,8 @@ class Run:
             data=inputs.data.counts(inputs.held_out),
             checkpoints=saved or [],
             model=None if signal else self._folder.model,
+            adapter=self._folder.adapter if self._lora and not signal else None,
+            merged=self._options.merge,
             signal=signal,
         )
 

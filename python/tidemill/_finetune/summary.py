@@ -32,11 +32,15 @@ class Summary:
     data: dict[str, int]
     checkpoints: list[Saved]
     model: Path | None
+    adapter: Path | None
+    merged: bool
     signal: int | None = None
 
     def as_json(self) -> dict[str, Any]:
         figures = {
-            name: value for name, value in asdict(self).items() if name not in ("signal", "best_is_kept")
+            name: value
+            for name, value in asdict(self).items()
+            if name not in ("signal", "best_is_kept", "merged")
         }
         return {"finished": self.model is not None} | figures
 
@@ -65,5 +69,7 @@ class Summary:
             during = f"{stall} for {plural(len(earlier), 'checkpoint')} on the way, and " if earlier else ""
             final = format_duration(last["durable_seconds"])
             say(f"Training stood still {during}{final} for the final save.")
-        if self.model:
+        if self.adapter:
+            say(f"Adapter: {self.adapter}")
+        if self.model and self.merged:
             say(f"Model: {self.model}")

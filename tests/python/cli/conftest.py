@@ -1,12 +1,10 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from cli_support import as_flags
-from tidemill._cli.main import main
 from tiny_tokenizer import tiny_tokenizer
 
 
@@ -42,17 +40,6 @@ def data(tmp_path_factory):
 def train_flags(model, data):
     usual = {"model": model, "data": data, "steps": 4, "batch_size": 4, "seq_len": 64, "lr": 0.01}
     return lambda **changes: ["train", *as_flags(usual | {"device": "cpu"} | changes)]
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        code = main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        return SimpleNamespace(code=code, out=printed.out, err=printed.err)
-
-    return run
 
 
 @pytest.fixture

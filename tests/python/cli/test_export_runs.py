@@ -174,7 +174,7 @@ def test_a_resume_keeps_its_size_and_reads_no_pretrained_weights(
     train(model=source, steps=2, out=tmp_path / "unbroken")
     train(model=source, steps=1)
     add_tokens(source, 60)
-    monkeypatch.delattr(conversion, "read_pretrained")
+    monkeypatch.delattr(conversion.Pretrained, "__iter__")
     assert "grow from" not in train(model=source, steps=2).err
     assert read_json(out / "model/config.json")["vocab_size"] == rows
     assert outcome(out) == outcome(tmp_path / "unbroken")

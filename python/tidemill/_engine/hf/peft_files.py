@@ -14,7 +14,8 @@ from tidemill._archive import safetensors_format
 from tidemill._core import Error
 from tidemill._engine import lora
 from tidemill._engine.adapter import Adapter, Read
-from tidemill._engine.hf import models, peft_targets, side_files, source
+from tidemill._engine.hf import models, peft_targets, side_files, source, tokenizer_files
+from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.stored import Stored
 from tidemill._storage import publish
 from tidemill._tensors import dtype_name
@@ -115,8 +116,19 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
         )
 
 
-def save(folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str) -> None:
-    """Both files are durable before either replaces an old one. Other files in the folder are left alone."""
+def save(
+    folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str, origin: Origin | None
+) -> None:
+    """Every file is durable before any replaces an old one. Other files in the folder are left alone.
+
+    A run's adapter comes with its tokenizer and stop tokens, which may not be the base's.
+    """
+    files = origin.files if origin and origin.settled else {}
+    files = {
+        name: data
+        for name, data in tokenizer_files.portable(dict(files)).items()
+        if side_files.is_tokenizer(name) or name == side_files.GENERATION_CONFIG
+    }
     target = Path(folder)
     config = adapter.config | {"base_model_name_or_path": base or None, "inference_mode": True}
     tensors = {key: read(name) for key, name in adapter.keys.items()}
@@ -126,11 +138,14 @@ def save(folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str
             staging.mkdir()
             described = ((key, dtype_name(each.dtype), each.shape) for key, each in tensors.items())
             safetensors_format.write(staging / WEIGHTS, described, tensors.values())
-            (staging / CONFIG).write_bytes(side_files.as_json(config))
+            for name, data in (files | {CONFIG: side_files.as_json(config)}).items():
+                (staging / name).parent.mkdir(exist_ok=True)
+                (staging / name).write_bytes(data)
             publish.sync_tree(staging)
             # Without a config the folder fails to load, where the old one would scale new weights wrongly.
             (target / CONFIG).unlink(missing_ok=True)
-            for name in (WEIGHTS, CONFIG):
+            for name in (*files, WEIGHTS, CONFIG):
+                (target / name).parent.mkdir(exist_ok=True)
                 publish.put(staging / name, target / name)
             publish.sync(target)
     except OSError as error:

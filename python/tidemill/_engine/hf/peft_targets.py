@@ -1,6 +1,7 @@
 """Asks PEFT which weights a LoRA config adapts, on a model without memory, so that both always agree."""
 
 import copy
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from tidemill._engine.lora import Target
 
 PREFIX = "base_model.model."
 _OLDEST_PEFT = "0.22"
+_MOST_RANK = 65536
 _SUPPORTED = (
     "r", "lora_alpha", "lora_dropout", "target_modules", "target_parameters", "exclude_modules", "use_rslora",
     "rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern", "modules_to_save", "bias",
@@ -62,6 +64,11 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
         if name in _CHOICES and value not in _CHOICES[name]:
             raise Error(f"tidemill trains LoRA with {name} among {_CHOICES[name]}, not {value!r}")
     settings = {name: value for name, value in given.items() if name in _SUPPORTED and value is not None}
+    if type(rank := settings.get("r", 1)) is not int or not 1 <= rank <= _MOST_RANK:
+        raise Error(f"LoRA's r must be a whole number from 1 to {_MOST_RANK}, not {rank!r}")
+    for name, limit in (("lora_alpha", math.inf), ("lora_dropout", 1)):
+        if type(value := settings.get(name, 0)) not in (int, float) or not 0 <= value < limit:
+            raise Error(f"{name} must be a number of at least 0 and below {limit:g}, not {value!r}")
     for name, value in settings.items():
         if isinstance(value, set | frozenset | tuple | range):
             settings[name] = sorted(value)
@@ -99,6 +106,15 @@ def resolve(config: PreTrainedConfig, model: Any, settings: dict[str, Any], *, w
     return _describe(wrapped, found, settings, engine_name, model)
 
 
+def with_embeddings(config: PreTrainedConfig) -> dict[str, Any]:
+    """The settings that train the embeddings and the output head whole."""
+    with torch.device("meta"):
+        model = models.build_model(config, torch.float32)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in ends]
+    return {"modules_to_save": names, "ensure_weight_tying": ends[0].weight is ends[1].weight}
+
+
 def _every_matrix(model: Any, inside: set[str]) -> dict[str, Any]:
     """Every linear layer and every stack of experts in the decoder's layers, but not the routers."""
     modules = {name: module for name, module in model.named_modules() if name in inside}
@@ -116,7 +132,7 @@ def _every_matrix(model: Any, inside: set[str]) -> dict[str, Any]:
 
 
 def _shortened(chosen: list[str], names: list[str]) -> list[str]:
-    """Without the layer's number, if that selects no more. PEFT reads a bare `up_proj` as the experts' too."""
+    """Without the layer's number, if that selects no more. To PEFT, a bare `up_proj` includes experts."""
     short = sorted({re.sub(r"^.*?\.\d+\.", "", name) for name in chosen})
     endings = tuple(f".{each}" for each in short)
     return short if sum(name.endswith(endings) for name in names) == len(chosen) else chosen
@@ -159,8 +175,8 @@ def _target(module: str, layer: Any) -> Target:
     base, parameter = layer.get_base_layer(), getattr(layer, "parameter_name", None)
     if parameter is None and type(base) not in _LINEAR:
         raise Error(
-            f"tidemill adapts linear layers and experts, and {module} is a {type(base).__name__}; leave it out "
-            "of the targets, or train it whole with modules_to_save"
+            f"tidemill adapts linear layers and experts, and {module} is a {type(base).__name__}; "
+            "leave it out of the targets, or train it whole with modules_to_save"
         )
     is_stack = getattr(base, parameter or "weight").dim() == 3
     return Target(
@@ -191,10 +207,14 @@ def _describe(
     keys = {
         key: factor_names.get(id(value)) or engine_name.get(base_name(key)) for key, value in saved.items()
     }
+    first: dict[int, str] = {}  # A tied weight is stored under its first name.
+    stored = {
+        name: first.setdefault(id(each), name) for name, each in model.state_dict(keep_vars=True).items()
+    }
     adapter = Adapter(
         settings | {"fan_in_fan_out": any(each.transposed and not each.merged for each in targets)},
         tuple(targets),
-        {key: name for key, name in keys.items() if name},
+        {key: stored.get(name, name) for key, name in keys.items() if name},
     )
     _refuse_untying(adapter, model, {keys[key]: id(value) for key, value in saved.items()})
     return adapter

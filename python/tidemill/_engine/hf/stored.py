@@ -50,8 +50,9 @@ def require_readable(config: PreTrainedConfig, subject: str) -> None:
     settings = quantisation(config)
     if settings and settings.get("quant_method") not in (MXFP4, FP8):
         raise Error(
-            f"{subject} is quantised ({settings.get('quant_method', 'unknown method')}), and {OTHER_SCHEMES}. "
-            f"If you have dequantised these weights already, delete {QUANTISATION} from its config.json"
+            f"{subject} is quantised ({settings.get('quant_method', 'unknown method')}), and "
+            f"{OTHER_SCHEMES}. If you have dequantised these weights already, delete {QUANTISATION} from its "
+            "config.json"
         )
 
 

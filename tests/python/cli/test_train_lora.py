@@ -1,0 +1,57 @@
+"""`tidemill train --lora-rank`, and `--offload-dir`."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import quantised_models
+from cli_support import weights
+from tiny_tokenizer import tiny_tokenizer
+
+IDS = torch.tensor([[3, 5, 8, 13, 21]])
+
+
+def assert_adapter_is_the_merged_model(base, out):
+    merged = AutoModelForCausalLM.from_pretrained(out / "model")
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32).float()
+    before = model(IDS).logits
+    model.resize_token_embeddings(merged.config.vocab_size)
+    after = peft.PeftModel.from_pretrained(model, out / "model" / "adapter")(IDS).logits
+    torch.testing.assert_close(merged(IDS).logits, after, rtol=0, atol=1e-4)
+    assert (after[..., : before.shape[-1]] - before).abs().max() > 0.01
+
+
+def test_lora_on_a_quantised_release_resumes_exactly_and_exports_both_ways(train, command, out, tmp_path):
+    base = quantised_models.mxfp4(tmp_path / "base", vocab_size=320, num_hidden_layers=4)
+    tiny_tokenizer().save_pretrained(base)
+    flags = {"model": base, "lora_rank": 4, "schedule": "constant", "warmup": 0}
+    assert f"Adapter: {out / 'model' / 'adapter'}\nModel: " in train(**flags, steps=3).out
+    assert_adapter_is_the_merged_model(base, out)
+
+    flags["out"] = other = tmp_path / "other"
+    assert "Model: " not in train(**flags, steps=1, no_merge=True).out
+    assert [path.name for path in (other / "model").iterdir()] == ["adapter"]
+    assert AutoTokenizer.from_pretrained(other / "model" / "adapter").chat_template
+    assert "--lora-rank was 4 and is now 2" in train(1, **flags | {"lora_rank": 2}, accept_changes=True).err
+    assert "--accept-changes" in train(1, **flags, lora_alpha=1).err
+    train(**flags, steps=3, no_merge=True)
+    assert command("export", other / "checkpoints", tmp_path / "later").code == 0
+    train(**flags, steps=3)
+    assert weights(out / "model") == weights(other / "model") == weights(tmp_path / "later")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_get_embeddings_that_are_trained(tied, train, command, make_model, out, tmp_path):
+    base = make_model(tie_word_embeddings=tied)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"<new{number}>" for number in range(330 - len(tokenizer))])
+    tokenizer.save_pretrained(base)
+    assert "trained whole beside the adapter" in train(model=base, lora_rank=2, steps=1).err
+    train(model=base, lora_rank=2, steps=2)
+    adapter = load_file(out / "model" / "adapter" / "adapter_model.safetensors")
+    assert adapter["base_model.model.lm_head.weight"].shape == (330, 32)
+    assert_adapter_is_the_merged_model(base, out)
+    assert command("export", out / "checkpoints", tmp_path / "later").code == 0
+    assert weights(tmp_path / "later") == weights(out / "model")
