@@ -12,21 +12,28 @@ from pathlib import Path
 from bench import report
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SHORT = "--seq-len 128 --batch-size 2"
+# A model without a slash is one of bench.engine.random_models. Each run has a folder of its own to work in.
 _CASES = {
-    "deferred": (_SMALL, "--seq-len 128 --batch-size 2"),
-    "streaming": (_SMALL, "--seq-len 128 --batch-size 2 --update streaming"),
-    "frozen": (_SMALL, "--seq-len 128 --batch-size 2 --freeze *.mlp.*"),
+    "deferred": (_SMALL, _SHORT),
+    "streaming": (_SMALL, f"{_SHORT} --update streaming"),
+    "frozen": (_SMALL, f"{_SHORT} --freeze *.mlp.*"),
     "bfloat16": (_SMALL, "--seq-len 64 --batch-size 1 --dtype bfloat16"),
     "long": ("distilbert/distilgpt2", "--seq-len 512 --batch-size 2"),
+    "lora": (_SMALL, f"{_SHORT} --lora-rank 16"),
+    "lora-1b": ("llama-1b", "--seq-len 64 --batch-size 1 --lora-rank 16"),
+    "mxfp4": ("gpt-oss-mxfp4-1b", "--seq-len 64 --batch-size 1 --lora-rank 16"),
+    "disk": (_SMALL, f"{_SHORT} --offload-dir offload --host-memory 2.5GiB"),
+    "disk-1b": ("llama-1b", "--seq-len 64 --batch-size 1 --offload-dir offload --host-memory 6GiB"),
 }
 # Small enough that a save fills it on any disk, so that the plan's whole figure is put to the test.
 _STAGING = ["--staging-memory", "128MiB"]
 _COMMAND = [sys.executable, "-m", "tidemill"]
 
 
-def _peak_bytes(arguments: list[str]) -> int:
+def _peak_bytes(arguments: list[str], folder: str) -> int:
     with tempfile.TemporaryFile() as log:
-        child = subprocess.Popen(_COMMAND + arguments, stdout=log, stderr=log)
+        child = subprocess.Popen(_COMMAND + arguments, stdout=log, stderr=log, cwd=folder)
         _, status, usage = os.wait4(child.pid, 0)
         if status:
             log.seek(0)
@@ -34,16 +41,19 @@ def _peak_bytes(arguments: list[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def _measure(model: str, flags: str) -> tuple[int, int, int]:
+def _measure(model: str, flags: str, folder: str) -> tuple[int, int, int]:
     """The plan's bytes, and the peaks of a run that loads, saves and exports, and of one that resumes it."""
+    if "/" not in model:
+        # In a process of its own, since a child's peak starts from its parent's size.
+        maker = [sys.executable, "-m", "bench.engine.random_models", model, f"{folder}/{model}"]
+        subprocess.run([*maker, "--tokenizer", _SMALL], check=True)
     shared = ["--model", model, "--device", "cpu", *flags.split(), *_STAGING]
-    plan = json.loads(subprocess.check_output([*_COMMAND, "plan", "--json", *shared]))
-    with tempfile.TemporaryDirectory() as folder:
-        words = random.Random(0).choices(["tide", "mill", "turns", "the", "and", "grinds"], k=20_000)
-        Path(folder, "data.txt").write_text(" ".join(words))
-        train = ["train", *shared, "--data", f"{folder}/data.txt", "--out", f"{folder}/run"]
-        train += ["--save-every", "1", "--keep", "1", "--max-grad-norm", "0" if "streaming" in flags else "1"]
-        first, resumed = (_peak_bytes([*train, "--steps", steps]) for steps in ("2", "3"))
+    plan = json.loads(subprocess.check_output([*_COMMAND, "plan", "--json", *shared], cwd=folder))
+    words = random.Random(0).choices(["tide", "mill", "turns", "the", "and", "grinds"], k=20_000)
+    Path(folder, "data.txt").write_text(" ".join(words))
+    train = ["train", *shared, "--data", "data.txt", "--out", "run"]
+    train += ["--save-every", "1", "--keep", "1", "--max-grad-norm", "0" if "streaming" in flags else "1"]
+    first, resumed = (_peak_bytes([*train, "--steps", steps], folder) for steps in ("2", "3"))
     parts = ("host", "staging", "kept_activation", "kept_weight")
     return sum(plan[f"{part}_bytes"] for part in parts), first, resumed
 
@@ -51,13 +61,15 @@ def _measure(model: str, flags: str) -> tuple[int, int, int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=_CASES)
-    rows, errors = [], []
-    for name in parser.parse_args().case or _CASES:
+    parser.add_argument("--scratch", type=Path, help="where the files go; it must not be held in memory")
+    arguments, rows, errors = parser.parse_args(), [], []
+    for name in arguments.case or _CASES:
         model, flags = _CASES[name]
-        planned, *peaks = _measure(model, flags)
+        with tempfile.TemporaryDirectory(dir=arguments.scratch) as folder:
+            planned, *peaks = _measure(model, flags, os.path.abspath(folder))
         errors.append(planned / max(peaks) - 1)
         sizes = [f"{size / 2**20:,.0f}" for size in (planned, *peaks)]
-        rows.append([model.split("/")[1], f"`{flags}`", *sizes, f"{errors[-1]:+.1%}"])
+        rows.append([model.rpartition("/")[2], f"`{flags}`", *sizes, f"{errors[-1]:+.1%}"])
     print(report.machine("torch", "transformers"))
     report.table("Host memory in MiB", ["Model", "Flags", "Plan", "Peak", "Peak, resumed", "Error"], rows)
     report.target("the plan's largest error", max(map(abs, errors)), at_most=0.1)

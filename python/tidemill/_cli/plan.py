@@ -18,6 +18,7 @@ from tidemill._cli.like_train import with_train_flags
 from tidemill._cli.terminal import print_json, say, warn
 from tidemill._cli.train import check_local, options_from
 from tidemill._cli.units import format_count, format_size, format_speed, parse_count
+from tidemill._finetune import disk_space
 from tidemill._finetune.options import Options
 
 if TYPE_CHECKING:
@@ -34,8 +35,8 @@ _USEFUL_CORES = 16
 _COPY_SPEED = 5 << 30
 _IN_THE_PLAN = (
     "model", "out", "config", "seq_len", "batch_size", "micro_batch_size", "freeze", "lora_rank",
-    "lora_dropout", "lora_target", "save_every", "keep", "export_dtype", "device", "dtype", "update",
-    "device_memory", "host_memory", "offload_dir", "staging_memory", "fuse", "compile", "json",
+    "lora_dropout", "lora_target", "merge", "save_every", "keep", "export_dtype", "device", "dtype",
+    "update", "device_memory", "host_memory", "offload_dir", "staging_memory", "fuse", "compile", "json",
 )  # fmt: skip
 
 
@@ -94,8 +95,9 @@ def plan(
     pace = Pace(planner.config, Speeds(tflops * 1e12, link_speed, updates, disk_speed))
     saving = SavePath(ratio, storage_speed, codec_speed, _COPY_SPEED, planner.plan().staging_bytes)
     figures = plan_figures.gather(planner, options, pace, saving)
+    saved = figures.kept_checkpoint_bytes + figures.export_bytes
     here = planner.present and config_file.given(context, "out")
-    warnings = plan_figures.lack_of_space(figures, options) if here else []
+    lack = disk_space.lack_of_space(options, saved, figures.offloaded_bytes) if here else None
     problem = planner.problem()
     way_out = plan_advice.WayOut(context, planner, options, pace=pace) if problem else None
 
@@ -119,7 +121,7 @@ def plan(
         ("ratio", ratio, "{:g}".format),
     ]
     if json:
-        verdict = {"model": options.model, "fits": problem is None, "problem": problem, "warnings": warnings}
+        verdict = {"model": options.model, "fits": problem is None, "problem": problem, "warning": lack}
         verdict |= way_out.as_json() if way_out else {"advice": [], "machine": None}
         assumed = {"gpu": None} | {name: value for name, value, _ in assumptions}
         print_json(verdict | dict(sorted(vars(figures).items())) | {"assumptions": assumed})
@@ -127,8 +129,8 @@ def plan(
         plan_figures.show(figures, options, device_is_host=planner.device.type == "cpu")
         flags.print_assumptions((name, show(value)) for name, value, show in assumptions)
         say("", *([f"It does not fit: {problem}.", *way_out.lines()] if way_out else ["It fits."]))
-        for warning in warnings:
-            warn(warning)
+        if lack:
+            warn(lack)
     if problem:
         raise typer.Exit(1)
 

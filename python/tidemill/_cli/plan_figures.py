@@ -7,7 +7,6 @@ from tidemill._cli.terminal import print_table, say
 from tidemill._cli.units import format_count, format_duration, format_size, format_written, plural
 from tidemill._engine import offload
 from tidemill._engine.memory import Footprint
-from tidemill._finetune import disk_space
 from tidemill._finetune.options import Options
 from tidemill._finetune.pace import Pace, largest_batch_size
 from tidemill._finetune.planning import Planner
@@ -16,7 +15,7 @@ _DAY = 86400
 
 
 def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> SimpleNamespace:
-    plan, step, model = planner.plan(), pace.step(planner), planner.sizes
+    plan, step = planner.plan(), pace.step(planner)
     figures = _memory(planner, plan)
     figures.tokens_a_step, figures.tokens_to_hide_transfers = (
         planner.step_tokens,
@@ -37,9 +36,7 @@ def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> 
     figures.offloaded_bytes = plan.offload.disk_bytes
     # An old checkpoint goes only once a new one is durable.
     figures.kept_checkpoint_bytes = (options.keep + 1) * figures.stored_bytes
-    figures.export_bytes = (2 if options.export_dtype == "bfloat16" else 4) * (
-        plan.parameters - model.adapter
-    )
+    figures.export_bytes = planner.export_bytes(options.export_dtype)
     figures.disk_bytes = figures.offloaded_bytes + figures.kept_checkpoint_bytes + figures.export_bytes
 
     figures.step_read_bytes, figures.step_written_bytes = plan.offload.read_bytes, plan.offload.written_bytes
@@ -67,18 +64,6 @@ def _memory(planner: Planner, plan: Footprint) -> SimpleNamespace:
     figures.adapter_parameters = model.adapter
     figures.disk_buffer_bytes, figures.expanded_bytes = plan.offload.buffer_bytes, memory.expanded_bytes
     return figures
-
-
-def lack_of_space(figures: SimpleNamespace, options: Options) -> list[str]:
-    """Only warnings, as they are for `train`: a short run never has that many checkpoints."""
-    needs = [(options.out, figures.kept_checkpoint_bytes + figures.export_bytes)]
-    needs += disk_space.striped(options.offload_dir, figures.offloaded_bytes)
-    return [
-        f"the run may take {format_size(needed)} of the disk that holds {folder}, which has "
-        f"{format_size(free)} free; make room, lower --keep or choose another --out"
-        for folder, needed, free in disk_space.shortages(needs)
-        if folder == options.out
-    ]
 
 
 def show(plan: SimpleNamespace, options: Options, *, device_is_host: bool) -> None:
@@ -109,7 +94,7 @@ def show(plan: SimpleNamespace, options: Options, *, device_is_host: bool) -> No
         ("Disk space", plan.disk_bytes),
         ("  offloaded state", plan.offloaded_bytes if options.offload_dir else None),
         (f"  {plural(options.keep, 'checkpoint')} and the next", plan.kept_checkpoint_bytes),
-        ("  exported model", plan.export_bytes),
+        ("  exported model" if options.merge else "  exported adapter", plan.export_bytes),
         ("Checkpoint", plan.stored_bytes),
     ]
     on_disk = plan.offloaded_bytes

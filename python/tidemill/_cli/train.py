@@ -134,6 +134,9 @@ def train(
             help="A module to adapt, such as q_proj. Repeatable. [default: linear layers and experts]",
         ),
     ] = None,
+    merge: Annotated[
+        bool, typer.Option(help="With --lora-rank, also write the model with the adapter merged in.")
+    ] = True,
     eval_data: Annotated[
         list[Path] | None, typer.Option(metavar="SOURCE", help="Validation data. Repeatable.")
     ] = None,
@@ -243,6 +246,7 @@ def _check_usage(options: Options) -> None:
         (options.lora_alpha and not options.lora_rank, "--lora-alpha needs --lora-rank"),
         (options.lora_dropout and not options.lora_rank, "--lora-dropout needs --lora-rank"),
         (options.lora_target and not options.lora_rank, "--lora-target needs --lora-rank"),
+        (not options.merge and not options.lora_rank, "--no-merge needs --lora-rank"),
         (options.min_lr > options.lr, "--min-lr is above --lr"),
         (options.min_lr and options.schedule == "constant", "--min-lr needs --schedule linear or cosine"),
         (

@@ -56,7 +56,11 @@ _ALL = Most()
 
 
 class MemoryModel:
-    def __init__(self, sizes: ModelSizes, element_bytes: int, device_type: str) -> None:
+    """Unless the run `exports` the whole model, it writes only an adapter."""
+
+    def __init__(
+        self, sizes: ModelSizes, element_bytes: int, device_type: str, *, exports: bool = True
+    ) -> None:
         self.sizes, self.element_bytes, self.device_type = sizes, element_bytes, device_type
         self.blocks = (sizes.outer, *sizes.layers)
         # The outer block has buffers of its own on the device, and the layers take turns in two more.
@@ -66,6 +70,7 @@ class MemoryModel:
         float32_sums = 4 * (sizes.outer.trainable + trainable) if element_bytes < 4 else 0
         self.expanded_bytes = element_bytes * (sizes.outer.expanded + max(b.expanded for b in sizes.layers))
         self.slot_bytes = weights + gradients + float32_sums + self.expanded_bytes
+        self.passing_bytes = max(sizes.load_bytes, sizes.export_bytes * exports)
         # Of a layer's products, the share that saves its input for a weight's gradient.
         self._trained_share = 1 if sizes.adapter else max(b.trainable / b.parameters for b in sizes.layers)
 
@@ -103,7 +108,9 @@ class MemoryModel:
     def activation_bytes(self, load: Load) -> int:
         """An estimate of what one layer saves for its backward pass, over all micro-batches."""
         sizes, element = self.sizes, self.element_bytes
-        inputs = round(self._trained_share * (2 * sizes.hidden_size + sizes.inner_size))
+        shared = round(self._trained_share * (2 * sizes.hidden_size + sizes.inner_size))
+        # Behind dropout, each adapter saves a copy of its own instead, and a mask.
+        inputs = max(shared, 2 * sizes.dropped_size)
         products = element * (inputs + 4 * sizes.attention_size + (2 if load.fused else 3) * sizes.inner_size)
         # Unfused norms compute in float32, and save their input and their result in it.
         norms = (2 * element if load.fused else 8 + element) * sizes.normed_size
@@ -176,7 +183,7 @@ class Footprint:
         self.state_bytes, self.gradient_bytes = offload.state_bytes, offload.gradient_bytes
         self.spilled_bytes = spilled * model.input_bytes(load.tokens)
         # Loading and exporting hold a tensor, at a time when PyTorch's working memory is free.
-        self.runtime_bytes = budget.runtime + max(0, sizes.load_bytes - (working if on_host else 0))
+        self.runtime_bytes = budget.runtime + max(0, model.passing_bytes - (working if on_host else 0))
         self.host_bytes = offload.memory_bytes + self.spilled_bytes + self.runtime_bytes
         self.host_bytes += self.device_bytes if on_host else 0
         # Staging comes on top of `host_bytes`, and only while storage is behind.

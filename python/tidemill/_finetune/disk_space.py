@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tidemill import Error
+from tidemill._cli.units import format_size
+from tidemill._finetune.options import Options
 
 Need = tuple[Path, int]
 
@@ -33,3 +35,16 @@ def shortages(needs: Iterable[Need]) -> list[Shortage]:
         first = by_device.get(device, Shortage(folder, 0, free))
         by_device[device] = first._replace(needed=first.needed + size)
     return [each for each in by_device.values() if each.needed > each.free]
+
+
+def lack_of_space(options: Options, saved_bytes: int, offloaded_bytes: int) -> str | None:
+    """Only a warning, since compression varies and a short run never has that many checkpoints."""
+    needs = [(options.out, saved_bytes), *striped(options.offload_dir, offloaded_bytes)]
+    for folder, needed, free in shortages(needs):
+        if folder == options.out:
+            state = ", with the offloaded state," if needed > saved_bytes else ""
+            return (
+                f"checkpoints and the model{state} may take {format_size(needed)}, but {folder} has "
+                f"{format_size(free)} free; make room or lower --keep"
+            )
+    return None

@@ -72,6 +72,7 @@ class Setup:
     lora_alpha: float | None = None
     lora_dropout: float = 0
     lora_target: list[str] = field(default_factory=list)
+    merge: bool = True
     offload_dir: list[Path] = field(default_factory=list)
 
     @property

@@ -100,12 +100,18 @@ class Planner:
             other.dtype = resolve_dtype(changes.get("dtype", self.dtype), self.device)
             other._lora = self._lora or other.setup.lora
             other._measure()
+        other.memory = other._memory_model()
         other._divide_memory()
         return other
 
     def plan(self, tokens: int | None = None) -> Footprint:
         """For steps of that many tokens, or else of the most."""
         return Footprint(self.memory, self._load(tokens), self.budget, self.setup.update)
+
+    def export_bytes(self, dtype: str) -> int:
+        """On disk. An adapter is written in float32."""
+        merged = sum(block.parameters for block in self.memory.blocks) - self.sizes.adapter
+        return (2 if dtype == "bfloat16" else 4) * merged * self.setup.merge + 4 * self.sizes.adapter
 
     def problem(self, tokens: int | None = None) -> str | None:
         """Why steps of that many tokens do not fit. None if they do."""
@@ -117,7 +123,8 @@ class Planner:
             lacking.append(("of host memory", plan.host_bytes + int(plan.staging_bytes), budget.host))
         if self.present and not lacking:
             state = disk_space.striped(self.setup.offload_dir, plan.offload.disk_bytes)
-            lacking += [(f"of disk in {path}", *room) for path, *room in disk_space.shortages(state)]
+            for folder, needed, free in disk_space.shortages(state):
+                lacking.append((f"of disk in {folder}", needed, free))
         needs = (f"{format_size(need)} {what} and has {format_size(have)}" for what, need, have in lacking)
         return "it needs " + ", and ".join(needs) if lacking else None
 
@@ -130,7 +137,10 @@ class Planner:
         self.sizes = sizes.measure(
             self.config, self.setup.freeze, dtype=self.dtype, lora=self._lora, files=self._files
         )
-        self.memory = MemoryModel(self.sizes, self.dtype.itemsize, self.device.type)
+        self.memory = self._memory_model()
+
+    def _memory_model(self) -> MemoryModel:
+        return MemoryModel(self.sizes, self.dtype.itemsize, self.device.type, exports=self.setup.merge)
 
     def _divide_memory(self) -> None:
         self.budget = self.budget._replace(offload=None)

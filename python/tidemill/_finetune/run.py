@@ -1,7 +1,6 @@
 """One `tidemill train` command from start to end. Each check comes before the work that it could save."""
 
 import os
-import shutil
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from tidemill._engine.hf import peft_targets, vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
-from tidemill._finetune import export
+from tidemill._finetune import disk_space, export
 from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
 from tidemill._finetune.data import display
@@ -113,7 +112,7 @@ class Run:
     def _load_data(self, course: Course) -> Dataset:
         options, planner = self._options, self._planner
         cache = options.cache_dir or self._folder.cache
-        data = Dataset(options, self._tokenizer, seq_len=planner.seq_len, cache=cache)
+        data = Dataset(options, self._tokenizer, self._config, seq_len=planner.seq_len, cache=cache)
         data.report()
         self._record |= records.describe_data(options, data.corpus)
         course.check(data)
@@ -171,19 +170,17 @@ class Run:
                 * bool(self._lora)
             )
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
+        on_disk = f"; {format_size(plan.offload.disk_bytes)} of state on disk" * bool(plan.offload.disk_bytes)
         note(
             f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "
             f"{dtype_name(self._planner.dtype)}; {format_size(plan.host_bytes)} of host memory, and up to "
-            f"{format_size(staging)} more while saving"
+            f"{format_size(staging)} more while saving{on_disk}"
         )
-        free = shutil.disk_usage(self._folder.checkpoints).free
         # An old checkpoint goes only once a new one is durable.
-        count = self._options.keep + 1 if fresh else 1
-        if free < (need := count * plan.state_bytes + 4 * plan.parameters):
-            warn(
-                f"checkpoints and the model may take {format_size(need)} before compression, but "
-                f"{self._options.out} has {format_size(free)} free; make room or lower --keep"
-            )
+        saved = (self._options.keep + 1 if fresh else 1) * plan.checkpoint_bytes
+        saved += self._planner.export_bytes(self._options.export_dtype)
+        if lack := disk_space.lack_of_space(self._options, saved, plan.offload.disk_bytes):
+            warn(lack)
 
     def _load_engine(self, source: Source, staging: int, *, restoring: bool) -> Engine:
         options = self._options

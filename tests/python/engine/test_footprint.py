@@ -27,7 +27,7 @@ WEIGHT_BYTES = 200
 def memory_model(element_bytes=2, layers=(LAYER,) * 10, working=0, device_type="cuda", lora=False):
     """The estimates are round numbers too, and slices halve the working tensors."""
     outer = block(50, 0 if lora else 50)
-    sizes = SimpleNamespace(outer=outer, layers=layers, hidden_size=4, load_bytes=0)
+    sizes = SimpleNamespace(outer=outer, layers=layers, hidden_size=4, load_bytes=0, export_bytes=0)
     sizes.adapter, sizes.saves_frozen = lora * sum(layer.trainable for layer in layers), not lora
     model = MemoryModel(sizes, element_bytes, device_type)
     model.working_bytes = lambda _load, by_slice=False: -(-working // (1 + by_slice))
