@@ -1,5 +1,6 @@
 """Checks micro-batches, and works out on the host which tokens have a loss, so the device is never asked."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,11 @@ from tidemill._engine.hf.skeleton import Skeleton
 
 IGNORED = -100
 _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
+# What processors return for images, audio and video.
+_MEDIA_KEY = re.compile(r"pixel|image|video|audio|input_features|aspect_ratio|cross_attention_mask")
+# Processors return these for text too, and then they are all zero.
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_ONLY_TEXT = "the Engine trains only on text; leave out the rows that have images, audio or video"
 
 MicroBatches = Iterable[Mapping[str, Any]] | Mapping[str, Any]
 
@@ -30,6 +36,8 @@ class InputLimits:
     takes_examples: bool
     # Whether tokens count in the loss even if no label follows them, as they do in a router's.
     counts_every_token: bool
+    # Of a multimodal model: the ids that stand for an image or the like, and the config's names for them.
+    media_tokens: dict[int, str]
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,7 @@ def input_limits(
         drops_masks=fused and families.is_causal(skeleton.config),
         takes_examples=takes_examples,
         counts_every_token=router_loss,
+        media_tokens=families.media_tokens(skeleton.config),
     )
 
 
@@ -108,7 +117,7 @@ def in_runs(batches: Iterator[MicroBatch], tokens: int) -> Iterator[list[MicroBa
 def _read(entry: Any, limits: InputLimits) -> MicroBatch:
     if not isinstance(entry, Mapping):
         raise Error(f"expected a dict with input_ids and labels, found a {type(entry).__name__}")
-    inputs = {key: _matrix(key, value) for key, value in entry.items() if value is not None}
+    inputs = {key: _matrix(key, value) for key, value in _text_entries(entry, limits).items()}
     for key in _KEYS[:2]:
         if key not in inputs:
             raise Error(f"{key} is missing")
@@ -117,6 +126,7 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         if value.shape != ids.shape and (key != "position_ids" or value.shape != ids[:1].shape):
             raise Error(f"{key} has shape {list(value.shape)} and input_ids {list(ids.shape)}")
     labels = inputs.pop("labels")
+    _require_no_placeholders(inputs, limits)
     _require_below("input_ids", ids, limits.input_vocabulary)
     _require_below("labels", labels[labels != IGNORED], limits.output_vocabulary)
     if (mask := inputs.get("attention_mask")) is not None:
@@ -163,9 +173,28 @@ def _as_examples(batch: MicroBatch, limits: InputLimits) -> MicroBatch:
     )
 
 
+def _text_entries(entry: Mapping[str, Any], limits: InputLimits) -> dict[str, Any]:
+    given = {key: value for key, value in entry.items() if value is not None}
+    if media := [key for key in given if _MEDIA_KEY.search(str(key))]:
+        raise Error(f"it has {', '.join(media)}, and {_ONLY_TEXT}")
+    for key in _TOKEN_TYPES if limits.media_tokens else ():
+        if key in given and _matrix(key, given.pop(key)).any():
+            raise Error(f"its {key} are not all zero, so they mark an image or the like, and {_ONLY_TEXT}")
+    for key in given:
+        if key not in _KEYS:
+            raise Error(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
+    return given
+
+
+def _require_no_placeholders(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:
+    """They are what is left of an image if a collator drops its pixels, or a tokenizer renders the chat."""
+    for token, setting in limits.media_tokens.items():
+        rows = ((inputs["input_ids"] == token) & (inputs.get("attention_mask", 1) != 0)).any(1).nonzero()
+        if len(rows):
+            raise Error(f"row {int(rows[0])} has token {token}, the config's {setting}, and {_ONLY_TEXT}")
+
+
 def _matrix(key: str, value: Any) -> torch.Tensor:
-    if key not in _KEYS:
-        raise Error(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
     try:
         tensor = torch.as_tensor(value, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:

@@ -4,15 +4,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from tidemill import Error
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import plural
+from tidemill._engine.hf.families import media_tokens
 from tidemill._finetune.data import order
 from tidemill._finetune.data.builtin import builtin_template
 from tidemill._finetune.data.corpus import Corpus, load_corpus
 from tidemill._finetune.data.encode import Encoder
+from tidemill._finetune.data.processor import processor_template
 from tidemill._finetune.data.sources import find_all
 from tidemill._finetune.options import Options
 
@@ -25,6 +27,7 @@ def read_tokenizer(name: str, shown: object) -> Any:
     # Without any tokenizer file, transformers builds an empty tokenizer and says nothing.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise Error(f"{shown} has no tokenizer; copy its tokenizer files beside the weights")
+    tokenizer.chat_template = tokenizer.chat_template or processor_template(name)
     return tokenizer
 
 
@@ -39,13 +42,20 @@ def describe(corpus: Corpus) -> str:
 class Dataset:
     """`chat_template` is the one that the flag gives, if any. `held` is the corpus of `--eval-data`."""
 
-    def __init__(self, options: Options, tokenizer: Any, *, seq_len: int, cache: Path) -> None:
+    def __init__(
+        self, options: Options, tokenizer: Any, config: PreTrainedConfig, *, seq_len: int, cache: Path
+    ) -> None:
         self._options, self._seq_len = options, seq_len
         self.chat_template = (
             builtin_template(tokenizer) if options.uses_builtin else options.read_chat_template()
         )
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
-        encoder = Encoder(tokenizer, seq_len=seq_len, use_template=options.chat_template != "none")
+        encoder = Encoder(
+            tokenizer,
+            seq_len=seq_len,
+            use_template=options.chat_template != "none",
+            media_tokens=media_tokens(config),
+        )
         sources, held = find_all(options.data, options.eval_data)
         self.corpus = load_corpus(sources, options.reading, encoder, cache)
         self.held = load_corpus(held, options.reading, encoder, cache) if held else None

@@ -23,7 +23,7 @@ def preview(options: Options, *, examples: int, as_json: bool) -> None:
     seq_len = choose_seq_len(options.seq_len, config.get_text_config())
     tokenizer = read_tokenizer(name, options.model)
     with tempfile.TemporaryDirectory() as scratch:
-        data = Dataset(options, tokenizer, seq_len=seq_len, cache=options.cache_dir or Path(scratch))
+        data = Dataset(options, tokenizer, config, seq_len=seq_len, cache=options.cache_dir or Path(scratch))
         parts, held = data.split()
         corpus = data.corpus
         chosen = (

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from engine.multimodal_models import MULTIMODAL, TEXT
 from engine.tiny import (
     FAMILIES,
     HYPER,
@@ -13,6 +14,7 @@ from engine.tiny import (
     packed,
     padded,
     plain,
+    tiny_config,
     tiny_engine,
     twins,
     values,
@@ -30,7 +32,10 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 
 
 def test_the_listed_families_are_those_tested_here():
-    assert set(FAMILIES) == families.TESTED
+    assert {*FAMILIES, *TEXT} == families.TESTED
+    assert set(MULTIMODAL) == {
+        (name, text) for name, texts in families.TESTED_MULTIMODAL.items() for text in texts
+    }
 
 
 @every_family
@@ -49,7 +54,7 @@ def test_training_and_export_match_pytorch(family, device, tmp_path):
 @every_family
 def test_dropout_and_the_other_tying_match_pytorch(family, device, tmp_path):
     config = DROPOUT.get(family, {"attention_dropout": 0.2})
-    config = {**config, "tie_word_embeddings": family not in ("qwen2", "gemma2", "gemma3_text", "gpt2")}
+    config = {**config, "tie_word_embeddings": not tiny_config(family).tie_word_embeddings}
     engine, reference = twins(tmp_path, family, config=config, device=device)
     assert_steps_match(engine, reference, [[padded()], [plain()]])
 

@@ -10,8 +10,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from engine.tiny import (
     DENSE,
-    HYPER,
-    Reference,
     assert_steps_match,
     packed,
     padded,
@@ -138,7 +136,7 @@ def test_a_bad_option_is_named(options, message):
     [
         (torch.ones(2, 3), "expected a dict"),
         ({"input_ids": [[3, 4]]}, "labels is missing"),
-        ({**plain(), "pixel_values": [1]}, "unknown key"),
+        ({**plain(), "weights": [1]}, "unknown key"),
         ({**plain(), "labels": plain(1)["labels"]}, "has shape"),
         ({"input_ids": [[3, 96]], "labels": [[3, 4]]}, "input_ids must be from 0 to 95, found 96"),
         ({"input_ids": [[3, 4]], "labels": [[3, -1]]}, "labels must be from"),
@@ -188,23 +186,17 @@ def test_a_family_that_would_train_wrongly_is_refused(family, config, reason):
         Engine.from_config(AutoConfig.for_model(family, **config), device="cpu")
 
 
-def test_the_check_shrinks_width_and_keeps_depth():
-    small = check._shrunken(AutoConfig.for_model("granite"))
-    assert (small.hidden_size, small.num_hidden_layers) == (256, 32)
+@pytest.mark.parametrize(("family", "width"), [("granite", 256), ("qwen3_5", 512), ("deepseek_v32", 112)])
+def test_the_check_shrinks_width_and_keeps_depth(family, width):
+    config = AutoConfig.for_model(family)
+    small = next(check._shrunken(config))
+    assert small.get_text_config().hidden_size == width
+    assert small.get_text_config().num_hidden_layers == config.get_text_config().num_hidden_layers
+    assert check._parameter_count(small) < 40_000_000
 
 
-def test_the_multimodal_gemma_3_trains_on_text_and_keeps_its_vision_tower(tmp_path):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2}
-    vision |= {"image_size": 8, "patch_size": 4}
-    text = tiny_config("gemma3_text").to_dict()
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    model = AutoModelForCausalLM.from_config(config)
-    model.save_pretrained(tmp_path / "in")
-    with pytest.warns(UserWarning, match="Its only check"):
-        engine = Engine.from_pretrained(tmp_path / "in", device="cpu", **HYPER)
-    assert_steps_match(engine, Reference(model, "cpu", **HYPER), [[plain(), padded()], [plain()]])
-    assert not any("vision" in name for name in engine.state_dict()["optimizer"]["exp_avg"])
-    engine.save_pretrained(tmp_path / "out")
-    assert set(load_file(tmp_path / "in/model.safetensors")) == set(
-        load_file(tmp_path / "out/model.safetensors")
-    )
+def test_a_copy_that_was_shrunk_wrongly_gives_way_to_the_next(monkeypatch):
+    broken, good = tiny_config("granite", **DENSE), tiny_config("granite", **DENSE)
+    broken.num_key_value_heads = 3
+    monkeypatch.setattr(check, "_shrunken", lambda _: [broken, good])
+    assert check._first_that_runs(good, False).config is good

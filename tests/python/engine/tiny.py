@@ -71,6 +71,16 @@ FAMILIES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
+    "smollm3": {**DENSE, **ALTERNATING, "use_sliding_window": True, "no_rope_layers": [1, 0, 0, 1]},
+    "glm4_moe": {
+        **DENSE,
+        "num_hidden_layers": 3,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
 }
 # With Adam's usual eps, a gradient that is only rounding noise becomes a full step in either direction.
 HYPER = {"lr": 1e-2, "betas": (0.8, 0.9), "eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5}
@@ -181,7 +191,7 @@ class Reference:
         return loss.item(), norm.item()
 
 
-def assert_steps_match(engine, reference, steps):
+def assert_steps_match(engine, reference, steps, rename=str):
     for seed, batches in enumerate(steps):
         torch.manual_seed(seed)
         expected = reference.step(batches)
@@ -191,5 +201,5 @@ def assert_steps_match(engine, reference, steps):
     theirs = reference.model.state_dict()
     for name, ours in values(engine)["model"].items():
         torch.testing.assert_close(
-            ours, theirs[name].cpu(), rtol=0, atol=2e-5, msg=lambda m, n=name: f"{n}: {m}"
+            ours, theirs[rename(name)].cpu(), rtol=0, atol=2e-5, msg=lambda m, n=name: f"{n}: {m}"
         )

@@ -46,7 +46,6 @@ def test_llama_factorys_columns_make_one_chat(load, tokenizer, name):
         (PAIR | {"input": "c", "context": "d"}, "context"),
         (PAIR | {"history": "long"}, "history"),
         (PAIR | {"tools": "hammer"}, "tools"),
-        ({"messages": CHAT, "images": ["1.png"]}, "images"),
         ({"messages": [{"role": "system", "content": "x"}, *CHAT], "system": "z"}, "system"),
         ({"prompt": CHAT[:1], "completion": CHAT[1:], "context": "z"}, "context"),
         ({"text": "a", "input_ids": [1, 2]}, "input_ids"),

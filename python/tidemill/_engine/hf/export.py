@@ -13,8 +13,8 @@ from transformers import PreTrainedConfig
 
 from tidemill._archive import safetensors_format
 from tidemill._core import Error
-from tidemill._engine.hf import config_files, side_files, stored, tokenizer_files, vocabulary
-from tidemill._engine.hf.conversion import Naming
+from tidemill._engine.hf import config_files, models, side_files, stored, tokenizer_files, vocabulary
+from tidemill._engine.hf.conversion import Naming, match
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, Files
 from tidemill._engine.hf.skeleton import Skeleton
@@ -53,9 +53,12 @@ def export(
     unused = origin.unused_tensors(origin.folder)
 
     # The Engine holds only the language model of some multimodal families.
-    text_only = type(skeleton.model.config) is not type(config) and (unused is None or keys is None)
+    no_vision = models.lacks_vision(config, skeleton.model) and (unused is None or keys is None)
+    text_only = no_vision and type(skeleton.model.config) is not type(config)
     if text_only:
         config, keys = config.get_text_config(), None
+        if getattr(skeleton.model.config, "tie_word_embeddings", False):  # Perhaps by the outer config alone.
+            config.tie_word_embeddings = True
         original = original and original.get("text_config", {}) | {"model_type": config.model_type}
         files = {name: data for name, data in files.items() if not side_files.is_processor(name)}
     architecture = type(skeleton.model).__name__
@@ -73,27 +76,31 @@ def export(
         files[GENERATION_CONFIG] = side_files.as_text(files[GENERATION_CONFIG]).encode()
 
     pieces = [
-        *_trained(skeleton, keys, read, stored_dtype),
+        *_trained(skeleton, keys, origin, read, stored_dtype),
         *_copied(unused or {}, origin, config, stored_dtype),
     ]
     _write(Path(folder), pieces, files, origin.settled)
     # Afterwards, so that a warning turned into an error cannot cost the export.
-    _report(origin, lost=unused is None, text_only=text_only)
+    _report(origin, lost=unused is None, no_vision=no_vision, text_only=text_only)
 
 
-def _report(origin: Origin, *, lost: bool, text_only: bool) -> None:
+def _report(origin: Origin, *, lost: bool, no_vision: bool, text_only: bool) -> None:
+    result = "without them"
+    if text_only:
+        result = "the language model alone, with a config to match"
+    elif no_vision:
+        result = "good only for text (transformers will give its vision tower random weights)"
     if lost:
-        result = "the language model alone, with a config to match" if text_only else "without them"
         warnings.warn(
             f"{origin.folder} no longer holds the {len(origin.unused)} tensors that training did not use, "
             f"such as {min(origin.unused)}, so the export is {result}; to get them, run `tidemill export` on "
             "a checkpoint with --model and a copy of the original model",
             stacklevel=4,
         )
-    elif text_only:
+    elif no_vision:
         warnings.warn(
-            "the export is the language model alone, with a config to match, since no weights are at hand "
-            "for the other parts of this multimodal model",
+            f"the export is {result}, since no weights are at hand for the other parts of this multimodal "
+            "model",
             stacklevel=4,
         )
     if not origin.complete:
@@ -120,7 +127,11 @@ def _write(target: Path, pieces: list[Piece], files: Files, settled: bool) -> No
 
 
 def _trained(
-    skeleton: Skeleton, keys: list[str] | None, read: Callable[[str], torch.Tensor], dtype: torch.dtype
+    skeleton: Skeleton,
+    keys: list[str] | None,
+    origin: Origin,
+    read: Callable[[str], torch.Tensor],
+    dtype: torch.dtype,
 ) -> Iterator[Piece]:
     # Buffers keep their precision: DeepSeek's routing bias does not survive bfloat16.
     blanks = {w.name: torch.empty(w.shape, dtype=dtype, device="meta") for w in skeleton.weights}
@@ -132,20 +143,29 @@ def _trained(
             raise Error(f"cannot export {name}: it is {list(tensor.shape)}, not {list(blanks[name].shape)}")
         return tensor.to("cpu", blanks[name].dtype)
 
+    def as_stored(group: Tensors) -> Tensors:
+        tensors = naming.to_stored(group)
+        for key in tensors.keys() & origin.transposed:
+            if tensors[key].shape == blanks[key].shape:
+                tensors[key] = tensors[key].mT.contiguous()
+        return tensors
+
     def values(group: list[str]) -> Tensors:
-        return naming.to_stored({name: load(name) for name in group})
+        return as_stored({name: load(name) for name in group})
 
     aliases = {name: weight.name for weight in skeleton.weights for name in weight.names}
+    for key, name in match(skeleton.model, origin.kept_dtypes).plain.items():
+        blanks[name] = blanks[name].to(getattr(torch, origin.kept_dtypes[key]))
     naming = Naming(skeleton.model, keys, aliases)
     for group in naming.groups(blanks):
         # A file's header comes first, so each conversion runs once without data to learn its results.
-        yield naming.to_stored({name: blanks[name] for name in group}), partial(values, group)
+        yield as_stored({name: blanks[name] for name in group}), partial(values, group)
 
 
 def _copied(
     unused: dict[str, Published], origin: Origin, config: PreTrainedConfig, dtype: torch.dtype
 ) -> Iterator[Piece]:
-    """Bit for bit, unless quantised. The embeddings and head of a layer for multi-token prediction grow too."""
+    """Bit for bit, unless quantised. The embeddings and head for multi-token prediction grow too."""
     if not unused:
         return
     old_rows = vocabulary.size(config_from_text(side_files.as_text(origin.files[CONFIG])))

@@ -25,6 +25,8 @@ _WRONG_WHEN_PACKED = frozenset({
     "llama4_text",  # Its attention chunks and temperatures count from the start of the row.
     "qwen3_5_moe_text", "qwen3_5_text", "qwen3_next",  # Their recurrent layers run across examples.
 })  # fmt: skip
+# Gemma 3's chat template writes only the token that begins an image, which its processor expands.
+_MEDIA_TOKENS = ("image_token_id", "video_token_id", "audio_token_id", "boi_token_id")
 # Narrower layers are bound by the time to launch their kernels, not by memory traffic.
 _LEAST_FUSED_WIDTH = 1024
 
@@ -67,6 +69,12 @@ def compiles(config: PreTrainedConfig, device_type: str, *, fuse: bool, compile:
     """Whether the Engine's options ask for `torch.compile`."""
     wide = is_tested(config) and config.get_text_config().hidden_size >= _LEAST_FUSED_WIDTH
     return compile or (fuse and wide and device_type == "cuda")
+
+
+def media_tokens(config: PreTrainedConfig) -> dict[int, str]:
+    """The ids that hold the place of an image, audio or video, each with the setting that names it."""
+    names = _MEDIA_TOKENS if config.get_text_config() is not config else ()
+    return {token: name for name in names if isinstance(token := getattr(config, name, None), int)}
 
 
 def has_dropout(config: PreTrainedConfig) -> bool:

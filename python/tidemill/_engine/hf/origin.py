@@ -13,9 +13,10 @@ import torch
 from safetensors import SafetensorError
 
 from tidemill._core import Error
-from tidemill._engine.hf import config_files, conversion, side_files, source, tokenizer_files
+from tidemill._engine.hf import config_files, conversion, models, side_files, source, tokenizer_files
 from tidemill._engine.hf.stored import Stored
-from tidemill._engine.published import Published
+from tidemill._engine.published import PLAIN, Published
+from tidemill._tensors import dtype_name
 
 _SAMPLE_ELEMENTS = 2048
 
@@ -31,6 +32,10 @@ class Origin:
     tensors: list[str] | None = None
     # The source's other tensors, each with a digest.
     unused: dict[str, str] = field(default_factory=dict)
+    # The dtype of each of `tensors` that is exported as it came: Gemma 3's vision tower.
+    kept_dtypes: dict[str, str] = field(default_factory=dict)
+    # Those of `tensors` whose last two dimensions transformers swaps as it loads, but not as it saves.
+    transposed: list[str] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
     complete: bool = True
     # Only if training used another than the source's.
@@ -42,7 +47,9 @@ class Origin:
     def of(cls, found: source.Source, model: Any) -> Self:
         """`model` is the transformers model that the source's weights load into."""
         stored = Stored(found.weight_files, found.config)
-        used = conversion.match(model, stored.keys).used
+        match = conversion.match(model, stored.keys)
+        used = match.used
+        vision = {key: stored.form(key) for key in sorted(used) if models.is_vision(key)}
         files, left_out, complete = side_files.read(found.name, found.folder)
         weights = {source.WEIGHTS_INDEX, *(file.name for file in found.weight_files)}
         return cls(
@@ -51,6 +58,10 @@ class Origin:
             files=files,
             tensors=sorted(used),
             unused={key: _digest(stored.read(key)) for key in sorted(stored.keys - used)},
+            kept_dtypes={
+                key: dtype_name(form.parts[0].dtype) for key, form in vision.items() if form.scheme == PLAIN
+            },
+            transposed=_transposed(match, stored, model),
             left_out=[name for name in left_out if name not in weights],
             complete=complete,
         )
@@ -74,6 +85,17 @@ class Origin:
         except (Error, OSError, SafetensorError):
             return None
         return found if {key: _digest(each) for key, each in found.items()} == self.unused else None
+
+
+def _transposed(match: conversion.Match, stored: Stored, model: Any) -> list[str]:
+    """Qwen3-VL-MoE's experts, as published. transformers 4 and vLLM read them only that way round."""
+    weights = model.state_dict()
+    return [
+        key
+        for key, (name, _) in match.converted.items()
+        if key == name and (shape := stored.form(key).shape) != weights[name].shape
+        if len(shape) == 3 and shape == weights[name].mT.shape
+    ]
 
 
 def _digest(weight: Published) -> str:

@@ -25,8 +25,8 @@ VERDICTS = ("label", "kto_tag")
 MEANINGFUL = (
     *_CHATS, *_PROMPTS, *_CONTEXTS, *_COMPLETIONS, *_SYSTEMS, *_TOOLS, *REJECTED,
     "history", "chosen", "reasoning", "reasoning_content", "thinking", "chat_template_kwargs",
-    "image", "images", "video", "videos", "audio", "audios", "input_ids", "position_ids", "seq_lengths",
-    "choices", "options", "documents", "result", "tool_responses", "reasoning_details", "thinking_blocks",
+    "input_ids", "position_ids", "seq_lengths", "choices", "options", "documents", "result",
+    "tool_responses", "reasoning_details", "thinking_blocks",
 )  # fmt: skip
 PREFERENCES = Finding(
     "error",

@@ -26,7 +26,7 @@ from tidemill._finetune.data.sources import Shards
 from tidemill._storage.publish import publishing
 
 # Raise this when the same file would be read or tokenised differently.
-_VERSION = 2
+_VERSION = 3
 
 
 class Corpus:
@@ -83,7 +83,7 @@ def _keys(sources: Sequence[Shards], reading: Reading, encoder: Encoder) -> tupl
                 parts += [path.suffixes[-3:], _hash(file, path.stat().st_size, hashlib.sha256(), advance)]
     first = asdict(reading)
     del first["columns"]["history"], first["columns"]["tokens"]
-    today = [_VERSION, asdict(reading), [len(source.files) for source in sources]]
+    today = [_VERSION, asdict(reading), [len(source.files) for source in sources], encoder.media_tokens]
     now, then = (
         hashlib.sha256(json.dumps(key + parts).encode()).hexdigest()[:32] for key in (today, [1, first])
     )

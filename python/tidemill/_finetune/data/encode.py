@@ -61,9 +61,16 @@ class _Item(NamedTuple):
 
 
 class Encoder:
-    """With `use_template` false, pairs are joined as they are even if the tokenizer has a chat template."""
+    """With `use_template` false, pairs are joined as they are even if the tokenizer has a chat template.
 
-    def __init__(self, tokenizer: Any, *, seq_len: int, use_template: bool = True) -> None:
+    `media_tokens` are the ids that stand for an image, audio or video. Rows with one are refused.
+    """
+
+    def __init__(
+        self, tokenizer: Any, *, seq_len: int, use_template: bool = True, media_tokens: Iterable[int] = ()
+    ) -> None:
+        # A config may keep a default id that means something else to this tokenizer.
+        self.media_tokens = sorted(tokenizer.added_tokens_decoder.keys() & set(media_tokens))
         self._tokenizer = tokenizer
         self._seq_len = seq_len
         self._templated = use_template and bool(tokenizer.chat_template)
@@ -89,6 +96,7 @@ class Encoder:
         rest, last = np.empty(0, np.uint32), None
         for item, tokens in self._tokenised(self._items(examples, report)):
             example = item.example
+            self._refuse_media(tokens, item.place)
             if isinstance(example, Document):
                 tokens = (
                     self._opened(tokens, item.place) if example.starts else np.concatenate([rest, tokens])
@@ -119,6 +127,14 @@ class Encoder:
                         item.place is not last or (isinstance(example, Document) and not example.is_row),
                     )
                     last = item.place
+
+    def _refuse_media(self, tokens: Tokens, place: Place) -> None:
+        for token in self.media_tokens:
+            if (tokens & ~TARGET == token).any():
+                what = f"the token {self._tokenizer.convert_ids_to_tokens(token)} stands for an image, audio"
+                place.say(
+                    Finding("error", f"{what} or video, and train learns only text", "remove those rows")
+                )
 
     def _split(self, tokens: Tokens, *, ends: bool) -> tuple[list[Tokens], Tokens]:
         end = len(tokens) if ends else len(tokens) - len(tokens) % self._seq_len

@@ -17,6 +17,7 @@ from tidemill._finetune.data.columns import (
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Finding, Place
 from tidemill._finetune.data.leftovers import is_preference, is_wanted, report_unused
+from tidemill._finetune.data.media import refuse_media
 from tidemill._finetune.data.messages import Message, Turn, is_message, read_turns
 from tidemill._finetune.data.values import (
     as_list,
@@ -278,9 +279,12 @@ def to_example(values: dict[str, Any], columns: Columns, place: Place, *, named:
         return example
     if not named and is_preference(row.rest):
         place.say(PREFERENCES)
-    elif not is_wanted(row.rest, place, answered=not (columns.text or columns.tokens)):
+        return example
+    if not is_wanted(row.rest, place, answered=not (columns.text or columns.tokens)):
         return Empty(place.where, unwanted=True)
-    elif not isinstance(example, Empty):
+    media = refuse_media(row.rest, "column", place, links=not columns.text)
+    if not isinstance(example, Empty):
         taken = [value for name, value in values.items() if name not in row.rest]
-        report_unused(row.rest, [taken, example.messages if isinstance(example, Chat) else None], place)
+        unused = {name: value for name, value in row.rest.items() if name not in media}
+        report_unused(unused, [taken, example.messages if isinstance(example, Chat) else None], place)
     return example

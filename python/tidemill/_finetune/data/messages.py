@@ -9,6 +9,7 @@ from tidemill._finetune.data import tools
 from tidemill._finetune.data.columns import MARKS, MASKS, fold
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Finding, Place
+from tidemill._finetune.data.media import refuse_media
 from tidemill._finetune.data.values import as_mark, as_text, is_blank, is_parts, parsed, part_text
 
 Message = dict[str, Any]
@@ -135,6 +136,7 @@ def _read(value: object, what: str, place: Place) -> tuple[str, list[Turn]]:
         if made := tools.calls(fields.pop(key, None), what, place):
             message["tool_calls"] = message.get("tool_calls", []) + made
 
+    refuse_media(fields, "message key", place)
     mark = training_mark(fields, place)
     if mark and message["role"] != "assistant":
         place.say(_ONLY_ANSWERS)

@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from tidemill._finetune.data.columns import Columns, matters
 from tidemill._finetune.data.files import DataError, Source
+from tidemill._finetune.data.media import is_media_name
 from tidemill._finetune.data.rows import Row
 
 _BATCH_ROWS = 256
@@ -17,14 +18,16 @@ _OPAQUE = b"."
 
 
 def _wanted(schema: Any, named: Columns, source: Source) -> tuple[list[str], list[str]]:
-    """The columns to decode, and those of images and the like, of which only the name is needed."""
+    """The columns to decode, and those of bytes and times, of which only the name is needed."""
     columns = named.find(schema.names)
     if not columns:
         raise DataError(source.path, named.why_not(schema.names))
     decoded, opaque = [], []
     for column in schema:
         kind = str(column.type)
-        if column.name not in columns.names() and ("binary" in kind or "timestamp" in kind):
+        if is_media_name(column.name) or "bytes: binary" in kind or "sampling_rate" in kind:
+            decoded.append(column.name)  # Only the rows that have a value are refused.
+        elif column.name not in columns.names() and ("binary" in kind or "timestamp" in kind):
             opaque.append(column.name)
         elif column.name in columns.names() or matters(column.name) or "string" in kind or "json" in kind:
             decoded.append(column.name)

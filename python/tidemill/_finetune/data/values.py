@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from tidemill._finetune.data import media
 from tidemill._finetune.data.files import DataError
 
 _PART_KEYS = ("text", "value", "content")
@@ -30,9 +31,15 @@ def is_parts(value: object) -> bool:
     )
 
 
+def _require_no_media(part: object, what: str, where: str) -> None:
+    if isinstance(part, dict) and (keys := media.media_keys(part)):
+        raise DataError(where, media.refusal(f"{keys[0][:40]!r} in {what}"))
+
+
 def part_text(part: dict[str, Any], what: str, where: str) -> str:
     if part["type"] not in _TEXT_PARTS:
         raise DataError(where, f"{what} has a part of type {part['type']!r}, and train learns only text")
+    _require_no_media(part, what, where)
     if not part.keys() & _PART_KEYS:
         raise DataError(where, f"{what} has a text part with the keys {', '.join(part)}; expected text")
     return as_text(next((part[key] for key in _PART_KEYS if part.get(key) is not None), None), what, where)
@@ -53,6 +60,8 @@ def as_text(value: Any, what: str, where: str) -> str:
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if is_parts(value):
         return "".join(part_text(part, what, where) for part in value)
+    for part in value if isinstance(value, list) else [value]:  # Some layouts give parts no type.
+        _require_no_media(part, what, where)
     raise DataError(where, f"{what} should be text, but is {str(value)[:60]}")
 
 
