@@ -16,7 +16,7 @@ def quoted(word: str) -> str:
 
 
 def with_flags(context: typer.Context, changes: Mapping[str, list[str]]) -> str:
-    """`changes` has each flag's new values. They go last, and override a config file like any typed flag."""
+    """`changes` has each flag's values, or none for a switch. Like any typed flag, they override --config."""
     takes_value = {
         name for flag in context.command.params if not getattr(flag, "is_flag", True) for name in flag.opts
     }
@@ -25,5 +25,6 @@ def with_flags(context: typer.Context, changes: Mapping[str, list[str]]) -> str:
         value = [next(typed)] if word in takes_value else []
         if word.partition("=")[0] not in (*changes, "--"):
             kept += [word, *value]
-    added = [word for name, values in changes.items() for value in values for word in (name, value)]
-    return " ".join(map(quoted, kept + added))
+    for name, values in changes.items():
+        kept += [word for value in values for word in (name, value)] or [name]
+    return " ".join(map(quoted, kept))

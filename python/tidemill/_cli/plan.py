@@ -78,12 +78,12 @@ def plan(
     check_local(options)
     if gpu:
         _check_gpu(gpu, options)
+    planner = _planner(options, gpu)  # Before these imports, since it refuses an old transformers.
 
     from tidemill._cli import plan_advice, plan_figures
     from tidemill._finetune.pace import Pace, Speeds
     from tidemill._tensors import dtype_name
 
-    planner = _planner(options, gpu)
     tflops = tflops or (gpu.tflops if gpu else None)
     measured = tflops is None and planner.present
     tflops = _measure_tflops(planner.device, planner.dtype) if measured else tflops or _ASSUMED_GPU_TFLOPS

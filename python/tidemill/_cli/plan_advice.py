@@ -31,7 +31,7 @@ class WayOut:
         if machine.device_memory and machine.device_memory != budget.device:
             large = (gpu for gpu in GPUS if DEVICE_SHARE * gpu.free_bytes >= machine.device_memory)
             gpu = next(large, None) if planner.device.type == "cuda" else None
-            example = f", as on {gpu.name}" if gpu else ""
+            example = f" (as on the {gpu.name})" if gpu else ""
             self._needs.append(f"{format_size(machine.device_memory)} of device memory{example}")
         if machine.host_memory != budget.host:
             self._needs.append(f"{format_size(machine.host_memory)} of host memory")
@@ -45,6 +45,7 @@ class WayOut:
         lines = []
         for each in self._advice:
             costs = [f"{format_size(each['offloaded_bytes'])} on disk"] if each["offloaded_bytes"] else []
+            costs += ["the adapter is not merged"] if "--no-merge" in each["flags"] else []
             costs += [f"{format_duration(each['step_seconds'])} a step"] if each["step_seconds"] else []
             how = "with the same result" if each["same_result"] else " and ".join(each["effects"])
             detail = f" ({', '.join(costs)})" if costs else ""
@@ -54,7 +55,7 @@ class WayOut:
 
 
 def _describe(advice: Advice, context: typer.Context, pace: Pace | None) -> dict[str, Any]:
-    flags = {"--" + name.replace("_", "-"): _words(name, value) for name, value in advice.changes.items()}
+    flags = dict(_flag(name, value) for name, value in advice.changes.items())
     return {
         "command": with_flags(context, flags),
         "flags": flags,
@@ -65,7 +66,9 @@ def _describe(advice: Advice, context: typer.Context, pace: Pace | None) -> dict
     }
 
 
-def _words(name: str, value: Any) -> list[str]:
+def _flag(name: str, value: Any) -> tuple[str, list[str]]:
+    if value is False:
+        return f"--no-{name}", []
     if name == "staging_memory":
-        return [f"{value >> 20}MiB"]
-    return [str(each) for each in value] if isinstance(value, list) else [str(value)]
+        value = f"{value >> 20}MiB"
+    return "--" + name.replace("_", "-"), list(map(str, value if isinstance(value, list) else [value]))

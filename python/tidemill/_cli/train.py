@@ -179,9 +179,11 @@ def train(
     check_data(options)
     _check_outputs(options)
 
+    from tidemill._finetune.run import Run  # First, since it refuses an old transformers.
+
+    # isort: split
     from tidemill._cli.plan_advice import WayOut
     from tidemill._finetune.planning import DoesNotFitError
-    from tidemill._finetune.run import Run
 
     try:
         summary = Run(options).start()

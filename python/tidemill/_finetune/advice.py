@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from tidemill import Error
@@ -110,10 +109,15 @@ class Advisor:
 
     def _completed(self, trial: Advice, *, disk: bool) -> Advice | None:
         """Adds the fewest of the options that keep the result, with which `trial` fits."""
-        found = self._with_fewer_rows(trial)
-        if not found and disk and not self._options.offload_dir:
-            found = self._with_fewer_rows(trial.then(offload_dir=[Path(self._options.out, "offload")]))
-        return found
+        # Merging holds whole tensors in float32, and `tidemill export` can do it later.
+        merges: list[Changes] = (
+            [{}, {"merge": False}] if trial.planner.setup.lora and self._options.merge else [{}]
+        )
+        disks: list[Changes] = [{}]
+        if disk and not self._options.offload_dir:
+            disks.append({"offload_dir": [self._options.out / "offload"]})
+        trials = (trial.then(**on_disk, **merge) for on_disk in disks for merge in merges)
+        return next(filter(None, map(self._with_fewer_rows, trials)), None)
 
     def _with_fewer_rows(self, trial: Advice) -> Advice | None:
         while True:

@@ -21,6 +21,8 @@ from tidemill._finetune.options import Setup
 
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
+# Python, PyTorch and CUDA's libraries on another machine, of which this process says little.
+_ASSUMED_RUNTIME_BYTES = 2 << 30
 # The options that change what a model's blocks hold.
 _MEASURED = {"freeze", "lora_rank", "dtype"}
 
@@ -46,7 +48,7 @@ class DoesNotFitError(Error):
 
 
 class Planner:
-    """Unless `present`, the plan is for another machine's GPU, and nothing here but memory is looked at."""
+    """Unless `present`, the plan is for another machine, which has a GPU and enough disk."""
 
     def __init__(
         self, setup: Setup, config: Any, *, files: Sequence[Path] = (), present: bool = True
@@ -65,6 +67,8 @@ class Planner:
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
         # After measuring, which imports the model's code.
         self.budget = process_budget(setup.host_memory, device, setup.staging_memory)
+        if not present:
+            self.budget = self.budget._replace(runtime=_ASSUMED_RUNTIME_BYTES)
         self._divide_memory()
 
     @property
