@@ -1,5 +1,7 @@
 """What is known of each model family, by its config's `model_type`."""
 
+from typing import Any
+
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 # The test suite holds each of these equal to plain PyTorch. Any other is checked when it is loaded.
@@ -29,6 +31,16 @@ _WRONG_WHEN_PACKED = frozenset({
 _MEDIA_TOKENS = ("image_token_id", "video_token_id", "audio_token_id", "boi_token_id")
 # Narrower layers are bound by the time to launch their kernels, not by memory traffic.
 _LEAST_FUSED_WIDTH = 1024
+
+
+def as_published(settings: dict[str, Any]) -> dict[str, Any]:
+    """A config.json's settings, with those filled in whose default has changed since it was written."""
+    text = settings.get("text_config")
+    if settings.get("model_type") == "mistral3" and isinstance(text, dict):
+        # Mistral Small 3.1 has a head of its own and does not say so. transformers 5 takes it to be tied,
+        # and unties it only when it finds that the weights differ.
+        return {"tie_word_embeddings": text.get("tie_word_embeddings", False)} | settings
+    return settings
 
 
 def is_language_model(config: PreTrainedConfig) -> bool:
