@@ -1,6 +1,9 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "base/content_hash.h"
 #include "base/machine.h"
 #include "bindings.h"
 #include "tidemill/error.h"
@@ -23,6 +26,7 @@ void bind_base(nb::module_& module) {
           },
           "address"_a, "dtype"_a, "shape"_a, "device"_a = kHost);
 
+  module.def("content_hash", &content_hash, ReleaseGil());
   module.def("available_cores", [] { return available_cores(); });
   module.def("available_memory", [] { return available_memory(); });
 }

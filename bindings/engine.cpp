@@ -9,9 +9,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "base/fail.h"
 #include "bindings.h"
 #include "engine/host_access.h"
+#include "engine/make_optimizer.h"
 #include "engine/pipeline.h"
 #include "engine/process_local.h"
 
@@ -97,6 +97,7 @@ void bind_host_state(nb::module_& module) {
 
   module.def("read_host_tensor", &read_host_tensor, ReleaseGil());
   module.def("write_host_tensor", &write_host_tensor, ReleaseGil());
+  module.def("state_file_bytes", &offload::state_file_bytes, "folder"_a, ReleaseGil());
 }
 
 // A shape, whether it is trained, and perhaps the dtype that it is stored in.
@@ -108,6 +109,23 @@ Parameter parameter_of(const LayoutEntry& entry) {
   return {shape, trainable, stored ? std::optional(dtype_from_name(*stored)) : std::nullopt};
 }
 
+std::vector<std::vector<Parameter>> parameters_of(const std::vector<std::vector<LayoutEntry>>& layout) {
+  std::vector<std::vector<Parameter>> blocks;
+  for (const auto& entries : layout) {
+    std::ranges::transform(entries, std::back_inserter(blocks.emplace_back()), parameter_of);
+  }
+  return blocks;
+}
+
+std::optional<std::string> message_of(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    return thrown.what();
+  }
+  return std::nullopt;
+}
+
 void bind_optimizer(nb::module_& module) {
   using Self = const OptimizerHandle&;
   nb::class_<OptimizerHandle>(module, "HostOptimizer")
@@ -116,24 +134,15 @@ void bind_optimizer(nb::module_& module) {
           [](OptimizerHandle* self, const std::vector<std::vector<LayoutEntry>>& layout, bool bfloat16,
              std::pair<double, double> betas, double eps, double weight_decay,
              std::optional<double> max_grad_norm, bool streaming, size_t threads,
-             const std::vector<std::string>& /*folders*/, const std::vector<int>& tiers) {
-            for (const int tier : tiers) {
-              if (tier != 0) fail("this build cannot keep state on disk");
-            }
-            std::vector<std::shared_ptr<Block>> blocks;
-            for (const auto& entries : layout) {
-              std::vector<Parameter> parameters;
-              parameters.reserve(entries.size());
-              for (const LayoutEntry& entry : entries) parameters.push_back(parameter_of(entry));
-              blocks.push_back(make_process_local<Block>(std::move(parameters), bfloat16));
-            }
+             std::vector<std::string> folders, std::vector<int> tiers) {
+            const StateOptions state{bfloat16, std::move(folders), std::move(tiers)};
             const OptimizerOptions options{
                 {betas.first, betas.second, eps, weight_decay}, max_grad_norm, streaming, threads};
-            new (self) OptimizerHandle(make_process_local<Optimizer>(std::move(blocks), options));
+            new (self) OptimizerHandle(make_optimizer(parameters_of(layout), state, options));
           },
           "layout"_a, nb::kw_only(), "bfloat16"_a, "betas"_a, "eps"_a, "weight_decay"_a,
           "max_grad_norm"_a.none(), "streaming"_a, "threads"_a, "folders"_a = std::vector<std::string>(),
-          "tiers"_a = std::vector<int>())
+          "tiers"_a = std::vector<int>(), ReleaseGil())
       .def("offset",
            [](Self self, size_t block, size_t index) { return self.core->blocks().at(block)->offset(index); })
       .def("tensor", [](Self self, size_t block, size_t index,
@@ -155,6 +164,14 @@ void bind_optimizer(nb::module_& module) {
           "finish", [](Self self) { return self.core->finish(); }, ReleaseGil())
       .def_prop_ro("steps", [](Self self) { return self.core->steps(); })
       .def_prop_ro("torn", [](Self self) { return self.core->torn(); })
+      .def_prop_ro("failure", [](Self self) { return message_of(self.core->failure()); })
+      .def_prop_ro(
+          "disk_traffic",
+          [](Self self) {
+            const auto [read, written] = self.core->disk_traffic();
+            return std::pair(read, written);
+          },
+          "The bytes read and written so far.")
       .def("now", [](Self self) { return self.core->timeline().now(); })
       .def("take_spans", [](Self self) { return self.core->timeline().take(); })
       .def(

@@ -1,2 +1,2 @@
 target_sources(tidemill PRIVATE
-  buffer.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp termination.cpp thread_pool.cpp)
+  buffer.cpp content_hash.cpp dtype.cpp fail.cpp machine.cpp parallel.cpp termination.cpp thread_pool.cpp)

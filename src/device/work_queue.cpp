@@ -78,12 +78,17 @@ WorkQueue::Ticket WorkQueue::push(std::function<void()> task) {
   return ++queue.last;
 }
 
-void WorkQueue::wait(Ticket ticket) {
+void WorkQueue::await(Ticket ticket) {
   State& queue = state();
   const MutexLock lock(queue.mutex);
   ticket = std::min(ticket, queue.last);
   while (queue.done < ticket) queue.finished.wait(queue.mutex);
-  if (queue.error) std::rethrow_exception(std::exchange(queue.error, nullptr));
+}
+
+void WorkQueue::wait(Ticket ticket) {
+  await(ticket);
+  const MutexLock lock(state_->mutex);
+  if (state_->error) std::rethrow_exception(std::exchange(state_->error, nullptr));
 }
 
 void WorkQueue::wait_for_all() {

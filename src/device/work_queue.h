@@ -26,6 +26,8 @@ class WorkQueue {
   // tasks run regardless, since others may be waiting for them.
   void wait(Ticket ticket);
   void wait_for_all();
+  // Like `wait`, but leaves any exception for it.
+  void await(Ticket ticket);
 
  private:
   struct State;

@@ -4,101 +4,92 @@
 #include <numeric>
 #include <utility>
 
-#include "base/dtype.h"
 #include "base/fail.h"
 #include "engine/backings.h"
 
 namespace tidemill::engine {
 namespace {
 
-constexpr size_t kItemElements = 1 << 18;
-constexpr size_t kStoredAlignment = 256;
-
-enum Group : uint8_t { kDecayed, kNotDecayed, kFrozen, kStored };
-
-Group group_of(const Parameter& parameter) {
-  if (!parameter.trainable) return parameter.stored ? kStored : kFrozen;
-  return parameter.shape.size() >= 2 ? kDecayed : kNotDecayed;
-}
-
 template <typename T>
-T* elements(const Buffer& buffer, size_t offset) {
-  return buffer.size() == 0 ? nullptr : reinterpret_cast<T*>(buffer.data()) + offset;
+T* elements(const offload::Array& array, size_t offset) {
+  return array.size() == 0 ? nullptr : reinterpret_cast<T*>(array.memory().data()) + offset;
 }
 
 }  // namespace
 
-Buffer unshared_buffer(size_t bytes) {
-  Buffer buffer(bytes);
-  buffer.keep_from_children();
-  return buffer;
-}
-
-Block::Block(std::vector<Parameter> parameters, bool bfloat16)
-    : parameters_(std::move(parameters)), bfloat16_(bfloat16), offsets_(parameters_.size()) {
-  for (size_t i = 0; i < parameters_.size(); ++i) {
-    const auto& [shape, trainable, stored] = parameters_[i];
-    if (!stored) continue;
-    if (trainable) fail("only a frozen parameter can be held as it was published");
-    if (stored == DType::kBFloat16 || stored == DType::kFloat16) {
-      residuals_.try_emplace(i, byte_size(DType::kUInt8, shape));
-    } else if (stored != DType::kUInt8) {
-      fail("cannot hold a parameter as {}: expected bfloat16, float16 or uint8", dtype_name(*stored));
-    }
+Block::Block(std::vector<Parameter> parameters, bool bfloat16, std::shared_ptr<offload::Disk> on, Tier level)
+    : layout(std::move(parameters), bfloat16),
+      disk(std::move(on)),
+      tier(level),
+      weights(make_array(layout.end * layout.element_bytes, layout.used_weights(), Tier::kWeights)),
+      lower(
+          make_array(bfloat16 ? layout.masters * 2 : 0, layout.used(layout.masters, 2), Tier::kLowerHalves)),
+      exp_avg(make_array(layout.trainable * 4, layout.used(layout.trainable, 4), Tier::kMoments)),
+      exp_avg_sq(make_array(layout.trainable * 4, layout.used(layout.trainable, 4), Tier::kMoments)) {
+  for (size_t i = 0; i < layout.parameters.size(); ++i) {
+    const Parameter& parameter = layout.parameters[i];
+    if (parameter.stored && parameter.stored != DType::kUInt8)
+      residuals_.try_emplace(i, parameter.elements());
   }
-  size_t total = 0;
-  const auto lay_out = [&](Group group) {
-    for (size_t i = 0; i < parameters_.size(); ++i) {
-      if (group_of(parameters_[i]) != group) continue;
-      offsets_[i] = total;
-      const size_t size = byte_size(parameters_[i].stored.value_or(DType::kUInt8), parameters_[i].shape);
-      total += group == kStored ? round_up(size, kStoredAlignment) / element_bytes()
-                                : round_up(size, kElementAlignment);
-    }
-    return total;
-  };
-  decayed_ = lay_out(kDecayed);
-  trainable_ = lay_out(kNotDecayed);
-  const size_t masters = lay_out(kFrozen);
-  if (bfloat16_) lower_ = unshared_buffer(masters * element_bytes());
-  weights_ = unshared_buffer(lay_out(kStored) * element_bytes());
-  exp_avg_ = unshared_buffer(trainable_ * sizeof(float));
-  exp_avg_sq_ = unshared_buffer(trainable_ * sizeof(float));
 }
 
-snapshot::HostTensor Block::tensor(size_t parameter, Plane plane) {
-  const size_t start = offset(parameter);
-  if (parameters_[parameter].stored) return stored_tensor(parameter, plane);
-  if (plane == Plane::kBytes) fail("a parameter with a master is not held as bytes");
-  snapshot::HostTensor result{
-      {nullptr, DType::kFloat32, parameters_[parameter].shape}, nullptr, region, shared_from_this()};
-  if (plane == Plane::kMaster && bfloat16_) {
-    result.backing = halves_at(elements<uint16_t>(weights_, start), elements<uint16_t>(lower_, start));
-  } else if (plane == Plane::kMaster) {
-    result.view.data = elements<float>(weights_, start);
+offload::Array Block::make_array(size_t bytes, offload::Ranges used, Tier on_disk_from) const {
+  if (!disk && tier != Tier::kInMemory) fail("cannot keep state on disk without a folder for it");
+  return {bytes, std::move(used), disk ? &disk->volume : nullptr, tier >= on_disk_from};
+}
+
+std::shared_ptr<snapshot::Backing> Block::bytes_of(offload::Array& array, size_t start, size_t bytes) const {
+  return disk ? disk->backing(array, start, bytes, 1) : bytes_at(array.memory().data() + start);
+}
+
+snapshot::HostTensor Block::handle(DType dtype, Shape shape, std::shared_ptr<snapshot::Backing> backing) {
+  snapshot::HostTensor result;
+  result.view.dtype = dtype;
+  result.view.shape = std::move(shape);
+  result.backing = std::move(backing);
+  result.region = region;
+  result.owner = shared_from_this();
+  return result;
+}
+
+snapshot::HostTensor Block::float32_tensor(offload::Array& array, size_t parameter) {
+  const Parameter& given = layout.parameters[parameter];
+  snapshot::HostTensor result = handle(DType::kFloat32, given.shape, nullptr);
+  if (disk) {
+    result.backing = disk->backing(array, offset(parameter) * 4, given.elements() * 4, 4);
   } else {
-    if (!parameters_[parameter].trainable) fail("a frozen parameter has no moments");
-    result.view.data = elements<float>(plane == Plane::kExpAvg ? exp_avg_ : exp_avg_sq_, start);
+    result.view.data = elements<float>(array, offset(parameter));
   }
   return result;
 }
 
+snapshot::HostTensor Block::tensor(size_t parameter, Plane plane) {
+  const size_t start = offset(parameter);
+  const Parameter& given = layout.parameters[parameter];
+  if (plane == Plane::kExpAvg || plane == Plane::kExpAvgSq) {
+    if (!given.trainable) fail("a frozen parameter has no moments");
+    return float32_tensor(plane == Plane::kExpAvg ? exp_avg : exp_avg_sq, parameter);
+  }
+  if (given.stored) return stored_tensor(parameter, plane);
+  if (plane == Plane::kBytes) fail("a parameter with a master is not held as bytes");
+  if (!layout.bfloat16) return float32_tensor(weights, parameter);
+  const size_t bytes = layout.weight_bytes(parameter);
+  return handle(DType::kFloat32, given.shape,
+                disk ? halves_in(bytes_of(weights, 2 * start, bytes), bytes_of(lower, 2 * start, bytes))
+                     : halves_at(elements<uint16_t>(weights, start), elements<uint16_t>(lower, start)));
+}
+
 snapshot::HostTensor Block::stored_tensor(size_t parameter, Plane plane) {
-  const Shape& shape = parameters_[parameter].shape;
-  const DType dtype = parameters_[parameter].stored.value_or(DType::kUInt8);
-  auto bytes = bytes_at(weights_.data() + offset(parameter) * element_bytes());
+  const Parameter& given = layout.parameters[parameter];
+  const size_t size = layout.weight_bytes(parameter);
+  const auto bytes = bytes_of(weights, offset(parameter) * layout.element_bytes, size);
   const auto residual = residuals_.find(parameter);
   if (plane == Plane::kBytes) {
-    if (residual != residuals_.end()) bytes = as_published(bytes, residual->second);
-    const auto size = static_cast<int64_t>(byte_size(dtype, shape));
-    return {{nullptr, DType::kUInt8, {size}}, bytes, region, shared_from_this()};
+    return handle(DType::kUInt8, {static_cast<int64_t>(size)},
+                  residual == residuals_.end() ? bytes : as_published(bytes, residual->second));
   }
-  if (plane != Plane::kMaster) fail("a frozen parameter has no moments");
   if (residual == residuals_.end()) fail("a parameter that is held as bytes has no float32 values");
-  return {{nullptr, DType::kFloat32, shape},
-          as_float32(bytes, dtype, residual->second),
-          region,
-          shared_from_this()};
+  return handle(DType::kFloat32, given.shape, as_float32(bytes, *given.stored, residual->second));
 }
 
 bool Block::is_exact(size_t parameter) const {
@@ -108,54 +99,70 @@ bool Block::is_exact(size_t parameter) const {
 
 // A share is whole huge pages in the narrowest planes, and so in all of them.
 Shares Block::shares(size_t threads) const {
-  return {ceil_div(trainable_, kItemElements), threads, kHugePageBytes / (kItemElements * element_bytes())};
+  return {ceil_div(layout.trainable, kItemElements), threads,
+          kHugePageBytes / (kItemElements * layout.element_bytes)};
 }
 
 void Block::place(ConstBytes plane, size_t bytes_each, size_t threads) const {
+  if (plane.empty()) return;
   on_own_threads(shares(threads), [&](size_t begin, size_t end) {
-    populate(plane.first(std::min(end * kItemElements, trainable_) * bytes_each)
+    populate(plane.first(std::min(end * kItemElements, layout.trainable) * bytes_each)
                  .subspan(begin * kItemElements * bytes_each));
   });
 }
 
 void Block::place_weights_and_gradient(ConstBytes gradient, size_t threads) const {
-  place(weights_.bytes(), element_bytes(), threads);
-  if (bfloat16_) place(lower_.bytes(), element_bytes(), threads);
-  place(gradient, element_bytes(), threads);
+  for (const ConstBytes plane : {ConstBytes(weights.memory()), ConstBytes(lower.memory()), gradient}) {
+    place(plane, layout.element_bytes, threads);
+  }
 }
 
 void Block::place_moments(size_t threads) {
   if (std::exchange(moments_placed_, true)) return;
-  place(exp_avg_.bytes(), sizeof(float), threads);
-  place(exp_avg_sq_.bytes(), sizeof(float), threads);
+  place(exp_avg.memory(), sizeof(float), threads);
+  place(exp_avg_sq.memory(), sizeof(float), threads);
 }
 
 double Block::sum_of_squares(ConstBytes gradient, size_t threads) const {
-  std::vector<double> sums(ceil_div(trainable_, kItemElements));
+  std::vector<double> sums(ceil_div(layout.trainable, kItemElements));
   parallel_for(shares(threads), [&](size_t item, size_t) {
     const size_t begin = item * kItemElements;
-    sums[item] = engine::sum_of_squares(gradient.data() + begin * element_bytes(), bfloat16_,
-                                        std::min(kItemElements, trainable_ - begin));
+    sums[item] = engine::sum_of_squares(gradient.data() + begin * layout.element_bytes, layout.bfloat16,
+                                        std::min(kItemElements, layout.trainable - begin));
   });
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
-AdamWSlice Block::slice(ConstBytes gradient, size_t begin, size_t end) const {
-  return {weights_.data() + begin * element_bytes(), elements<uint16_t>(lower_, begin),
-          gradient.data() + begin * element_bytes(), elements<float>(exp_avg_, begin),
-          elements<float>(exp_avg_sq_, begin),       end - begin};
+void Block::make_writable() {
+  weights.make_writable(gradient_bytes());
+  lower.make_writable(gradient_bytes());
+  exp_avg.make_writable(exp_avg.size());
+  exp_avg_sq.make_writable(exp_avg_sq.size());
+}
+
+void Block::update_slice(const AdamWStep& step, size_t first, const AdamWSlice& slice) const {
+  const size_t decayed = std::clamp(layout.decayed, first, first + slice.count) - first;
+  AdamWSlice part = slice;
+  part.count = decayed;
+  adamw(step, part);
+  AdamWStep without_decay = step;
+  without_decay.weight_scale = 1;
+  const size_t bytes = decayed * layout.element_bytes;
+  adamw(without_decay, {static_cast<std::byte*>(slice.weight) + bytes,
+                        slice.lower == nullptr ? nullptr : slice.lower + decayed,
+                        static_cast<const std::byte*>(slice.gradient) + bytes, slice.exp_avg + decayed,
+                        slice.exp_avg_sq + decayed, slice.count - decayed});
 }
 
 void Block::update(const AdamWStep& step, ConstBytes gradient, size_t threads) {
-  AdamWStep without_decay = step;
-  without_decay.weight_scale = 1;
   place_moments(threads);
   parallel_for(shares(threads), [&](size_t item, size_t) {
     const size_t begin = item * kItemElements;
-    const size_t end = std::min(begin + kItemElements, trainable_);
-    const size_t middle = std::clamp(decayed_, begin, end);
-    adamw(step, slice(gradient, begin, middle));
-    adamw(without_decay, slice(gradient, middle, end));
+    const size_t byte = begin * layout.element_bytes;
+    update_slice(step, begin,
+                 {weights.memory().data() + byte, elements<uint16_t>(lower, begin), gradient.data() + byte,
+                  elements<float>(exp_avg, begin), elements<float>(exp_avg_sq, begin),
+                  std::min(kItemElements, layout.trainable - begin)});
   });
 }
 

@@ -1,6 +1,7 @@
 #include "engine/host_access.h"
 
 #include <algorithm>
+#include <array>
 #include <future>
 
 #include "base/buffer.h"
@@ -12,6 +13,8 @@
 
 namespace tidemill::engine {
 namespace {
+
+constexpr size_t kDiskThreads = 8;
 
 class Lease final : public snapshot::Region::Reader {
  public:
@@ -30,14 +33,18 @@ class Lease final : public snapshot::Region::Reader {
 };
 
 template <typename Body>
-void for_each_run(const TensorView& host, const TensorView& plain, const Body& body) {
+void for_each_run(const snapshot::HostTensor& tensor, const TensorView& plain, const Body& body) {
+  const TensorView& host = tensor.view;
   if (plain.device != kHost || plain.dtype != host.dtype || plain.shape != host.shape) {
     fail("expected {} in host memory, found {}", describe(host.dtype, host.shape),
          describe(plain.dtype, plain.shape));
   }
   constexpr size_t kRun = 1 << 20;
   const size_t count = byte_size(DType::kUInt8, host.shape);
-  parallel_for(ceil_div(count, kRun), count > kRun ? available_cores() : 1, [&](size_t item, size_t) {
+  // With state on disk, some threads copy while others wait for it.
+  const bool waits = tensor.backing && tensor.backing->has_snapshots();
+  const size_t threads = count <= kRun ? 1 : waits ? kDiskThreads : available_cores();
+  parallel_for(ceil_div(count, kRun), threads, [&](size_t item, size_t) {
     const size_t begin = item * kRun;
     body(static_cast<std::byte*>(plain.data) + begin * element_size(host.dtype), begin,
          std::min(kRun, count - begin));
@@ -54,14 +61,17 @@ void read_host_tensor(const snapshot::HostTensor& from, const TensorView& to) {
   from.region->attach(lease);
   readable.get();
   const snapshot::LiveTensor live{from, {}};
-  for_each_run(from.view, to,
+  for_each_run(from, to,
                [&](std::byte* plain, size_t begin, size_t count) { live.read(begin, count, plain); });
 }
 
 void write_host_tensor(const snapshot::HostTensor& to, const TensorView& from) {
   const snapshot::LiveTensor live{to, {}};
-  for_each_run(to.view, from,
-               [&](const std::byte* plain, size_t begin, size_t count) { live.write(begin, count, plain); });
+  snapshot::write_and_flush(std::array{to.backing.get()}, [&] {
+    for_each_run(to, from, [&](const std::byte* plain, size_t begin, size_t count) {
+      live.write(begin, count, plain);
+    });
+  });
 }
 
 }  // namespace tidemill::engine

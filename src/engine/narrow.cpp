@@ -62,6 +62,12 @@ class Float32View final : public Backing {
     residual_.set(start, count, differences.data());
   }
 
+  void flush() override { bytes_->flush(); }
+  bool has_snapshots() const override { return bytes_->has_snapshots(); }
+  std::shared_ptr<Backing> snapshot() const override {
+    return as_float32(bytes_->snapshot(), dtype_, residual_);
+  }
+
  private:
   const std::shared_ptr<Backing> bytes_;
   const DType dtype_;
@@ -82,6 +88,10 @@ class PublishedView final : public Backing {
     // An element belongs to the run that has its second byte.
     residual_.clear(start / 2, (start + count) / 2 - start / 2);
   }
+
+  void flush() override { bytes_->flush(); }
+  bool has_snapshots() const override { return bytes_->has_snapshots(); }
+  std::shared_ptr<Backing> snapshot() const override { return bytes_->snapshot(); }
 
  private:
   const std::shared_ptr<Backing> bytes_;

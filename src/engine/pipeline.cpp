@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/first_error.h"
 
 namespace tidemill::engine {
 namespace {
@@ -34,17 +35,23 @@ Pipeline::Pipeline(std::shared_ptr<device::Device> device, std::shared_ptr<Optim
   if (optimizer_->blocks().size() < 2) fail("cannot train a model with no layers");
   std::array<size_t, 2> weight_bytes{};
   std::array<size_t, kSlots> gradient_bytes{};
+  size_t ahead = 0;
   for (size_t block = 0; block <= layer_count(); ++block) {
     const size_t slot = slot_of(block);
-    if (block > 0) weight_bytes[block % 2] = std::max(weight_bytes[block % 2], host(block).weights().size());
+    if (block > 0) weight_bytes[block % 2] = std::max(weight_bytes[block % 2], host(block).weights.size());
     gradient_bytes[slot] = std::max(gradient_bytes[slot], host(block).gradient_bytes());
+    if (host(block).weights.on_disk())
+      ahead = std::max(ahead, ring_demand(block, host(block).weights.size()));
   }
-  kept_[0].slot.memory = allocate(host(0).weights().size());
+  kept_[0].slot.memory = allocate(host(0).weights.size());
   for (size_t slot = 0; slot < 2; ++slot) streamed_[slot].memory = allocate(weight_bytes[slot]);
   for (size_t slot = 0; slot < kSlots; ++slot) gradients_[slot].memory = allocate(gradient_bytes[slot]);
   // Only what crosses the link is pinned: never the moments or the lower halves.
-  for (const auto& block : optimizer_->blocks()) pinned_.push_back(device_->pin(block->weights()));
-  for (const Buffer& buffer : optimizer_->gradient_buffers()) pinned_.push_back(device_->pin(buffer.bytes()));
+  for (const auto& block : optimizer_->blocks()) pinned_.push_back(device_->pin(block->weights.memory()));
+  for (const Bytes buffer : optimizer_->gradient_buffers()) pinned_.push_back(device_->pin(buffer));
+  if (ahead == 0) return;
+  read_ahead_.emplace(ahead, [this](const offload::Done& done) { optimizer_->wait_for_disk(done); });
+  pinned_.push_back(device_->pin(read_ahead_->memory()));
 }
 
 DeviceBytes Pipeline::allocate(size_t bytes) {
@@ -63,7 +70,7 @@ void Pipeline::keep_weights(const std::set<size_t>& layers) {
     // The inputs of a larger run may be in the way. Each run allocates its own.
     inputs_.clear();
     input_memory_ = {};
-    DeviceBytes memory = allocate(host(layer + 1).weights().size());
+    DeviceBytes memory = allocate(host(layer + 1).weights.size());
     kept_[layer + 1].slot.memory = std::move(memory);
   }
 }
@@ -74,7 +81,7 @@ Pipeline::Slot& Pipeline::weight_slot(size_t block) {
 
 DeviceBytes Pipeline::weights(size_t block) const {
   if (kept_.contains(block)) return kept_.at(block).slot.memory;
-  return streamed_[block % 2].memory.slice(0, host(block).weights().size());
+  return streamed_[block % 2].memory.slice(0, host(block).weights.size());
 }
 
 DeviceBytes Pipeline::gradient(size_t block) const {
@@ -113,7 +120,7 @@ void Pipeline::prepare(const Run& run, size_t input_slots) {
   if (run.spilled * stride > spill_.size()) {
     spill_pinned_.reset();
     spill_ = {};
-    Buffer larger = unshared_buffer(run.spilled * stride);
+    Buffer larger = offload::unshared_buffer(run.spilled * stride);
     spill_pinned_ = device_->pin(larger.bytes());
     spill_ = std::move(larger);
   }
@@ -125,32 +132,26 @@ void Pipeline::prepare(const Run& run, size_t input_slots) {
 }
 
 void Pipeline::guarded(const std::function<void()>& schedule) {
-  std::exception_ptr error;
-  const auto attempt = [&](const std::function<void()>& work) {
-    try {
-      work();
-    } catch (...) {
-      if (!error) error = std::current_exception();
-    }
-  };
+  FirstError error;
   {
     const Raised running(running_);
-    attempt(schedule);
+    error.attempt(schedule);
   }
-  attempt([&] { compute_.stream->synchronize(); });
+  error.attempt([&] { compute_.stream->synchronize(); });
   const double computed = optimizer_->timeline().now();
-  attempt([&] { up_.stream->synchronize(); });
-  attempt([&] { down_.stream->synchronize(); });
+  error.attempt([&] { up_.stream->synchronize(); });
+  error.attempt([&] { down_.stream->synchronize(); });
   optimizer_->timeline().add("compute", "transfer_wait", 0, computed);
-  attempt([&] { optimizer_->timeline().settle(*compute_.stream); });
+  error.attempt([&] { optimizer_->timeline().settle(*compute_.stream); });
+  if (read_ahead_) read_ahead_->reset();
   const auto forget_events = [](Slot& slot) { slot = {slot.memory, nullptr, {}}; };
   for (auto& [block, kept] : kept_) forget_events(kept.slot);
   std::ranges::for_each(streamed_, forget_events);
   std::ranges::for_each(gradients_, forget_events);
   if (!error) return;
   // Whether the state is torn is known only once the streaming updates already queued have run.
-  attempt([&] { optimizer_->wait_for_all(); });
-  std::rethrow_exception(error);
+  error.attempt([&] { optimizer_->wait_for_all(); });
+  error.rethrow();
 }
 
 StepOutcome Pipeline::step(Layers& layers, const Run& run, double lr) {
@@ -176,6 +177,7 @@ void Pipeline::evaluate(Layers& layers, const Run& run) {
 size_t Pipeline::run_forward(Layers& layers) {
   const size_t count = layer_count();
   Slot* outer = &weight_slot(0);
+  for (size_t block = 0; block <= count; ++block) expect_weights(block);
   upload_weights(0);
   upload_weights(1);
   bool trains_embedding = false;
@@ -185,6 +187,9 @@ size_t Pipeline::run_forward(Layers& layers) {
 
   size_t first = 0;
   while (!trains_embedding && first < count && host(first + 1).gradient_bytes() == 0) ++first;
+  for (size_t layer = count; training_ && layer-- > first + 2;) {
+    if (!kept_.contains(layer - 1)) expect_weights(layer - 1);
+  }
   for (size_t layer = 0; layer < count; ++layer) {
     const size_t block = layer + 1;
     Slot& input = inputs_[input_slot(layer)];
@@ -265,22 +270,48 @@ std::shared_ptr<device::Event> Pipeline::download(std::string_view name, size_t 
   });
 }
 
+// The trainable weights come first, and are as large as their gradient.
+size_t Pipeline::stale_bytes(size_t block) const {
+  const auto kept = kept_.find(block);
+  const bool has_frozen = kept != kept_.end() && kept->second.frozen_since == optimizer_->overwrites();
+  return has_frozen ? host(block).gradient_bytes() : host(block).weights.size();
+}
+
+void Pipeline::expect_weights(size_t block) {
+  offload::Array& weights = host(block).weights;
+  if (weights.on_disk()) read_ahead_->expect(weights, stale_bytes(block), optimizer_->update_waiter(block));
+}
+
 // The host's copy is safe until the upload ends, because its next update follows the layer's backward.
 void Pipeline::upload_weights(size_t block) {
   optimizer_->wait_for(block);
+  const offload::Array& weights = host(block).weights;
+  const size_t bytes = stale_bytes(block);
+  Slot& slot = weight_slot(block);
+  if (bytes > 0 && weights.on_disk()) {
+    poison(up_, slot, bytes);
+    submit(up_, "weights", block, {{}, {&slot}},
+           [&] { read_ahead_->upload(weights, slot.memory.bytes().first(bytes), *up_.stream); });
+  } else if (bytes > 0) {
+    upload("weights", block, slot, weights.memory().first(bytes));
+  }
   const auto kept = kept_.find(block);
-  const bool has_frozen = kept != kept_.end() && kept->second.frozen_since == optimizer_->overwrites();
-  // The trainable weights come first, and are as large as their gradient.
-  const Bytes weights = host(block).weights();
-  const Bytes stale = has_frozen ? weights.first(host(block).gradient_bytes()) : weights;
-  if (!stale.empty()) upload("weights", block, weight_slot(block), stale);
   if (kept != kept_.end()) kept->second.frozen_since = optimizer_->overwrites();
 }
 
 void Pipeline::download_gradient(size_t block) {
   if (host(block).gradient_bytes() == 0) return;
   Slot& slot = gradients_[slot_of(block)];
-  optimizer_->land(block, download("gradient", block, slot, optimizer_->gradient(block)));
+  if (optimizer_->gradient_on_disk(block)) {
+    submit(down_, "gradient", block, {{&slot}, {}}, [&] {
+      optimizer_->land_on_disk(block, [&](uint64_t offset, Bytes to) {
+        down_.stream->download({to.data(), slot.memory.data.get() + offset, to.size()});
+        return down_.stream->record();
+      });
+    });
+  } else {
+    optimizer_->land(block, download("gradient", block, slot, optimizer_->gradient(block)));
+  }
   poison(down_, slot, slot.memory.size);
 }
 

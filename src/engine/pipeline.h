@@ -1,6 +1,7 @@
 // Moves the model through the device a layer at a time: while one layer computes, the next one's weights
 // upload and the previous one's gradient downloads. Only the training thread calls it. The loop itself never
-// waits for the device, only for the optimizer; a run ends with the streams idle, even if it throws.
+// waits for the device, only for the optimizer and the disk; a run ends with the streams idle, even if it
+// throws.
 #pragma once
 
 #include <array>
@@ -12,6 +13,7 @@
 
 #include "device/device.h"
 #include "engine/optimizer.h"
+#include "offload/read_ahead.h"
 
 namespace tidemill::engine {
 
@@ -109,7 +111,7 @@ class Pipeline {
   };
 
   size_t layer_count() const { return optimizer_->blocks().size() - 1; }
-  const Block& host(size_t block) const { return *optimizer_->blocks().at(block); }
+  Block& host(size_t block) const { return *optimizer_->blocks().at(block); }
   size_t input_slot(size_t layer) const;
   Slot& weight_slot(size_t block);
   DeviceBytes allocate(size_t bytes);
@@ -125,6 +127,8 @@ class Pipeline {
   void upload(std::string_view name, size_t block, Slot& slot, ConstBytes from);
   std::shared_ptr<device::Event> download(std::string_view name, size_t block, Slot& slot, Bytes to);
   void poison(Lane& lane, Slot& slot, size_t bytes);
+  size_t stale_bytes(size_t block) const;
+  void expect_weights(size_t block);
   void upload_weights(size_t block);
   void download_gradient(size_t block);
   Bytes spill_space(size_t layer) const;
@@ -133,6 +137,7 @@ class Pipeline {
   std::shared_ptr<device::Device> device_;
   std::shared_ptr<Optimizer> optimizer_;
   PipelineOptions options_;
+  std::optional<offload::ReadAhead> read_ahead_;
   std::vector<device::Memory> pinned_;
   Buffer spill_;
   device::Memory spill_pinned_;

@@ -5,7 +5,10 @@
 namespace tidemill::engine {
 
 void Timeline::add(std::string_view track, std::string_view name, size_t block, double start) {
-  const Span span{track, name, block, start, now()};
+  add({track, name, block, start, now()});
+}
+
+void Timeline::add(const Span& span) {
   const MutexLock lock(mutex_);
   spans_.push_back(span);
 }

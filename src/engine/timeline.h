@@ -22,10 +22,11 @@ struct Span {
 
 class Timeline {
  public:
-  // Any thread may call these three.
+  // Any thread may call these four.
   double now() const { return clock_.seconds(); }
   // Work on the host that began at `start` and has just ended.
   void add(std::string_view track, std::string_view name, size_t block, double start);
+  void add(const Span& span);
   std::vector<Span> take();
 
   // Work between two timed events. Its times are read only in `settle`, so this never waits for the device.

@@ -1,7 +1,7 @@
 #include "snapshot/capture.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <map>
 
 #include "base/dtype.h"
 #include "base/fail.h"
@@ -26,8 +26,9 @@ Capture::Capture(Request request, std::shared_ptr<StagingPool> pool, size_t thre
       pool_(std::move(pool)),
       threads_(threads),
       samples_(request_.sources.size()),
+      unread_tiles_(request_.sources.size()),
       sets_(kFirstRegion) {
-  std::unordered_map<const Region*, size_t> set_of_region;
+  std::map<std::pair<const Region*, bool>, size_t> set_of_region;
   tilings_.reserve(request_.sources.size());
   for (uint32_t index = 0; index < request_.sources.size(); ++index) {
     const Source& source = request_.sources[index];
@@ -36,10 +37,13 @@ Capture::Capture(Request request, std::shared_ptr<StagingPool> pool, size_t thre
 
     size_t set = source.lazy ? kLazy : kEager;
     if (tensor.region) {
-      const auto [found, is_new] = set_of_region.try_emplace(tensor.region.get(), sets_.size());
+      const bool has_snapshots = tensor.backing && tensor.backing->has_snapshots();
+      const auto [found, is_new] =
+          set_of_region.try_emplace({tensor.region.get(), has_snapshots}, sets_.size());
       if (is_new) {
         regions_.push_back(tensor.region);
         sets_.emplace_back().released = false;
+        sets_.back().from_snapshots = has_snapshots;
       }
       set = found->second;
     } else if (tensor.on_device()) {
@@ -50,7 +54,8 @@ Capture::Capture(Request request, std::shared_ptr<StagingPool> pool, size_t thre
     const uint64_t count = tilings_.emplace_back(tensor.tiling()).count();
     for (uint32_t tile = 0; tile < count; ++tile) sets_[set].chunks.push_back({index, tile});
     chunk_count_ += count;
-    if (!tensor.on_device()) unread_on_host_ += count;
+    unread_tiles_[index] = count;
+    if (!tensor.on_device() && !sets_[set].from_snapshots) unread_on_host_ += count;
   }
   undelivered_ = chunk_count_;
 }
@@ -66,14 +71,26 @@ codec::ChunkShape Capture::shape(ChunkId id) const {
 
 void Capture::release(size_t set, const std::exception_ptr& error) {
   if (error) fail(error);
-  const MutexLock lock(mutex_);
-  sets_[set].released = true;
-  changed_.notify_all();
+  try {
+    const MutexLock lock(mutex_);
+    if (sets_[set].from_snapshots && !failed_) take_snapshots(sets_[set]);
+    sets_[set].released = true;
+    changed_.notify_all();
+  } catch (...) {
+    fail(std::current_exception());
+  }
+}
+
+void Capture::take_snapshots(const Set& set) {
+  for (const ChunkId id : set.chunks) {
+    std::shared_ptr<Backing>& backing = request_.sources[id.source].tensor.backing;
+    if (id.tile == 0) backing = backing->snapshot();
+  }
 }
 
 ChunkId Capture::claim(Set& set) {
   ++set.reading;
-  --unread_on_host_;
+  if (!set.from_snapshots) --unread_on_host_;
   const ChunkId id = set.chunks[set.next++];
   if (set.claimed()) pool_->wake();  // A fence may be waiting for room that it no longer needs.
   return id;
@@ -82,9 +99,11 @@ ChunkId Capture::claim(Set& set) {
 void Capture::read(Set& set, ChunkId id, std::byte* out) {
   std::exception_ptr error;
   try {
-    const Source& source = request_.sources[id.source];
+    Source& source = request_.sources[id.source];
     source.tensor.read_tile(tilings_[id.source], tilings_[id.source].tile(id.tile), out);
     if (watched(source) && sample(source.tensor) != samples_[id.source]) throw_changed(source.name);
+    // An update may be waiting for the snapshot's space.
+    if (set.from_snapshots && --unread_tiles_[id.source] == 0) source.tensor.backing = nullptr;
   } catch (...) {
     error = std::current_exception();
   }
@@ -194,6 +213,7 @@ void Capture::fence(size_t set_id) noexcept {
   Set& set = sets_[set_id];
   MutexLock lock(mutex_);
   while (!set.released && !failed_) changed_.wait(mutex_);
+  if (set.from_snapshots) return;
   if (!is_device_set(set_id) && !set.claimed()) {
     const size_t threads = set.chunks.size() - set.next < kSmallestParallelFence ? 1 : threads_;
     ++copying_fences_;
@@ -234,7 +254,10 @@ void Capture::end() noexcept {
   for (size_t set = 0; set < sets_.size(); ++set) fence(set);
   verify();
   request_.find_changed = nullptr;
-  for (Source& source : request_.sources) source.tensor.owner = nullptr;
+  for (Source& source : request_.sources) {
+    if (source.tensor.backing) source.tensor.backing = nullptr;  // A snapshot must go before its owner.
+    source.tensor.owner = nullptr;
+  }
 }
 
 void Capture::fail(const std::exception_ptr& error) noexcept {

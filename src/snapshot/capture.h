@@ -2,7 +2,8 @@
 // first, or through the staging pool when a fence cannot wait. Thread-safe.
 //
 // Chunks are grouped in sets by what must wait for them. The first failure ends the capture and wakes every
-// waiter; even then a fence returns only once nobody is reading its memory.
+// waiter; even then a fence returns only once nobody is reading its memory. Tensors that have snapshots are
+// read from those, so a fence copies none of them.
 #pragma once
 
 #include <atomic>
@@ -69,7 +70,8 @@ class Capture {
   // After the lazy sets are read: fails the capture if one of their tensors changed. Only the first call
   // checks.
   void verify() noexcept;
-  // Waits until no live memory is in use, and lets go of the caller's objects.
+  // After the encoders have stopped: waits until no live memory is in use, and lets go of the caller's
+  // objects.
   void end() noexcept;
 
   void fail(const std::exception_ptr& error) noexcept;
@@ -80,6 +82,7 @@ class Capture {
  private:
   struct Set {
     std::vector<ChunkId> chunks;
+    bool from_snapshots = false;
     // Changed with the mutex held, and atomic because the pool asks `claimed` under its own lock.
     std::atomic<size_t> next = 0;
     size_t reading GUARDED_BY(&Capture::mutex_) = 0;
@@ -88,6 +91,7 @@ class Capture {
     bool claimed() const { return next == chunks.size(); }
   };
 
+  void take_snapshots(const Set& set) REQUIRES(mutex_);
   ChunkId claim(Set& set) REQUIRES(mutex_);
   void read(Set& set, ChunkId id, std::byte* out) EXCLUDES(mutex_);
   void end_reading(Set& set, const std::exception_ptr& error);
@@ -104,6 +108,8 @@ class Capture {
   const size_t threads_;
   std::vector<codec::Tiling> tilings_;
   std::vector<uint64_t> samples_;
+  // For each source, how many of its tiles are still to be read.
+  std::vector<std::atomic<uint64_t>> unread_tiles_;
   std::vector<std::shared_ptr<Region>> regions_;
   std::deque<Set> sets_;
   size_t chunk_count_ = 0;

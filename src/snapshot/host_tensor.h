@@ -17,6 +17,13 @@ class Backing {
   virtual ~Backing() = default;
   virtual void read(uint64_t start, uint64_t count, std::byte* out) const = 0;
   virtual void write(uint64_t start, uint64_t count, const std::byte* in) = 0;
+  // Follows the last write, or a failed one. Until then, reads may give the old values.
+  virtual void flush() {}
+
+  // A snapshot keeps the present values readable through later updates, which may have to wait until it is
+  // dropped. A save takes one instead of copying the tensor into the staging pool.
+  virtual bool has_snapshots() const { return false; }
+  virtual std::shared_ptr<Backing> snapshot() const { return nullptr; }
 };
 
 struct HostTensor {

@@ -8,6 +8,7 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "base/first_error.h"
 
 namespace tidemill::snapshot {
 namespace {
@@ -101,6 +102,15 @@ void LiveTensor::read_tile(const codec::Tiling& tiling, const codec::Tile& tile,
   const size_t row_bytes = tile.cols * element_size(view.dtype);
   for (uint64_t row = 0; row < tile.rows; ++row)
     read(first + row * tiling.cols, tile.cols, out + row * row_bytes);
+}
+
+void write_and_flush(std::span<Backing* const> backings, const std::function<void()>& write) {
+  FirstError error;
+  error.attempt(write);
+  for (Backing* backing : backings) {
+    if (backing != nullptr) error.attempt([&] { backing->flush(); });
+  }
+  error.rethrow();
 }
 
 SamplePoints::SamplePoints(const LiveTensor& tensor) {

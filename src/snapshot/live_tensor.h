@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 
 #include "codec/batch/task.h"
 #include "codec/tiling.h"
@@ -27,6 +29,9 @@ struct LiveTensor : HostTensor {
   void write(uint64_t start, uint64_t count, const std::byte* in) const;
   void read_tile(const codec::Tiling& tiling, const codec::Tile& tile, std::byte* out) const;
 };
+
+// Runs `write`, and flushes those backings that are not null, even if it throws. The first error is rethrown.
+void write_and_flush(std::span<Backing* const> backings, const std::function<void()>& write);
 
 // Which elements are sampled to notice a write that goes around the fence: evenly spaced, from the first.
 // On a device they are evenly spaced in memory, so that one copy fetches them.

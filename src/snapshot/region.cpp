@@ -18,6 +18,7 @@ double Region::begin_write() {
       if (auto reader = entry.reader.lock()) earlier.push_back(std::move(reader));
       return true;
     });
+    if (!earlier.empty()) fenced_.assign(earlier.begin(), earlier.end());
   }
   if (earlier.empty()) return 0;
   const Stopwatch watch;
@@ -25,8 +26,18 @@ double Region::begin_write() {
   return watch.seconds();
 }
 
+void Region::report_delay(double seconds) {
+  MutexLock lock(mutex_);
+  const std::vector<std::weak_ptr<Reader>> fenced = fenced_;
+  lock.unlock();
+  for (const auto& each : fenced) {
+    if (const auto reader = each.lock()) reader->delayed(seconds);
+  }
+}
+
 void Region::end_write(const std::exception_ptr& error) {
   const MutexLock lock(mutex_);
+  error_ = error;
   const uint64_t finished = ++finished_;
   std::erase_if(attached_, [&](const Attached& entry) {
     // A failed write also spoils what the readers of later writes would see.
@@ -40,7 +51,7 @@ void Region::attach(const std::shared_ptr<Reader>& reader) {
   const MutexLock lock(mutex_);
   std::erase_if(attached_, [](const Attached& entry) { return entry.reader.expired(); });
   attached_.push_back({reader, announced_});
-  if (announced_ == finished_) reader->ready(nullptr);
+  if (announced_ == finished_) reader->ready(error_);
 }
 
 }  // namespace tidemill::snapshot

@@ -26,13 +26,17 @@ class Region {
     virtual void ready(const std::exception_ptr& error) noexcept = 0;
     // Returns once this reader no longer needs the memory.
     virtual void fence() noexcept = 0;
+    // The writer was held up for that long by this reader's snapshots.
+    virtual void delayed(double /*seconds*/) noexcept {}
   };
 
   // Promises one begin_write and end_write. Writes happen in the order announced.
   void announce_write();
   // Blocks until earlier checkpoints have read or staged the memory. Returns the seconds that took.
   double begin_write();
-  // Pass the cause if the write was left half done: checkpoints that were waiting for it fail with it.
+  // Tells the checkpoints that were fenced last that the write had to wait for their snapshots.
+  void report_delay(double seconds);
+  // Pass the cause if the write was left half done: checkpoints fail with it until another write has ended.
   void end_write(const std::exception_ptr& error = nullptr);
 
   void attach(const std::shared_ptr<Reader>& reader);
@@ -47,6 +51,8 @@ class Region {
   uint64_t announced_ GUARDED_BY(mutex_) = 0;
   uint64_t finished_ GUARDED_BY(mutex_) = 0;
   std::vector<Attached> attached_ GUARDED_BY(mutex_);
+  std::vector<std::weak_ptr<Reader>> fenced_ GUARDED_BY(mutex_);
+  std::exception_ptr error_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tidemill::snapshot

@@ -139,8 +139,13 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
   std::vector<Worker> workers(reading_threads(options.threads));
   // This loads and checks the kernels on the caller's thread.
   for (const auto& [index, device] : devices) workers[0].writer_for(index, devices);
-  read_chunks(std::move(plan.chunks), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
-    workers[worker].restore(chunks, plan, devices);
+  std::vector<Backing*> backings;
+  for (const Target& target : request.targets) backings.push_back(target.tensor.backing.get());
+  write_and_flush(backings, [&] {
+    read_chunks(std::move(plan.chunks), workers.size(),
+                [&](std::span<const ChunkRead> chunks, size_t worker) {
+                  workers[worker].restore(chunks, plan, devices);
+                });
   });
   std::vector<std::string> warnings;
   for (const auto& [index, device] : devices)

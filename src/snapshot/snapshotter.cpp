@@ -29,6 +29,8 @@ class RegionReader : public Region::Reader {
     save_->add_stall(watch.seconds());
   }
 
+  void delayed(double seconds) noexcept override { save_->add_stall(seconds); }
+
  private:
   std::shared_ptr<Capture> capture_;
   size_t set_;

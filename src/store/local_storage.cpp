@@ -322,8 +322,8 @@ class LocalStorage : public Storage {
     if (code == 0) return lock;
     if (code == ENOLCK || code == EINVAL || is_unsupported(code)) return nullptr;
     if (code != EWOULDBLOCK) fail_io("lock", path, code);
-    fail("cannot write to {}: another writer is using it; close that one or choose another folder",
-         folder_of(path));
+    fail<Locked>("cannot write to {}: another writer is using it; close that one or choose another folder",
+                 folder_of(path));
   }
 };
 

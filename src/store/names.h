@@ -1,4 +1,4 @@
-// The name of every file and folder in a folder of checkpoints. See docs/format.md.
+// The name of every file and folder in a folder of checkpoints (see docs/format.md) or of offloaded state.
 #pragma once
 
 #include <algorithm>
@@ -35,6 +35,10 @@ inline constexpr std::string_view kTrainerHiddenName = ".tidemill";
 inline constexpr std::string_view kTrainerOrderName = "tidemill.json";
 inline constexpr std::string_view kTrainerStateName = "trainer_state.json";
 
+// In an offload folder, with random_digits between them.
+inline constexpr std::string_view kOffloadPrefix = "tidemill-offload-";
+inline constexpr std::string_view kOffloadSuffix = ".state";
+
 inline std::string join(std::string_view folder, std::string_view name) {
   return formatted("{}/{}", folder, name);
 }
@@ -55,6 +59,17 @@ inline std::string random_digits() {
 
 inline std::string scratch_path(std::string_view folder, std::string_view prefix = kScratchPrefix) {
   return formatted("{}/{}{}{}", folder, prefix, random_digits(), kDraftSuffix);
+}
+
+inline std::string offload_file_name() {
+  return formatted("{}{}{}", kOffloadPrefix, random_digits(), kOffloadSuffix);
+}
+
+inline bool is_offload_file(const Listed& file) {
+  const size_t digits_end = kOffloadPrefix.size() + 16;
+  return !file.is_folder && !file.is_link && file.name.starts_with(kOffloadPrefix) &&
+         file.name.find_first_not_of("0123456789abcdef", kOffloadPrefix.size()) == digits_end &&
+         file.name.substr(digits_end) == kOffloadSuffix;
 }
 
 inline std::string rank_file_name(size_t rank) {

@@ -24,6 +24,12 @@ class Unsupported : public Error {
   using Error::Error;
 };
 
+// Another holds the lock.
+class Locked : public Error {
+ public:
+  using Error::Error;
+};
+
 class Denied : public Error {
  public:
   using Error::Error;
@@ -107,7 +113,7 @@ class Storage {
   // Leaves a folder that is not empty, and returns false.
   virtual bool remove_folder(const std::string& folder) = 0;
 
-  // Throws if another writer holds it. Null if the storage has no locks.
+  // Throws Locked if another writer holds it. Null if the storage has no locks.
   virtual std::unique_ptr<Lock> lock(const std::string& /*path*/) { return nullptr; }
 };
 

@@ -11,10 +11,7 @@ if TYPE_CHECKING:
 
 IN_MEMORY, MOMENTS, LOWER_HALVES, GRADIENTS, WEIGHTS = range(5)
 
-# These mirror the buffers in src/engine.
-_PIECE_BYTES = 4 << 20
-_SPARE_PIECES = 4
-_UPDATE_ELEMENTS = 8 << 20
+_MIB = 1 << 20
 
 
 class Offload(NamedTuple):
@@ -57,8 +54,8 @@ def measure(
 ) -> Offload:
     """The costs of the given tiers, one for each block."""
     state = gradients = disk = read = written = 0
-    # The largest layer's weights and gradient on disk, and the bytes of one element's update.
-    ahead = behind = updated = 0
+    # What the buffers must suit: the largest block, weights and gradient; an update's width and length.
+    largest = ahead = behind = widest = longest = 0
     for index, (block, tier) in enumerate(zip(blocks, tiers, strict=True)):
         trained = element_bytes * block.trainable
         weights = trained + element_bytes * block.masters + block.published_bytes
@@ -69,22 +66,41 @@ def measure(
         each = sum((0, 8, lower, 0 if streaming else element_bytes, element_bytes)[: tier + 1])
         read += each * block.trainable
         written += each * block.trainable
-        updated = max(updated, each if block.trainable else 0)
-        if tier >= GRADIENTS and trained and not streaming:
+        largest = max(largest, weights + held[LOWER_HALVES])
+        if tier and trained:
+            widest, longest = max(widest, each // element_bytes), max(longest, trained)
+        if tier >= GRADIENTS and not streaming:
             disk += trained
-            behind = max(behind, trained if index else 1)
+            behind = max(behind, _ring_demand(index, trained))
         elif not streaming:
             gradients += trained
-        if tier >= WEIGHTS and weights:
-            # Backward reads them again, but for the outer block and the last two layers.
-            read += weights * (2 if 0 < index < len(blocks) - 2 else 1)
-            ahead = max(ahead, weights if index else 1)
+        if tier >= WEIGHTS:
+            # Backward reads them again, but for the last two layers. The outer block stays on the device.
+            read += trained if index == 0 else weights * (2 if index < len(blocks) - 2 else 1)
+            ahead = max(ahead, _ring_demand(index, weights))
     if streaming:
         turns = (blocks[:1], blocks[1::2], blocks[2::2])
         gradients = element_bytes * sum(max((b.trainable for b in turn), default=0) for turn in turns)
-    buffers = _ring_bytes(ahead) + _ring_bytes(behind) + updated * _UPDATE_ELEMENTS
+    buffers = _ring_bytes(ahead) + _ring_bytes(behind) + _update_bytes(widest, longest)
+    buffers += _cache_bytes(largest) if any(tiers) else 0
     return Offload(tuple(tiers), state, gradients, buffers, disk, read, written)
 
 
-def _ring_bytes(layer_bytes: int) -> int:
-    return layer_bytes and (-(-layer_bytes // _PIECE_BYTES) + _SPARE_PIECES) * _PIECE_BYTES
+# The rest mirrors src/offload/ring.h, src/offload/disk.cpp and src/engine/disk_update.cpp.
+
+
+def _ring_demand(index: int, size: int) -> int:
+    return size if index else min(size, 32 * _MIB)
+
+
+def _ring_bytes(layer: int) -> int:
+    piece = min(max(layer // _MIB // 16, 1), 4) * _MIB
+    return layer and (-(-layer // piece) + 4) * piece
+
+
+def _cache_bytes(block: int) -> int:
+    return min(96, 4 + -(-block // _MIB)) * _MIB
+
+
+def _update_bytes(segments: int, gradient: int) -> int:
+    return min(16, -(-gradient // (2 * _MIB))) * segments * _MIB

@@ -14,15 +14,18 @@ _COUNTED_AS = {"embed": "forward", "norm": "update"}
 
 
 def summarise(spans: Iterable[Span], total: float) -> dict[str, float]:
-    seconds = dict.fromkeys((*_FOREGROUND, *_BACKGROUND), 0.0)
+    """The foreground's keys and `other` add up to `total`. `disk_wait` is a part of `transfer_wait`."""
+    seconds = dict.fromkeys((*_FOREGROUND, *_BACKGROUND, "disk_wait"), 0.0)
     for span in spans:
         key = span.track if span.track in seconds else _COUNTED_AS.get(span.name, span.name)
         seconds[key] += span.end - span.start
+    seconds["transfer_wait"] += seconds["disk_wait"]
     # On a GPU the host may wait while the device is still busy, and that costs nothing.
     left = total
     for key in _FOREGROUND:
         seconds[key] = min(seconds[key], left)
         left -= seconds[key]
+    seconds["disk_wait"] = min(seconds["disk_wait"], seconds["transfer_wait"])
     return {"total": total, **seconds, "other": left}
 
 

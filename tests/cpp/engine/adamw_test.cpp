@@ -129,7 +129,7 @@ TEST(Block, OnlyTrainableMatricesDecay) {
 
 TEST(Block, LargePlanesStartAtAHugePage) {
   const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kHugePageBytes / 2 + 1}}}, true);
-  EXPECT_EQ(reinterpret_cast<uintptr_t>(block->weights().data()) % kHugePageBytes, 0);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(block->weights.memory().data()) % kHugePageBytes, 0);
   for (const Plane plane : {Plane::kExpAvg, Plane::kExpAvgSq}) {
     EXPECT_EQ(reinterpret_cast<uintptr_t>(block->tensor(0, plane).view.data) % kHugePageBytes, 0);
   }
@@ -151,7 +151,8 @@ TEST(Optimizer, TouchesItsMemoryBeforePinningLoadingOrARestoreCan) {
   constexpr size_t kElements = 7 << 19;
   const auto block = std::make_shared<Block>(std::vector<Parameter>{{{kElements}}}, true);
   Optimizer optimizer({block}, {.adamw = {}, .max_grad_norm = {}, .threads = 3});
-  EXPECT_EQ(resident_bytes(block->weights().data(), 2 * kElements), 2 * kElements);
+  EXPECT_EQ(resident_bytes(block->weights.memory().data(), 2 * kElements), 2 * kElements);
+  EXPECT_EQ(resident_bytes(block->lower.memory().data(), 2 * kElements), 2 * kElements);
   EXPECT_EQ(resident_bytes(optimizer.gradient(0).data(), 2 * kElements), 2 * kElements);
   void* moment = block->tensor(0, Plane::kExpAvg).view.data;
   EXPECT_EQ(resident_bytes(moment, 4 * kElements), 0);

@@ -7,6 +7,8 @@
 
 #include "base/fail.h"
 #include "engine/host_access.h"
+#include "engine/make_optimizer.h"
+#include "support/temp_folder.h"
 
 namespace tidemill::engine {
 namespace {
@@ -54,15 +56,14 @@ float* floats(const DeviceBytes& memory) {
 // The model is x = block 0, then x *= layer, elementwise; the loss is half the sum of squares.
 class Trainer final : public Layers {
  public:
-  Trainer(size_t layers, const OptimizerOptions& options, uint64_t seed = 0)
+  Trainer(size_t layers, const OptimizerOptions& options, uint64_t seed = 0, const StateOptions& state = {})
       : layers_(layers), device_(std::make_shared<RunAheadDevice>(seed)) {
-    std::vector<std::shared_ptr<Block>> blocks;
+    optimizer = make_optimizer(std::vector(layers + 1, std::vector<Parameter>{{{kWidth}}}), state, options);
     for (size_t index = 0; index <= layers; ++index) {
-      blocks.push_back(std::make_shared<Block>(std::vector<Parameter>{{{kWidth}}}, false));
       Vector start(kWidth, first_weight(index));
-      write_host_tensor(blocks.back()->tensor(0, Plane::kMaster), {start.data(), DType::kFloat32, {kWidth}});
+      write_host_tensor(optimizer->blocks()[index]->tensor(0, Plane::kMaster),
+                        {start.data(), DType::kFloat32, {kWidth}});
     }
-    optimizer = std::make_shared<Optimizer>(blocks, options);
     pipeline = std::make_unique<Pipeline>(device_, optimizer, PipelineOptions{.poison = true});
   }
 
@@ -170,6 +171,25 @@ TEST(Pipeline, TheScheduleHoldsWhicheverWeightsAreKept) {
                 least + layers.size() * kWidth * 4);
     }
     EXPECT_EQ(trainer.weights(), expected_weights(6, choices.size()));
+  }
+}
+
+// There are more layers than the rings have pieces.
+TEST(Pipeline, TheScheduleHoldsWithWeightsAndGradientsOnDisk) {
+  for (const bool streaming : {false, true}) {
+    const testing::TempFolder folder;
+    Trainer trainer(9, mode(streaming), 1,
+                    {.folders = {folder.path()}, .tiers = {4, 4, 4, 0, 4, 3, 4, 4, 1, 4}});
+    trainer.throw_at = streaming ? 8 : 2;
+    EXPECT_THROW(trainer.step(), Error);
+    trainer.throw_at = SIZE_MAX;
+    for (const std::set<size_t>& kept : {std::set<size_t>{}, {0, 3, 8}, {5}}) {
+      trainer.pipeline->keep_weights(kept);
+      ASSERT_TRUE(trainer.step(kept.size()).applied);
+      trainer.pipeline->evaluate(trainer, {0, kWidth * 4});
+    }
+    EXPECT_GT(trainer.optimizer->disk_traffic().read, 0);
+    EXPECT_EQ(trainer.weights(), expected_weights(9, 3));
   }
 }
 
