@@ -109,7 +109,8 @@ format: .venv/.checkers
 
 # `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
 BENCH ?= codec.cpu codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept \
-  engine.adamw engine.cpu engine.traffic engine.memory engine.plan engine.real_model engine.gpu engine.gpu_train
+  engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
+  engine.gpu engine.gpu_train
 bench: build
 	$(BIN)/pip install --quiet -r requirements-bench.txt
 	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done

@@ -41,7 +41,9 @@ STAGES = {
         "-k test_fence_makes_any_write_safe",
     ),
     "train-tests": Stage(
-        "-m pytest -q -m gpu tests/python/engine tests/python/cli", "-k test_the_layer_loop"
+        # A host that lacks PEFT fails LoRA's tests, and still runs the others.
+        "-m pytest -q -m gpu --continue-on-collection-errors tests/python/engine tests/python/cli",
+        "-k test_the_layer_loop",
     ),
     "codec": Stage("-m bench.codec.gpu"),
     "checkpoint": Stage("-m bench.checkpoint.saving --device cuda --parts save --repeats 1"),

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import torch
-import xxhash
 
+from tidemill._core import content_hash
 from tidemill._engine.published import Published
-from tidemill._tensors import dense, dtype_name
+from tidemill._tensors import dense, dtype_name, view
 
 
 @dataclass
@@ -43,8 +43,7 @@ class Base:
 
 def digest(weight: Published) -> str:
     """Of every byte, so that a fine-tune of the base, however slight, is told from it."""
-    result = xxhash.xxh3_128(weight.scheme.encode())
-    for part in weight.parts:
-        result.update(f" {dtype_name(part.dtype)}{list(part.shape)}".encode())
-        result.update(dense(part).reshape(-1).view(torch.uint8).numpy().data)
-    return result.hexdigest()
+    parts = [dense(part).reshape(-1).view(torch.uint8) for part in weight.parts]
+    texts = [f" {dtype_name(part.dtype)}{list(part.shape)}" for part in weight.parts]
+    texts[0] = weight.scheme + texts[0]
+    return content_hash(list(zip(texts, map(view, parts), strict=True)))

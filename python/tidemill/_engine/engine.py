@@ -1,6 +1,7 @@
 """The Engine: full-precision training of a decoder whose state is larger than the device."""
 
 import copy
+import gc
 import os
 import threading
 import warnings
@@ -161,6 +162,8 @@ class Engine:
         limit = device_limit(options, self.device)
         self._memory.require_room(1, limit)
         budget = options._budget = options._budget or self._host_budget()
+        if options.offload_folders:
+            gc.collect()  # An Engine that was dropped may still hold the folder, from an error's traceback.
         # With a GPU, one core is left to launch its kernels.
         threads = options.threads or max(1, _core.available_cores() - (self.device.type == "cuda"))
         self._state = state.HostState(
@@ -426,6 +429,8 @@ class Engine:
 
     def _require_whole(self, action: str) -> None:
         if self._state.optimizer.torn:
+            if failure := self._state.optimizer.failure:
+                raise Error(f"cannot {action}: an update stopped half way: {failure}")
             cause = "a restore" if self._restoring else "an update"
             raise Error(
                 f"cannot {action}: {cause} stopped half way, so the layers are from different steps; "

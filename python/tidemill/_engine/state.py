@@ -200,7 +200,10 @@ class HostState:
         """The entries of the tree that say what the tensors belong to."""
         found: dict[str, str | None] = {"config": self.config_text}
         if self.base:
-            found |= {"base": self.base.to_text(), "adapter": self.adapter and self.adapter.to_text()}
+            found |= {
+                "base": self.base.to_text(),
+                "adapter": self.adapter.to_text() if self.adapter else None,
+            }
         return found
 
     def tree(self) -> dict[str, Any]:

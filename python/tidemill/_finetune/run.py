@@ -179,8 +179,8 @@ class Run:
         # An old checkpoint goes only once a new one is durable.
         saved = (self._options.keep + 1 if fresh else 1) * plan.checkpoint_bytes
         saved += self._planner.export_bytes(self._options.export_dtype)
-        if lack := disk_space.lack_of_space(self._options, saved, plan.offload.disk_bytes):
-            warn(lack)
+        for warning in disk_space.warnings(self._options, saved, plan.offload.disk_bytes):
+            warn(warning)
 
     def _load_engine(self, source: Source, staging: int, *, restoring: bool) -> Engine:
         options = self._options

@@ -24,7 +24,7 @@ from engine.tiny import (
 )
 from source_models import edit_json
 from tidemill import Engine, Error
-from tidemill._engine import published, sizes
+from tidemill._engine import base, published, sizes
 from tidemill._engine.hf import source
 
 FROZEN = ["*.mlp.*", "*embed*"]
@@ -175,3 +175,12 @@ def test_a_checkpoint_refers_to_quantised_frozen_weights(tmp_path, command):
     engine.save_pretrained(tmp_path / "direct")
     assert command("export", tmp_path / "run", tmp_path / "later").code == 0
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("direct", "later")}) == 1
+
+
+def test_digests_stay_as_the_layout_specifies_them():
+    """Every later release must compute these, or it would refuse the bases of stored checkpoints."""
+    two = published.plain(torch.tensor([[1.0, -2.0]], dtype=torch.bfloat16))
+    assert base.digest(two) == "c8e5e93ed47a175663ff39ae11593216"
+    codes = torch.ones(3, 2).to(torch.float8_e4m3fn)
+    cut_short = published.fp8("", codes, torch.tensor([[2.0], [4.0]]), (2, 2))
+    assert base.digest(cut_short) == "fb45ff219151f79c2cbf59792a1becda"

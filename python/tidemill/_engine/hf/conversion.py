@@ -83,7 +83,7 @@ class Pretrained:
             stored.require_values(key)
         self._key_of = {name: key for key, name in found.plain.items()}
         self.forms = {name: stored.form(key) for name, key in self._key_of.items()}
-        self._conversion_of = {}
+        self._conversion_of: dict[str, str] = {}
         for first in self._inputs:
             forms = self._convert(first, stored.form)
             self.forms |= forms

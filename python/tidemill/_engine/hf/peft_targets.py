@@ -194,7 +194,8 @@ def _target(module: str, layer: Any) -> Target:
 def _describe(
     wrapped: Any, found: dict[Target, Any], settings: dict[str, Any], engine_name: dict[str, str], model: Any
 ) -> Adapter:
-    targets, factor_names = [], {}
+    targets = []
+    factor_names: dict[int, str] = {}
     for theirs, layer in found.items():
         if theirs.weight not in engine_name:
             raise Error(f"cannot adapt {theirs.weight}: text does not pass through it")

@@ -100,7 +100,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def _read_config(file: Path, subject: str) -> PreTrainedConfig:
-    settings = read_json(file)
+    settings = families.as_published(read_json(file))
     family = settings.get("model_type")
     if not isinstance(family, str) or family not in CONFIG_MAPPING:
         raise Error(
