@@ -22,7 +22,7 @@ run() {
   .venv/bin/uv pip freeze --quiet --python "$env" --exclude-editable >"$env/versions.txt"
   grep -E '^(flask|hypothesis|moto|omegaconf|pytest)' requirements-dev.txt |
     install --requirements - --constraints "$env/versions.txt"
-  grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|pyarrow|torch|transformers|typer)==' \
+  grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|peft|pyarrow|torch|transformers|typer)==' \
     "$env/versions.txt" | xargs
   "$env/bin/pytest" -q -m 'not gpu' --ignore $torchao_tests "$@"
 }
@@ -49,7 +49,7 @@ oldest)
   # Checkpoints and their commands, beside a transformers that is too old for training. The Hub's client and
   # safetensors are the oldest that it takes.
   oldest=(--resolution lowest-direct --editable)
-  install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3
+  install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3 peft==0.13.2
   # That PyTorch's DCP cannot save without collectives, so there is no refusal to test.
   run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
     $tests/integrations/test_{dcp,lightning}.py \
@@ -57,8 +57,8 @@ oldest)
   run_with torchao==0.12.0 "$@"
 
   # Training and the Trainer, on the oldest transformers that they accept.
-  install "${oldest[@]}" '.[datasets,lightning,mlflow,s3,tensorboard,trainer,wandb]'
-  run $tests/finetune $tests/engine/test_{export,families,loading}.py $tests/integrations/test_trainer.py \
+  install "${oldest[@]}" '.[datasets,lightning,mlflow,s3,tensorboard,trainer,wandb]' peft==0.22.0
+  run $tests/finetune $tests/engine/test_{export,families,loading,lora}.py $tests/integrations/test_trainer.py \
     $tests/cli/test_{export,export_runs,plan,preview,train,train_mistakes}.py "$@"
   exit "${failed:-0}"
   ;;

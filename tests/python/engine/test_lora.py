@@ -234,6 +234,12 @@ def test_settings_that_cannot_be_followed_are_refused(lora, message, tmp_path):
         adapted(tmp_path, lora)
 
 
+def test_an_old_peft_is_refused_with_the_cure(base, monkeypatch):
+    monkeypatch.setattr(peft, "__version__", "0.13.2")
+    with pytest.raises(Error, match=r"this is 0.13.2; pip install 'peft>=0.22'"):
+        adapted(base)
+
+
 def test_a_target_that_matches_nothing_is_reported(base):
     with pytest.warns(UserWarning, match="'k_porj' matches no module"):
         adapted(base, {"target_modules": ["q_proj", "k_porj"]})
