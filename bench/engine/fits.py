@@ -5,7 +5,6 @@ import contextlib
 import io
 import json
 import tempfile
-from pathlib import Path
 from typing import Any
 
 from bench import report
@@ -21,16 +20,16 @@ MACHINES = {
 TRAININGS = {"Full": "", "LoRA": "--lora-rank 16"}
 
 
-def _plan(*flags: str) -> dict[str, Any]:
+def plan(model: str, machine: str, training: str) -> dict[str, Any]:
+    flags = f"{MACHINES[machine]} {TRAININGS[training]} --offload-dir offload --json"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        tidemill(["plan", "--json", *flags])
+        tidemill(["plan", "--model", model, *flags.split()])
     result: dict[str, Any] = json.loads(printed.getvalue())
     return result
 
 
-def cell(model: Path, machine: str, training: str) -> str:
+def cell(plan: dict[str, Any]) -> str:
     """Counts only the advice that keeps the training's result."""
-    plan = _plan("--model", str(model), *MACHINES[machine].split(), *TRAININGS[training].split())
     ways = [plan] if plan["fits"] else [each for each in plan["advice"] if each["same_result"]]
     if not ways:
         return "No"
@@ -46,7 +45,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             model.config.save_pretrained(folder)
             rows += [
-                [name, kind, *(cell(Path(folder), each, kind) for each in MACHINES)] for kind in TRAININGS
+                [name, kind, *(cell(plan(folder, each, kind)) for each in MACHINES)] for kind in TRAININGS
             ]
     report.table("Planned time a step", ["Model", "Training", *MACHINES], rows)
 

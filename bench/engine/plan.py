@@ -13,18 +13,20 @@ from bench import report
 
 _SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SHORT = "--seq-len 128 --batch-size 2"
+_ONE_ROW = "--seq-len 64 --batch-size 1"
 # A model without a slash is one of bench.engine.random_models. Each run has a folder of its own to work in.
 _CASES = {
     "deferred": (_SMALL, _SHORT),
     "streaming": (_SMALL, f"{_SHORT} --update streaming"),
     "frozen": (_SMALL, f"{_SHORT} --freeze *.mlp.*"),
-    "bfloat16": (_SMALL, "--seq-len 64 --batch-size 1 --dtype bfloat16"),
+    "bfloat16": (_SMALL, f"{_ONE_ROW} --dtype bfloat16"),
     "long": ("distilbert/distilgpt2", "--seq-len 512 --batch-size 2"),
     "lora": (_SMALL, f"{_SHORT} --lora-rank 16"),
-    "lora-1b": ("llama-1b", "--seq-len 64 --batch-size 1 --lora-rank 16"),
-    "mxfp4": ("gpt-oss-mxfp4-1b", "--seq-len 64 --batch-size 1 --lora-rank 16"),
+    "lora-1b": ("llama-1b", f"{_ONE_ROW} --lora-rank 16"),
+    "mxfp4": ("gpt-oss-mxfp4-1b", f"{_ONE_ROW} --lora-rank 16"),
     "disk": (_SMALL, f"{_SHORT} --offload-dir offload --host-memory 2.5GiB"),
-    "disk-1b": ("llama-1b", "--seq-len 64 --batch-size 1 --offload-dir offload --host-memory 6GiB"),
+    "disk-400m": ("llama-400m", f"{_ONE_ROW} --offload-dir offload --host-memory 2.5GiB"),
+    "disk-lora": ("llama-1b", f"{_ONE_ROW} --lora-rank 16 --offload-dir offload --host-memory 3.5GiB"),
 }
 # Small enough that a save fills it on any disk, so that the plan's whole figure is put to the test.
 _STAGING = ["--staging-memory", "128MiB"]

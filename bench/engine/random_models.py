@@ -22,6 +22,7 @@ _GPT_OSS = {
     "quantization_config": {"quant_method": "mxfp4"},
 }
 _MODELS = {
+    "llama-400m": llama(1024, 2816, 24, _VOCABULARY),
     "llama-1b": llama(2048, 5632, 16, _VOCABULARY),
     "gpt-oss-mxfp4-1b": GptOssConfig.from_dict(_GPT_OSS),
 }

@@ -14,16 +14,11 @@ class SavePath:
         # Encoding and writing overlap, so the slower of the two sets the pace.
         self.speed = min(codec, storage * ratio)
 
-    def stall_seconds(self, raw_bytes: float, window: float, *, share: float = 1) -> float:
-        """The wait at the fence, which comes `window` seconds after a lazy save began.
-
-        Only a `share` of the bytes, spread evenly among the rest, is about to be overwritten.
-        """
-        unread, speed = share * max(0.0, raw_bytes - self.speed * window), share * self.speed
-        if not unread:
-            return 0.0
+    def stall_seconds(self, raw_bytes: float, window: float) -> float:
+        """The wait at the fence, which comes `window` seconds after a lazy save began."""
+        unread = max(0.0, raw_bytes - self.speed * window)
         # The writer goes on while the fence copies. What staging cannot hold leaves at the writer's pace.
-        return max(unread / (self._copy + speed), (unread - self._staging_bytes) / speed)
+        return max(unread / (self._copy + self.speed), (unread - self._staging_bytes) / self.speed)
 
 
 def daly_interval(stall: float, mtbf: float) -> float:

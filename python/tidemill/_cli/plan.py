@@ -95,9 +95,8 @@ def plan(
     pace = Pace(planner.config, Speeds(tflops * 1e12, link_speed, updates, disk_speed))
     saving = SavePath(ratio, storage_speed, codec_speed, _COPY_SPEED, planner.plan().staging_bytes)
     figures = plan_figures.gather(planner, options, pace, saving)
-    saved = figures.kept_checkpoint_bytes + figures.export_bytes
-    here = planner.present and config_file.given(context, "out")
-    lack = disk_space.lack_of_space(options, saved, figures.offloaded_bytes) if here else None
+    saved = (figures.kept_checkpoint_bytes + figures.export_bytes) * config_file.given(context, "out")
+    warnings = disk_space.warnings(options, saved, figures.offloaded_bytes) if planner.present else []
     problem = planner.problem()
     way_out = plan_advice.WayOut(context, planner, options, pace=pace) if problem else None
 
@@ -121,7 +120,7 @@ def plan(
         ("ratio", ratio, "{:g}".format),
     ]
     if json:
-        verdict = {"model": options.model, "fits": problem is None, "problem": problem, "warning": lack}
+        verdict = {"model": options.model, "fits": problem is None, "problem": problem, "warnings": warnings}
         verdict |= way_out.as_json() if way_out else {"advice": [], "machine": None}
         assumed = {"gpu": None} | {name: value for name, value, _ in assumptions}
         print_json(verdict | dict(sorted(vars(figures).items())) | {"assumptions": assumed})
@@ -129,8 +128,8 @@ def plan(
         plan_figures.show(figures, options, device_is_host=planner.device.type == "cpu")
         flags.print_assumptions((name, show(value)) for name, value, show in assumptions)
         say("", *([f"It does not fit: {problem}.", *way_out.lines()] if way_out else ["It fits."]))
-        if lack:
-            warn(lack)
+        for warning in warnings:
+            warn(warning)
     if problem:
         raise typer.Exit(1)
 

@@ -30,9 +30,9 @@ def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> 
 
     figures.stored_bytes = round(plan.checkpoint_bytes / saving.ratio)
     figures.write_seconds = plan.checkpoint_bytes / saving.speed
-    # State on disk is updated into fresh space, so only what is in memory can hold up a step.
-    in_memory = min(plan.state_bytes / plan.checkpoint_bytes, 1)
-    figures.stall_seconds = saving.stall_seconds(plan.checkpoint_bytes, step.seconds, share=in_memory)
+    # With state on disk, what a checkpoint has yet to read moves to fresh space there, and holds up no step.
+    on_disk = plan.offload.disk_bytes
+    figures.stall_seconds = 0.0 if on_disk else saving.stall_seconds(plan.checkpoint_bytes, step.seconds)
     figures.offloaded_bytes = plan.offload.disk_bytes
     # An old checkpoint goes only once a new one is durable.
     figures.kept_checkpoint_bytes = (options.keep + 1) * figures.stored_bytes
@@ -43,7 +43,9 @@ def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> 
     steps = options.save_every.steps or max((options.save_every.seconds or 0) // step.seconds, 1)
     # A save waits for the one before it.
     saves = _DAY / max(steps * step.seconds + figures.stall_seconds, figures.write_seconds)
-    figures.daily_state_bytes = round(saves * steps * figures.step_written_bytes)
+    # At most all the trained state in memory moves to the disk during a save.
+    moved = plan.state_bytes - figures.frozen_bytes if on_disk else 0
+    figures.daily_state_bytes = round(saves * (steps * figures.step_written_bytes + moved))
     figures.daily_checkpoint_bytes = round(saves * figures.stored_bytes)
     figures.daily_written_bytes = figures.daily_state_bytes + figures.daily_checkpoint_bytes
     return figures
@@ -82,7 +84,7 @@ def show(plan: SimpleNamespace, options: Options, *, device_is_host: bool) -> No
         ("  buffers for the disk", plan.disk_buffer_bytes or None),
         ("  Python, PyTorch and buffers", plan.runtime_bytes),
         ("  device memory, which is the host's", plan.device_bytes if device_is_host else None),
-        ("Staging, on top, while storage is behind", plan.staging_bytes),
+        ("Staging, on top, while storage is behind", None if plan.offloaded_bytes else plan.staging_bytes),
         ("Device memory", plan.device_bytes),
         ("  weights and gradients in flight", plan.slot_bytes - plan.expanded_bytes),
         ("  buffers for expanded weights", plan.expanded_bytes or None),

@@ -13,8 +13,8 @@ from tidemill._engine.memory import Budget, Footprint, Load, MemoryModel
 # What a run adds to a process that has imported PyTorch: the tokenizer, kernels' code and scratch space,
 # and the checkpoint writers' buffers.
 _RUNTIME_BYTES = 100 << 20
-# Of the host's memory, what state that could be on disk leaves to staging, and again for errors of estimate.
-_RESERVED_SHARE = 0.04
+# Of the host's memory, what state that could be on disk leaves for errors of estimate.
+_MARGIN_SHARE = 0.05
 # The step that `tidemill train` takes by default.
 _ORDINARY_LOAD = Load(tokens=8192, micro_batch_tokens=4096, seq_len=1024, masked=False)
 
@@ -32,12 +32,14 @@ def process_budget(host_memory: int | None, device: int | None = None, staging: 
 def with_offload(model: MemoryModel, load: Load, budget: Budget, update: str) -> Budget:
     """Moves to disk as much of the state as steps of that size need. If that is not enough, all of it."""
     plan = Footprint(model, load, budget._replace(offload=None), update)
-    margin = int(_RESERVED_SHARE * budget.host)
-    staging = min(margin if budget.staging is None else budget.staging, plan.checkpoint_bytes)
+    margin = int(_MARGIN_SHARE * budget.host)
     if model.device_type == "cpu":
         # The host's allocator holds on to some of the working tensors that a step has freed.
         margin += plan.working_bytes // 2
-    room = budget.host - (plan.host_bytes - plan.offload.memory_bytes) - staging - margin
+    room = budget.host - (plan.host_bytes - plan.offload.memory_bytes) - margin
+    if budget.staging and plan.offload.memory_bytes + plan.staging_bytes > room:
+        # Once any state is on disk, a save needs no staging.
+        room = min(room, plan.offload.memory_bytes - 1)
     chosen = _arrange(model.blocks, model.element_bytes, streaming=update == "streaming", room=max(room, 0))
     return budget._replace(offload=chosen)
 

@@ -96,7 +96,8 @@ class MemoryModel:
         layer = (16 * element * sizes.hidden_size + 4 * sizes.recurrent_size + held * load.seq_len) * at_once
         # Autograd hands over a tensor's whole gradient, before it is added to its sum.
         gradient = min(sizes.largest_layer_tensor, max(each.trainable for each in sizes.layers))
-        layer += element * (6 * sizes.inner_size * fed + max(gradient, sizes.largest_merged))
+        # Adapted experts hold those of both their matrices at once, and the second is half the first's size.
+        layer += element * (6 * sizes.inner_size * fed + max(gradient, 3 * sizes.largest_merged // 2))
         chunk = min(load.tokens, loss_chunk_tokens(sizes.vocab_size, self.device_type))
         logits = sizes.vocab_size * chunk
         # The float32 logits are gone by the time of the head's or the embedding's gradient, but the host's
@@ -189,7 +190,8 @@ class Footprint:
         # Staging comes on top of `host_bytes`, and only while storage is behind.
         spare = budget.host - self.host_bytes
         staging = max(spare, 0) / 2 if budget.staging is None else budget.staging
-        self.staging_bytes = min(staging, self.state_bytes, self.checkpoint_bytes)
+        # With state on disk, a save uses the disk instead.
+        self.staging_bytes = 0 if offload.disk_bytes else min(staging, self.checkpoint_bytes)
         self.fits_host = self.staging_bytes <= spare
 
         # What is kept for speed comes on top of `device_bytes`. The host gives no warning before it runs out,

@@ -1,12 +1,13 @@
 """Holds what a run will write against the free space of its folders, which need not exist yet."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tidemill import Error
+from tidemill import Error, _core
 from tidemill._cli.units import format_size
 from tidemill._finetune.options import Options
 
@@ -20,7 +21,8 @@ class Shortage(NamedTuple):
 
 
 def striped(folders: Sequence[Path], size: int) -> list[Need]:
-    return [(folder, size // len(folders)) for folder in folders] if size else []
+    """Less what an earlier run has left there, which the Engine clears."""
+    return [(each, size // len(folders) - _left_in(each)) for each in folders if size]
 
 
 def shortages(needs: Iterable[Need]) -> list[Shortage]:
@@ -28,7 +30,7 @@ def shortages(needs: Iterable[Need]) -> list[Shortage]:
     by_device: dict[int, Shortage] = {}
     for folder, size in needs:
         try:
-            existing = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+            existing = _existing(folder)
             device, free = existing.stat().st_dev, shutil.disk_usage(existing).free
         except OSError as error:
             raise Error(f"cannot find the free space of {folder}: {error.strerror}") from None
@@ -37,14 +39,37 @@ def shortages(needs: Iterable[Need]) -> list[Shortage]:
     return [each for each in by_device.values() if each.needed > each.free]
 
 
-def lack_of_space(options: Options, saved_bytes: int, offloaded_bytes: int) -> str | None:
-    """Only a warning, since compression varies and a short run never has that many checkpoints."""
-    needs = [(options.out, saved_bytes), *striped(options.offload_dir, offloaded_bytes)]
-    for folder, needed, free in shortages(needs):
+def warnings(options: Options, saved_bytes: int, offloaded_bytes: int) -> list[str]:
+    """Not errors, since compression varies and a short run never has that many checkpoints."""
+    state = striped(options.offload_dir, offloaded_bytes)
+    found = [
+        f"--offload-dir {folder} is on a file system in memory, so it saves none; choose one on a drive"
+        for folder, _ in state
+        if _is_in_memory(folder)
+    ]
+    for folder, needed, free in shortages([(options.out, saved_bytes), *state] if saved_bytes else []):
         if folder == options.out:
-            state = ", with the offloaded state," if needed > saved_bytes else ""
-            return (
-                f"checkpoints and the model{state} may take {format_size(needed)}, but {folder} has "
+            beside = ", with the offloaded state," if needed > saved_bytes else ""
+            found.append(
+                f"checkpoints and the model{beside} may take {format_size(needed)}, but {folder} has "
                 f"{format_size(free)} free; make room or lower --keep"
             )
-    return None
+    return found
+
+
+def _left_in(folder: Path) -> int:
+    try:
+        return _core.state_file_bytes(str(folder).encode().decode())
+    except UnicodeEncodeError:
+        raise Error(f"cannot keep state in {folder}: its name is not UTF-8") from None
+
+
+def _existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+
+
+def _is_in_memory(folder: Path) -> bool:
+    device = _existing(folder).stat().st_dev
+    number = b"%d:%d" % (os.major(device), os.minor(device))
+    mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    return any(line.split()[2] == number and re.search(rb" - (tmpfs|ramfs) ", line) for line in mounts)

@@ -115,14 +115,22 @@ def test_a_published_weight_costs_its_own_bytes_and_layers_share_one_buffer_to_e
 
 @pytest.mark.parametrize("update", ["deferred", "streaming"])
 @pytest.mark.parametrize(("device_type", "staging"), [("cuda", None), ("cuda", 5 * GIB), ("cpu", None)])
-def test_state_goes_to_disk_until_staging_and_a_margin_are_left(update, device_type, staging):
+def test_state_goes_to_disk_until_a_margin_is_left(update, device_type, staging):
     model, load = memory_model(layers=LARGE, device_type=device_type), Load(TOKENS, TOKENS, TOKENS, False)
     budget = with_offload(model, load, Budget(32 * GIB, None, staging, runtime=GIB), update)
     plan = Footprint(model, load, budget, update)
-    assert plan.fits_host and plan.staging_bytes >= (staging or GIB) and plan.placement == Placement()
-    assert 28 * GIB < plan.host_bytes + plan.staging_bytes < 31 * GIB
+    assert plan.fits_host and plan.staging_bytes == 0 and plan.placement == Placement()
+    assert 28 * GIB < plan.host_bytes < 30.5 * GIB
     # A smaller step leaves the state where it is.
     assert Footprint(model, Load(1, 1, 1, False), budget, update).offload == plan.offload
+
+
+def test_staging_that_has_no_room_sends_state_to_disk_instead():
+    model, load = memory_model(layers=LARGE), Load(TOKENS, TOKENS, TOKENS, False)
+    for staging, on_disk in ((None, False), (GIB, False), (20 * GIB, True)):
+        budget = with_offload(model, load, Budget(80 * GIB, None, staging, runtime=0), "deferred")
+        assert Footprint(model, load, budget, "deferred").fits_host
+        assert bool(budget.offload.disk_bytes) == on_disk
 
 
 def test_an_engines_host_memory_is_for_the_whole_process():

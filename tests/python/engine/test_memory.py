@@ -56,6 +56,18 @@ def test_kept_activations_take_about_as_much_as_planned_and_no_more(family):
     assert 1 < (engine._runner.latest.kept_activation_bytes / 3) / ((three - one) / 2) < 1.5
 
 
+def test_an_adapter_with_dropout_keeps_about_as_much_as_planned_and_no_more():
+    engine, batches = tiny_engine(lora={"r": 4, "lora_dropout": 0.1}), [plain(1, 64)]
+    one, three = (peak_bytes(keeping(engine, Most(kept, 0)), batches) for kept in (1, 3))
+    assert 1 < (engine._runner.latest.kept_activation_bytes / 3) / ((three - one) / 2) < 1.6
+
+
+def test_the_estimate_counts_the_whole_gradients_of_adapted_experts():
+    config = {"hidden_size": 128, "intermediate_size": 256, "num_local_experts": 32}
+    engine, batches = tiny_engine("gpt_oss", config=config, most=NOTHING, lora={"r": 4}), [plain(1, 32)]
+    assert 0.9 < estimate(engine, batches) / peak_bytes(engine, batches) < 1.2
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_memory_grows_with_a_row_and_not_with_its_square(family):
     engine = tiny_engine(family, config={"num_hidden_layers": 1}, most=NOTHING)
