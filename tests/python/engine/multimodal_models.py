@@ -8,6 +8,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from engine.tiny import ALTERNATING, COMMON, DENSE, FAMILIES, MOE
+from source_models import edit_json
 
 # Below the ids that the tests' batches draw.
 IMAGE_TOKEN = 1
@@ -98,6 +99,8 @@ def publish(folder, config):
         stored["mtp.fc.weight"] = torch.randn(32, 64).half()
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
+    if family == "mistral3" and not config.tie_word_embeddings:
+        edit_json(folder / "config.json", without=["tie_word_embeddings"])
     save_file(stored, folder / "model.safetensors", {"format": "pt"})
     (folder / "preprocessor_config.json").write_text('{"patch_size": 2}')
     return model

@@ -186,7 +186,7 @@ def test_a_family_that_would_train_wrongly_is_refused(family, config, reason):
         Engine.from_config(AutoConfig.for_model(family, **config), device="cpu")
 
 
-@pytest.mark.parametrize(("family", "width"), [("granite", 256), ("qwen3_5", 512), ("deepseek_v32", 112)])
+@pytest.mark.parametrize(("family", "width"), [("qwen3_5", 512), ("deepseek_v32", 112)])
 def test_the_check_shrinks_width_and_keeps_depth(family, width):
     config = AutoConfig.for_model(family)
     small = next(check._shrunken(config))

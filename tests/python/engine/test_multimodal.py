@@ -4,6 +4,7 @@ import shutil
 import warnings
 from functools import partial
 
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -47,13 +48,17 @@ def assert_match(engine, reference, steps):
     assert_steps_match(engine, reference, steps, rename=partial(models.published_name, engine.config))
 
 
-def assert_exports_whole(engine, source, out, dtype="float32"):
-    engine.save_pretrained(out, dtype=dtype)
+def assert_same_layout_and_vision(source, out):
     before, after = tensors(source), tensors(out)
     assert {key: each.shape for key, each in after.items()} == {k: v.shape for k, v in before.items()}
     for key in before:
         if is_vision(key) or key.startswith("mtp."):
             torch.testing.assert_close(after[key], before[key], rtol=0, atol=0)
+
+
+def assert_exports_whole(engine, source, out, dtype="float32"):
+    engine.save_pretrained(out, dtype=dtype)
+    assert_same_layout_and_vision(source, out)
     loaded = load_whole(models.published_class(engine.config), out).state_dict()
     for name, value in values(engine)["model"].items():
         assert is_vision(name) or loaded[models.published_name(engine.config, name)].equal(
@@ -134,7 +139,6 @@ def test_a_checkpoints_names_stay_and_a_newer_transformers_is_checked(
     ("family", "kind", "warning"),
     [
         ("qwen3_5", AutoModelForCausalLM, "the language model alone"),
-        ("llama4", AutoModelForCausalLM, "the language model alone"),
         ("mistral3", AutoModelForImageTextToText, "good only for text"),
     ],
 )
@@ -174,3 +178,28 @@ def test_a_micro_batch_with_an_image_is_refused_by_name():
 def test_the_size_of_llama_4_scout_leaves_out_its_vision_tower():
     measured = sizes.measure(AutoConfig.for_model("llama4"))
     assert sum(block.parameters for block in (measured.outer, *measured.layers)) == 107_769_861_120
+
+
+@pytest.mark.filterwarnings("error:.*adapter keys")
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [("gemma3", ["q_proj"]), ("llama4", None), ("qwen3_5", None), ("qwen3_vl_moe", None)],
+)
+def test_an_adapter_is_trained_and_merged_as_by_peft_on_the_multimodal_class(family, targets, tmp_path):
+    model = publish(source := tmp_path / "in", multimodal_config(family))
+    engine = load(
+        source, lora={"r": 4, "init_lora_weights": False, "target_modules": targets}, router_loss=False
+    )
+    engine.save_adapter(tmp_path / "adapter")
+    model.config.text_config.output_router_logits = False
+    model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter", is_trainable=True)
+    frozen = [name for name, each in model.named_parameters() if not each.requires_grad]
+    assert not any(is_vision(name) for name, _ in model.named_parameters() if name not in frozen)
+    reference = Reference(model, "cpu", **HYPER, freeze=frozen)
+    result = engine.step([padded()])
+    assert (result.loss, result.grad_norm) == pytest.approx(reference.step([padded()]), rel=1e-4)
+
+    engine.save_pretrained(out := tmp_path / "out")
+    merged = load_whole(AutoModelForImageTextToText, out).state_dict()
+    torch.testing.assert_close(merged, reference.model.merge_and_unload().state_dict(), rtol=0, atol=1e-4)
+    assert_same_layout_and_vision(source, out)

@@ -23,6 +23,8 @@ def tokenizer():
         ({"messages": CHAT}, "images", [STORED], "a.parquet"),
         (PAIR, "Image", "coco/17.jpg", "a.jsonl"),
         (PAIR, "image_2", b"\x89PNG", "a.parquet"),
+        (PAIR, "query_image", b"\x89PNG", "a.parquet"),
+        (PAIR, "image_id", "17.jpg", "a.jsonl"),
         (PAIR, "diagram", STORED, "a.parquet"),
         (PAIR, "image_url", "https://example.org/1", "a.jsonl"),
         (PAIR, "video", "1.mp4", "a.jsonl"),
@@ -62,6 +64,7 @@ def test_what_only_mentions_images_is_not_refused(load, tokenizer):
     rows = [
         PAIR | {"images": [], "image": "", "videos": [None], "audio": "None"},
         PAIR | {"has_image": "no", "num_images": 0, "image_id": "17", "file_name": "mill.py"},
+        {"messages": CHAT, "docker_image": "python:3.11", "image_name": "swe/mill.x86_64"},
         {"text": "See mill.png", "image_url": "https://example.org/mill.png"},
         {"messages": [user([{"type": "text", "text": "a", "image": None}]), CHAT[1]]},
     ]

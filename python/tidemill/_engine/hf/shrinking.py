@@ -16,7 +16,9 @@ from transformers import PreTrainedConfig
 VOCABULARY = 64
 _WIDTH = 32
 _FEED_FORWARD = ("intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner", "dff", "intermediate_size_mlp")
-_OTHER_WIDTHS = (*_FEED_FORWARD, "_rank", "dim_ff")
+_OTHER_WIDTHS = (*_FEED_FORWARD, "_rank", "dim_ff", "linear_key_head_dim", "linear_value_head_dim")
+# A state space layer pads each row to a whole chunk, and its time grows with the chunk's square.
+_CHUNKS = ("chunk_size", "mamba_chunk_size")
 # Where one of these equals the hidden size, the family may need it to.
 _LIKE_HIDDEN_SIZE = ("_hidden_size", "embedding_size", "embedding_dim", "lru_width")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -77,7 +79,7 @@ def _narrow_attention(config: PreTrainedConfig, settings: Settings) -> None:
 
 def _counts(value: object) -> list[int]:
     """A setting may be one number, or one for each layer. Empty if it is neither."""
-    values = list(value) if isinstance(value, list | tuple) else [value]
+    values: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     return values if all(type(each) is int and each > 0 for each in values) else []
 
 
@@ -119,5 +121,7 @@ def _narrow_other_widths(config: PreTrainedConfig, settings: Settings) -> None:
     for key, value in settings.items():
         if key.endswith(_OTHER_WIDTHS) and _counts(value):
             _put(config, key, [min(width, _WIDTH) for width in _counts(value)])
+        elif key in _CHUNKS and _counts(value):
+            setattr(config, key, min(value, 8))
         elif key.endswith(_LIKE_HIDDEN_SIZE) and value == settings.get("hidden_size", -1):
             setattr(config, key, config.hidden_size)

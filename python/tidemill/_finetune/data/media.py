@@ -8,13 +8,16 @@ from typing import Any
 from tidemill._finetune.data.findings import Finding, Place
 
 _KIND = r"(image|img|picture|photo|screenshot|video|audio)s?"
-# As in `images`, `image_2`, `decoded_image`, and what a processor returns.
+# As in `images`, `image_2`, and what a processor returns.
 _MEDIA = re.compile(
     rf"{_KIND}(_?\d+|_(bytes|base64|b64|data|list|array|grid_thw))?"
-    rf"|(?!(has|is|num|n|no|with|contains)_)[a-z]+_{_KIND}|pixel_values\w*|input_features|jpe?g|png|wav|mp[34]"
+    r"|pixel_values\w*|input_features|jpe?g|png|wav|mp[34]"
 )
 # Beside a plain text, such as an article, these only say where it came from.
-_LINK = re.compile(rf"{_KIND}_?(url|uri|link|path|file|filename|filepath|name)s?")
+_LINK = re.compile(rf"{_KIND}_?(url|uri|link|path|file|filename|filepath)s?")
+# These take a look at the value: `query_image` holds a picture, and `docker_image` does not.
+_PERHAPS = re.compile(rf"\w+_{_KIND}|{_KIND}_(name|id)s?")
+_URL_OR_BASE64 = re.compile(r"https?://|[A-Za-z0-9+/]{200}")
 # What these hold shows in its suffix. `file_name` is the column of the Hub's image and audio folders.
 _FILE = re.compile(r"file_?(name|path)s?|files?|paths?|media|attachments?")
 _MEDIA_FILE = re.compile(
@@ -33,9 +36,8 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.replace("\ufeff", "").strip().casefold())
 
 
-@lru_cache(1024)
-def is_media_name(name: str, *, links: bool = True) -> bool:
-    return bool(_MEDIA.fullmatch(_folded(name)) or (links and _LINK.fullmatch(_folded(name))))
+def may_hold_media(name: str) -> bool:
+    return any(pattern.fullmatch(_folded(name)) for pattern in (_MEDIA, _LINK, _PERHAPS))
 
 
 def _is_filled(value: object) -> bool:
@@ -62,14 +64,20 @@ def _is_media_value(value: object, *, files: bool) -> bool:
     return files and any(_is_media_value(item, files=True) for item in value.values())
 
 
+def _holds_media(name: str, value: object, links: bool) -> bool:
+    if _MEDIA.fullmatch(name) or (links and _LINK.fullmatch(name)):
+        return _is_filled(value)
+    if not (links and _PERHAPS.fullmatch(name)):
+        return _is_media_value(value, files=bool(_FILE.fullmatch(name)))
+    return _is_media_value(value, files=True) or any(
+        isinstance(item, bytes) or (isinstance(item, str) and _URL_OR_BASE64.match(item))
+        for item in (value if isinstance(value, list) else [value])
+    )
+
+
 def media_keys(fields: Mapping[Any, object], *, links: bool = True) -> list[str]:
     """The columns of a row, or the keys of a message or of a part, that hold an image, audio or video."""
-    return [
-        name
-        for name, value in ((str(key), value) for key, value in fields.items())
-        if (is_media_name(name, links=links) and _is_filled(value))
-        or _is_media_value(value, files=bool(_FILE.fullmatch(_folded(name))))
-    ]
+    return [str(key) for key, value in fields.items() if _holds_media(_folded(str(key)), value, links)]
 
 
 def refuse_media(fields: Mapping[Any, object], kind: str, place: Place, *, links: bool = True) -> list[str]:

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from tidemill._finetune.data.columns import Columns, matters
 from tidemill._finetune.data.files import DataError, Source
-from tidemill._finetune.data.media import is_media_name
+from tidemill._finetune.data.media import may_hold_media
 from tidemill._finetune.data.rows import Row
 
 _BATCH_ROWS = 256
@@ -25,7 +25,7 @@ def _wanted(schema: Any, named: Columns, source: Source) -> tuple[list[str], lis
     decoded, opaque = [], []
     for column in schema:
         kind = str(column.type)
-        if is_media_name(column.name) or "bytes: binary" in kind or "sampling_rate" in kind:
+        if may_hold_media(column.name) or "bytes: binary" in kind or "sampling_rate" in kind:
             decoded.append(column.name)  # Only the rows that have a value are refused.
         elif column.name not in columns.names() and ("binary" in kind or "timestamp" in kind):
             opaque.append(column.name)
