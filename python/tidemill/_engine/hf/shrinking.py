@@ -84,7 +84,7 @@ def _counts(value: object) -> list[int]:
 
 
 def _put(config: PreTrainedConfig, key: str, values: list[int]) -> None:
-    setattr(config, key, values[0] if isinstance(getattr(config, key), int) else values)
+    setattr(config, key, values[0] if isinstance(vars(config)[key], int) else values)
 
 
 def _narrow_other_heads(config: PreTrainedConfig, settings: Settings) -> None:
