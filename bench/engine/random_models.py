@@ -39,7 +39,7 @@ def _stored(name: str, shape: torch.Size) -> dict[str, torch.Tensor]:
 
 
 def write(config: PreTrainedConfig, folder: Path) -> None:
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for weight in Skeleton(config).weights:
         tensors |= _stored(weight.name, weight.shape)
     config.dtype = torch.bfloat16

@@ -1,4 +1,4 @@
-"""The flags that `train` and `plan` share, so that a plan is for the run that the same flags start."""
+"""The flags of `train` that describe the model, the size of a step and the machine."""
 
 from typing import Annotated, Any
 
