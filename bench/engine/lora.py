@@ -25,6 +25,8 @@ from tidemill._engine.memory import Most
 
 _LORA = {"r": 16, "lora_alpha": 32}
 _EXPERTS: dict[str, Any] = {
+    "vocab_size": 49152,
+    "quantization_config": {"quant_method": "mxfp4"},
     "hidden_size": 768,
     "intermediate_size": 768,
     "num_hidden_layers": 6,
@@ -79,7 +81,7 @@ def _race(name: str, folder: Path, rounds: int) -> list[tuple[Any, ...]]:
 
 
 def speed(scratch: Path, rounds: int) -> None:
-    config = GptOssConfig(vocab_size=49152, quantization_config={"quant_method": "mxfp4"}, **_EXPERTS)
+    config = GptOssConfig.from_dict(_EXPERTS)
     random_models.write(config, experts := scratch / "gpt-oss-mxfp4")
     rows = [*_race(MODEL, scratch, rounds), *_race(str(experts), scratch, rounds)]
     header = ["Model", "tidemill has", "PEFT", "tidemill", "ratio"]
@@ -88,7 +90,7 @@ def speed(scratch: Path, rounds: int) -> None:
 
 
 def memory(scratch: Path, rounds: int) -> None:
-    rows = []
+    rows: list[tuple[Any, ...]] = []
     for name in ("llama-1b", "gpt-oss-mxfp4-1b"):
         folder = scratch / name
         maker = [sys.executable, "-m", "bench.engine.random_models", name, str(folder), "--tokenizer", MODEL]

@@ -2,6 +2,7 @@
 
 import mmap
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -155,17 +156,19 @@ def _export(
             flag = "--" + name.replace("_", "-")
             raise Error(f"{flag} goes only with an Engine's checkpoint that is exported to a folder")
 
+    over_base = engine and "base" in children(chosen)
     total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
     with (
         output.staged(target, source=reader.path, folder=folder, force=force) as new,
-        counting("exporting", total) as advance,
+        # Most of a merged model comes from the base, whose size the checkpoint does not tell.
+        nullcontext(lambda _: None) if folder and over_base else counting("exporting", total) as advance,
     ):
         tensors = _Source(reader, found, advance)
         if folder:
-            _write_folder(new, tensors, children(chosen), dtype, given)
+            _write_folder(new, target, tensors, children(chosen), dtype, given)
         else:
             _write_file(new, tensors, dtype)
-            if engine and "base" in children(chosen):
+            if over_base:
                 note("note: the file has only what was trained; export to a folder for the whole model")
         publish.sync_tree(new)
     place = {"source": reader.path, "step": reader.step, "key": "/".join(keys)}
@@ -201,7 +204,12 @@ def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
 
 
 def _write_folder(
-    folder: Path, source: _Source, engine: dict[str, Any], dtype: str | None, given: _FolderFlags
+    folder: Path,
+    target: Path,
+    source: _Source,
+    engine: dict[str, Any],
+    dtype: str | None,
+    given: _FolderFlags,
 ) -> None:
     from tidemill._checkpoint.files import loading
     from tidemill._engine.adapter import Adapter, Read
@@ -231,6 +239,8 @@ def _write_folder(
     )
     base = Base.from_text(engine["base"]) if "base" in engine else None
     adapter = Adapter.from_text(engine["adapter"]) if engine.get("adapter") else None
+    if base:
+        base.spare(target, *request.places(base.name), whole=True)
     if given.adapter:
         if not adapter or not base:
             raise Error(f"{source.reader.path} holds no LoRA adapter; leave out --adapter")
@@ -242,6 +252,7 @@ def _write_folder(
     config, origin = request.resolve()
     values: Read = source.tensor
     if base:
+        note(f"reading the frozen weights from {given.model or base.name}")
         values = base_weights.completing(values, base, config, request.places(base.name))
     values = adapter.merging(values) if adapter else values
     engine_export.export(folder, config, values, dtype=dtype or "float32", origin=origin)

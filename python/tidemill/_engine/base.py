@@ -1,12 +1,14 @@
 """The identity of the frozen weights that a checkpoint leaves out, so that no others can take their place."""
 
 import json
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Self
 
 import torch
 
-from tidemill._core import content_hash
+from tidemill._core import Error, content_hash
 from tidemill._engine.published import Published
 from tidemill._tensors import dense, dtype_name, view
 
@@ -33,6 +35,18 @@ class Base:
         if differing := [name for name in both if self.digests[name] != saved.digests[name]]:
             return saved.refusal(self.name, min(differing))
         return None
+
+    def spare(self, folder: str | os.PathLike[str], *homes: str, whole: bool = False) -> None:
+        """Refuses to write over the base, which may also be in one of `homes`.
+
+        `whole` says that all that lies below `folder` would be replaced too.
+        """
+        found = [Path(home).resolve() for home in (self.name, *homes) if os.path.isdir(home)]
+        if any(Path(folder).resolve() in (home, *(home.parents if whole else ())) for home in found):
+            raise Error(
+                f"cannot write {folder}: that would replace the base model, without which no checkpoint of "
+                "this training can be restored or merged; choose another folder"
+            )
 
     def refusal(self, other: str, weight: str) -> str:
         return (

@@ -1,6 +1,7 @@
 """Checks micro-batches, and works out on the host which tokens have a loss, so the device is never asked."""
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -126,7 +127,7 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         if value.shape != ids.shape and (key != "position_ids" or value.shape != ids[:1].shape):
             raise Error(f"{key} has shape {list(value.shape)} and input_ids {list(ids.shape)}")
     labels = inputs.pop("labels")
-    _require_no_placeholders(inputs, limits)
+    _report_placeholders(inputs, limits)
     _require_below("input_ids", ids, limits.input_vocabulary)
     _require_below("labels", labels[labels != IGNORED], limits.output_vocabulary)
     if (mask := inputs.get("attention_mask")) is not None:
@@ -186,12 +187,11 @@ def _text_entries(entry: Mapping[str, Any], limits: InputLimits) -> dict[str, An
     return given
 
 
-def _require_no_placeholders(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:
+def _report_placeholders(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:
     """They are what is left of an image if a collator drops its pixels, or a tokenizer renders the chat."""
     for token, setting in limits.media_tokens.items():
-        rows = ((inputs["input_ids"] == token) & (inputs.get("attention_mask", 1) != 0)).any(1).nonzero()
-        if len(rows):
-            raise Error(f"row {int(rows[0])} has token {token}, the config's {setting}, and {_ONLY_TEXT}")
+        if ((inputs["input_ids"] == token) & (inputs.get("attention_mask", 1) != 0)).any():
+            warnings.warn(f"a row has token {token}, the config's {setting}, and {_ONLY_TEXT}", stacklevel=2)
 
 
 def _matrix(key: str, value: Any) -> torch.Tensor:

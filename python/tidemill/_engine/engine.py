@@ -101,15 +101,14 @@ class Engine:
 
     @classmethod
     def _without_weights(cls, found: source.Source, options: Options) -> Self:
-        engine = cls(
-            stored.unquantised(found.config), options, files=Stored(found.weight_files, found.config)
-        )
+        engine = cls(stored.unquantised(found.config), options, files=found.stored)
+        peft_files.report_ignored(found, options.lora)
         engine._state.name_source(found)
         engine._origin = Origin.of(found, engine._templates.model)
         return engine
 
     def _load(self, found: source.Source) -> None:
-        tensors = Pretrained(self._templates.model, Stored(found.weight_files, found.config))
+        tensors = Pretrained(self._templates.model, found.stored)
         self._state.load_weights(tensors, fresh=False, grown_from=found.grown_from)
         self._start_adapter()
 
@@ -289,6 +288,9 @@ class Engine:
         with self._exclusive():
             self._require_whole("export")
             adapter, values = self._state.adapter, self._state.values
+            if self._state.base and self._origin:
+                self._state.base.spare(folder, self._origin.folder)
+            peft_files.check_none_in(folder, merged=adapter is not None)
             read = adapter.merging(values) if adapter else values
             export(folder, self.config, read, dtype=dtype, origin=self._origin)
 

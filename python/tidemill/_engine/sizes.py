@@ -73,7 +73,8 @@ class ModelSizes:
         self.inner_size: int = inner
         self.sliceable = bool(skeleton.feed_forwards)
         heads = getattr(config, "num_attention_heads", 0)
-        self.attention_size = max(self.hidden_size, heads * (getattr(config, "head_dim", None) or 0))
+        # Where layers differ in it, as in Gemma 4, reading the attribute raises.
+        self.attention_size = max(self.hidden_size, heads * (config.to_dict().get("head_dim") or 0))
         # The elements of a token that one layer normalises. A narrower norm applies to each head.
         self.normed_size = max(
             sum(

@@ -11,7 +11,6 @@ from tidemill._engine.base import Base, digest
 from tidemill._engine.hf import source, vocabulary
 from tidemill._engine.hf.conversion import Pretrained
 from tidemill._engine.hf.skeleton import Skeleton
-from tidemill._engine.hf.stored import Stored
 
 
 def completing(read: Read, base: Base, config: PreTrainedConfig, places: Iterable[str]) -> Read:
@@ -19,7 +18,7 @@ def completing(read: Read, base: Base, config: PreTrainedConfig, places: Iterabl
     found = _find(base, places)
     skeleton = Skeleton(config)
     weights = {weight.name: weight for weight in skeleton.weights}
-    files = Pretrained(skeleton.model, Stored(found.weight_files, found.config))
+    files = Pretrained(skeleton.model, found.stored)
 
     def complete(name: str) -> torch.Tensor:
         if name not in base.digests:

@@ -86,6 +86,9 @@ class RunFolder:
         if not self._read_marker():
             self._write_marker()
 
+    def owns_model(self, folder: Path) -> bool:
+        return folder.name == self.model.name and bool(self._read_marker())
+
     def check_no_model(self) -> None:
         if _holds_anything(self.model):
             raise Error(

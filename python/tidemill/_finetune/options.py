@@ -81,7 +81,7 @@ class Setup:
         if self.lora_rank is None:
             return None
         alpha = self.lora_alpha or 2 * self.lora_rank
-        targets = {"target_modules": self.lora_target} if self.lora_target else {}
+        targets = {"_targets": self.lora_target} if self.lora_target else {}
         return {"r": self.lora_rank, "lora_alpha": alpha, "lora_dropout": self.lora_dropout, **targets}
 
 

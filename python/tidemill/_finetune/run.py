@@ -12,7 +12,7 @@ from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
-from tidemill._engine.hf import peft_targets, vocabulary
+from tidemill._engine.hf import peft_settings, vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
@@ -67,7 +67,7 @@ class Run:
             return
         config, self._lora = vocabulary.resized(self._config, rows), self._options.lora
         if self._lora and rows > vocabulary.size(self._config):
-            self._lora |= peft_targets.with_embeddings(config)
+            self._lora |= peft_settings.with_embeddings(config)
         self._planner.measure(config, lora=self._lora)
 
     def start(self) -> Summary:
@@ -159,6 +159,11 @@ class Run:
     def _announce(self, inputs: Inputs, source: Source, staging: int, *, fresh: bool) -> None:
         data, plan = inputs.data, self._planner.plan(inputs.most_step_tokens)
         data.report_mix(inputs.parts)
+        if self._lora and RunFolder(source.folder.absolute().parent).owns_model(source.folder):
+            warn(
+                f"the checkpoints need {self._options.model} as it is now, and the run that wrote it "
+                "replaces it if it goes on; to be safe, train on a copy"
+            )
         note(f"the first example, where {display.LEGEND} (`tidemill preview` shows more):")
         for line in display.lines(data.corpus[0], self._tokenizer, most_characters=_SHOWN_CHARACTERS):
             note(line)
@@ -227,6 +232,8 @@ class Run:
         def write_model(path: Path) -> None:
             if self._lora:
                 engine.save_adapter(path / folder.adapter.name)
+                if engine._state.adapter and (loader := engine._state.adapter.config.get("auto_mapping")):
+                    note(f"note: load the adapter with AutoPeftModel, or onto {loader['base_model_class']}")
             if options.merge:
                 engine.save_pretrained(path, dtype=options.export_dtype)
                 export.note_left_out(origin)

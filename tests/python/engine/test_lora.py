@@ -1,5 +1,7 @@
 """LoRA against PEFT: training, adapters' files, merging and checkpoints."""
 
+import re
+
 import peft
 import pytest
 import torch
@@ -18,6 +20,7 @@ from engine.tiny import (
     keeping,
     padded,
     plain,
+    tiny_engine,
     tiny_model,
     values,
 )
@@ -240,9 +243,51 @@ def test_an_old_peft_is_refused_with_the_cure(base, monkeypatch):
         adapted(base)
 
 
-def test_a_target_that_matches_nothing_is_reported(base):
-    with pytest.warns(UserWarning, match="'k_porj' matches no module"):
-        adapted(base, {"target_modules": ["q_proj", "k_porj"]})
+@pytest.mark.parametrize("setting", ["target_modules", "target_parameters", "modules_to_save"])
+def test_a_name_that_matches_nothing_is_reported(setting, base):
+    lora = {"target_modules": ["q_proj"]}
+    with pytest.warns(UserWarning, match="'k_porj' in the LoRA settings matches nothing"):
+        adapted(base, lora | {setting: [*lora.get(setting, ()), "k_porj"]})
+
+
+@pytest.mark.filterwarnings("error:.*matches nothing")
+@pytest.mark.parametrize(
+    ("settings", "layers", "kinds"),
+    [
+        ({"layers_to_transform": [2]}, "2", "q k v o gate_up down"),
+        ({"exclude_modules": ["experts", "k_proj"], "modules_to_save": "lm_head"}, "0123", "q v o"),
+        ({"_targets": ["q_proj", "down_proj"]}, "0123", "q down"),
+        ({"_targets": ["experts"]}, "0123", "gate_up down"),
+        ({"_targets": ["all-linear"]}, "0123", "q k v o gate_up down"),
+    ],
+)
+def test_limits_and_the_flags_names_reach_fused_experts(settings, layers, kinds):
+    engine = tiny_engine("gpt_oss", lora=settings)
+    found = {
+        re.search(r"(\d)\..*\.(\w+)_proj", each.weight).groups() for each in engine._state.adapter.targets
+    }
+    assert found == {(layer, kind) for layer in layers for kind in kinds.split()}
+    assert ("lm_head.weight" in engine.state_dict()["model"]) == ("modules_to_save" in settings)
+
+
+def test_the_base_is_never_replaced_and_no_folder_gets_the_adapter_twice(base, tmp_path, command):
+    engine, before = adapted(base), (base / "model.safetensors").read_bytes()
+    tidemill.save(engine, saved := tmp_path / "elsewhere" / "engine.tide")
+    with pytest.raises(Error, match="would replace the base"):
+        engine.save_pretrained(base)
+    for flags in ([], ["--adapter"]):
+        assert "would replace the base" in command("export", saved, base, "--force", *flags).err
+    assert (base / "model.safetensors").read_bytes() == before
+
+    engine.save_pretrained(tmp_path / "merged")
+    with pytest.raises(Error, match="it holds a model"):
+        engine.save_adapter(tmp_path / "merged")
+    engine.save_adapter(tmp_path / "adapter")
+    with pytest.raises(Error, match="holds an adapter"):
+        engine.save_pretrained(tmp_path / "adapter")
+    engine.save_adapter(base)
+    with pytest.warns(UserWarning, match="also holds a LoRA adapter, which is not loaded"):
+        Engine.from_pretrained(base, device="cpu")
 
 
 def test_an_adapter_for_another_model_is_refused(base, tmp_path):

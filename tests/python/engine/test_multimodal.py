@@ -7,6 +7,7 @@ from functools import partial
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from engine.multimodal_models import IMAGE_TOKEN, MULTIMODAL, TEXT, is_vision, multimodal_config, publish
@@ -22,7 +23,8 @@ from engine.tiny import (
     twins,
     values,
 )
-from source_models import load_whole, tensors
+from quantised_models import fp8_tensor
+from source_models import edit_json, load_whole, tensors
 from tidemill import Engine, Error
 from tidemill._engine import sizes
 from tidemill._engine.hf import models, versions
@@ -166,11 +168,12 @@ def test_a_micro_batch_with_an_image_is_refused_by_name():
         (batch | {"pixel_values_videos": torch.ones(4, 3)}, "pixel_values_videos"),
         (batch | {"input_features": torch.ones(1, 4, 3)}, "input_features"),
         (batch | {"mm_token_type_ids": zeros + 1}, "mm_token_type_ids"),
-        (marked, "row 1 has token 1, the config's image_token_id"),
     ]:
         with pytest.raises(Error, match=f"micro-batch 1: .*{named}.* only on text"):
             engine.step([batch, given])
     assert engine.steps == 0
+    with pytest.warns(UserWarning, match="a row has token 1, the config's image_token_id"):
+        engine.evaluate([marked])
     from_processor = batch | {"pixel_values": None, "token_type_ids": zeros, "mm_token_type_ids": zeros}
     assert engine.evaluate([from_processor]).loss == engine.evaluate([batch]).loss
 
@@ -199,7 +202,32 @@ def test_an_adapter_is_trained_and_merged_as_by_peft_on_the_multimodal_class(fam
     result = engine.step([padded()])
     assert (result.loss, result.grad_norm) == pytest.approx(reference.step([padded()]), rel=1e-4)
 
+    auto = peft.AutoPeftModelForCausalLM if family == "gemma3" else peft.AutoPeftModel
+    assert type(auto.from_pretrained(tmp_path / "adapter").get_base_model()) is type(model.get_base_model())
+
     engine.save_pretrained(out := tmp_path / "out")
     merged = load_whole(AutoModelForImageTextToText, out).state_dict()
     torch.testing.assert_close(merged, reference.model.merge_and_unload().state_dict(), rtol=0, atol=1e-4)
     assert_same_layout_and_vision(source, out)
+
+
+@pytest.mark.parametrize("inner", [8, 16], ids=["oblong", "square"])
+def test_fp8_experts_that_are_published_transposed_stay_fp8(inner, tmp_path):
+    publish(source := tmp_path / "in", multimodal_config("qwen3_vl_moe", moe_intermediate_size=inner))
+    stored = load_file(source / "model.safetensors")
+    exact = {}
+    for name in [name for name in stored if ".experts." in name]:
+        codes, scales, values = zip(*(fp8_tensor(each, (4, 8)) for each in stored[name]), strict=True)
+        stored[name], stored[f"{name}_scale_inv"], exact[name] = map(torch.stack, (codes, scales, values))
+    save_file(stored, source / "model.safetensors")
+    settings = {"quant_method": "fp8", "weight_block_size": [4, 8]}
+    edit_json(source / "config.json", quantization_config=settings)
+    engine = load(source, freeze="*.experts.*")
+    assert {engine._state._weights[name].form.scheme for name in exact} == {"fp8"}
+    engine.save_pretrained(tmp_path / "out")
+    exported = load_file(tmp_path / "out" / "model.safetensors")
+    assert all(torch.equal(exported[name], values) for name, values in exact.items())
+
+
+def test_a_model_whose_layers_differ_in_head_size_can_be_measured():
+    assert sizes.measure(AutoConfig.for_model("gemma4")).attention_size > 0

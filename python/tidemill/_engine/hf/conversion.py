@@ -105,19 +105,25 @@ class Pretrained:
                 yield results.popitem()
 
     def _convert(self, first: str, get: Callable[[str], Published]) -> dict[str, Published]:
-        """FP8 stays so if its scales can be stacked and joined just as its codes are."""
+        """FP8 stays so if its scales can be transposed, stacked or joined just as its codes are."""
         forms = [self._stored.form(key).parts for key, _ in self._inputs[first]]
         schemes = {self._stored.form(key).scheme for key, _ in self._inputs[first]}
         steps = self._converter_of[self._inputs[first][0][1]].operations
+        if schemes == {FP8} and [type(step).__name__ for step in steps] == ["Transpose"]:
+            (codes, scales), (step,) = get(self._inputs[first][0][0]).parts, steps
+            ((name, turned),) = self._run(first, lambda _: codes.view(torch.uint8)).items()
+            if not step.check_dims or turned.shape != codes.shape:
+                scales = scales.transpose(step.dim0, step.dim1).contiguous()
+            return {name: Published(FP8, (turned.view(codes.dtype), scales))}
         if (
             schemes == {FP8}
             and all(type(step).__name__ in _MOVE_WHOLE_BLOCKS for step in steps)
             and len({(codes.dtype, codes.shape, scales.shape) for codes, scales in forms}) == 1
         ):
-            codes = self._run(first, lambda key: get(key).parts[0].view(torch.uint8))
-            scales = self._run(first, lambda key: get(key).parts[1])
-            dtype = forms[0][0].dtype
-            return {name: Published(FP8, (codes[name].view(dtype), scales[name])) for name in codes}
+            parts = {key: get(key).parts for key, _ in self._inputs[first]}
+            joined = self._run(first, lambda key: parts[key][0].view(torch.uint8))
+            grids, dtype = self._run(first, lambda key: parts[key][1]), forms[0][0].dtype
+            return {name: Published(FP8, (joined[name].view(dtype), grids[name])) for name in joined}
         return {name: plain(each) for name, each in self._run(first, lambda key: get(key).values()).items()}
 
     def _run(self, first: str, get: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:

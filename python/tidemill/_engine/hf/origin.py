@@ -46,7 +46,7 @@ class Origin:
     @classmethod
     def of(cls, found: source.Source, model: Any) -> Self:
         """`model` is the transformers model that the source's weights load into."""
-        stored = Stored(found.weight_files, found.config)
+        stored = found.stored
         match = conversion.match(model, stored.keys)
         used = match.used
         vision = {key: stored.form(key) for key in sorted(used) if models.is_vision(key)}

@@ -14,7 +14,7 @@ from tidemill._archive import safetensors_format
 from tidemill._core import Error
 from tidemill._engine import lora
 from tidemill._engine.adapter import Adapter, Read
-from tidemill._engine.hf import models, peft_targets, side_files, source, tokenizer_files
+from tidemill._engine.hf import models, peft_settings, peft_targets, side_files, source, tokenizer_files
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.stored import Stored
 from tidemill._storage import publish
@@ -42,7 +42,7 @@ class Request:
             raise Error(
                 f"lora must be PEFT's settings, as in dict(r=16), or an adapter's folder, not {given!r}"
             )
-        return cls(peft_targets.checked(settings))
+        return cls(peft_settings.checked(settings))
 
     @classmethod
     def _read(cls, name: str) -> Self:
@@ -53,7 +53,12 @@ class Request:
             raise Error(
                 f"adapter {name} is a pickle, which is never loaded; load it in PEFT and save it again"
             )
-        settings = peft_targets.checked(source.read_json(config))
+        given = source.read_json(config)
+        if (
+            given.get("init_lora_weights") == "orthogonal"
+        ):  # Unlike PiSSA and its like, it leaves the base alone.
+            given["init_lora_weights"] = True
+        settings = peft_settings.checked(given)
         source.require_safetensors(file)
         return cls(settings, file)
 
@@ -93,7 +98,8 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
         ):
             raise Error(
                 f"{key} in {file} is {dtype_name(values.dtype)}{list(values.shape)}, and this model needs "
-                f"{list(expected[name].shape)}; was the adapter made for another model?"
+                f"{list(expected[name].shape)}; was the adapter made for another model, or for this one with "
+                "its embeddings resized?"
             )
         yield name, values
     excluded = adapter.config.get("exclude_modules") or ()
@@ -116,6 +122,24 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
         )
 
 
+def report_ignored(found: source.Source, request: Request | None) -> None:
+    if (found.folder / CONFIG).exists() and not (request and request.file):
+        warnings.warn(
+            f"{found.name} also holds a LoRA adapter, which is not loaded; to train on from it, give the "
+            "Engine that folder as lora=, or merge it first",
+            stacklevel=4,
+        )
+
+
+def check_none_in(folder: str | os.PathLike[str], *, merged: bool) -> None:
+    """transformers adds any adapter that it finds beside a model."""
+    if Path(folder, CONFIG).exists():
+        problem = f"{folder} holds an adapter, which transformers will add to the model that is written there"
+        if merged:
+            raise Error(f"cannot export: {problem} a second time; choose another folder")
+        warnings.warn(problem, stacklevel=3)
+
+
 def save(
     folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str, origin: Origin | None
 ) -> None:
@@ -130,6 +154,12 @@ def save(
         if side_files.is_tokenizer(name) or name == side_files.GENERATION_CONFIG
     }
     target = Path(folder)
+    is_base = origin and origin.folder and target.resolve() == Path(origin.folder).resolve()
+    if (target / side_files.CONFIG).exists() and not is_base:
+        raise Error(
+            f"cannot write the adapter to {target}: it holds a model, to which transformers would then add "
+            f"the adapter even if that is merged in already; use {target / 'adapter'}"
+        )
     config = adapter.config | {"base_model_name_or_path": base or None, "inference_mode": True}
     tensors = {key: read(name) for key, name in adapter.keys.items()}
     try:

@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from tidemill._core import Error
 from tidemill._engine.hf import families, vocabulary
 from tidemill._engine.hf.side_files import GENERATION_CONFIG
-from tidemill._engine.hf.stored import require_readable
+from tidemill._engine.hf.stored import Stored, require_readable
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -34,6 +35,10 @@ class Source:
     generation_config: str | None = None
     # The vocabulary's size in the files, if `config` has a larger one.
     grown_from: int | None = None
+
+    @cached_property
+    def stored(self) -> Stored:
+        return Stored(self.weight_files, self.config)
 
     def with_vocabulary(self, rows: int) -> "Source":
         stored = self.grown_from or vocabulary.size(self.config)

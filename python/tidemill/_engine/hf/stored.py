@@ -22,6 +22,10 @@ OTHER_SCHEMES = (
     "tidemill reads MXFP4 and block-scaled FP8. Train the unquantised release that this one was made from, "
     "which its model card names as the base model"
 )
+_BITSANDBYTES = (
+    " Or load it in transformers, call model.dequantize() and model.save_pretrained(folder, "
+    "save_original_format=False), and save its tokenizer there too."
+)
 
 
 def quantisation(config: PreTrainedConfig) -> dict[str, Any]:
@@ -49,10 +53,11 @@ def without_quantisation(settings: dict[str, Any]) -> dict[str, Any]:
 def require_readable(config: PreTrainedConfig, subject: str) -> None:
     settings = quantisation(config)
     if settings and settings.get("quant_method") not in (MXFP4, FP8):
+        recipe = _BITSANDBYTES if settings.get("quant_method") == "bitsandbytes" else ""
         raise Error(
             f"{subject} is quantised ({settings.get('quant_method', 'unknown method')}), and "
-            f"{OTHER_SCHEMES}. If you have dequantised these weights already, delete {QUANTISATION} from its "
-            "config.json"
+            f"{OTHER_SCHEMES}.{recipe} If you have dequantised these weights already, delete "
+            f"{QUANTISATION} from its config.json"
         )
 
 
@@ -62,10 +67,14 @@ class Stored:
     def __init__(self, files: Iterable[Path], config: PreTrainedConfig) -> None:
         self._homes: dict[str, Path] = {}
         self._blanks: dict[str, torch.Tensor] = {}
+        kinds: dict[object, torch.Tensor] = {}
         for file in files:
             with safe_open(file, "pt") as opened:
                 for name in list(opened.keys()):
-                    self._homes[name], self._blanks[name] = file, _get(opened, file, name).to("meta")
+                    header = opened.get_slice(name)
+                    if (kind := (header.get_dtype(), *header.get_shape())) not in kinds:
+                        kinds[kind] = _get(opened, file, name).to("meta")
+                    self._homes[name], self._blanks[name] = file, kinds[kind]
         self._forms: dict[object, Published] = {}
         settings = quantisation(config)
         self._block = _block_size(settings)
