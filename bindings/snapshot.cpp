@@ -13,6 +13,7 @@
 #include "base/termination.h"
 #include "bindings.h"
 #include "handles.h"
+#include "offload/state_file.h"
 #include "python_storage.h"
 #include "snapshot/restore.h"
 #include "snapshot/snapshotter.h"
@@ -171,6 +172,7 @@ void bind_snapshot(nb::module_& module) {
       "fail_at_exit",
       [] {
         return 0 == Py_AtExit([] {
+                 offload::remove_state_files();
                  std::fflush(nullptr);
                  _exit(1);
                });

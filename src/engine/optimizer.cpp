@@ -63,6 +63,7 @@ void Optimizer::open_disk() {
 
 std::vector<Bytes> Optimizer::gradient_buffers() const {
   std::vector<Bytes> buffers;
+  buffers.reserve(gradients_.size() + 1);
   for (const offload::Array& gradient : gradients_) buffers.push_back(gradient.memory());
   if (write_behind_) buffers.push_back(write_behind_->memory());
   return buffers;

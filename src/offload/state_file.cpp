@@ -37,22 +37,23 @@ class RemovedAtExit {
     all.paths_.erase(path);
   }
 
+  static void remove_all() {
+    RemovedAtExit& all = of_this_process();
+    const MutexLock lock(all.mutex_);
+    for (const std::string& path : all.paths_) unlink(path.c_str());
+  }
+
  private:
   // A forked child starts a list of its own. None is ever freed, since threads may outlast the exit handlers.
   static RemovedAtExit& of_this_process() {
     static std::atomic<RemovedAtExit*> latest = nullptr;
-    [[maybe_unused]] static const int registered = std::atexit([] { of_this_process().remove_all(); });
+    [[maybe_unused]] static const int registered = std::atexit(remove_all);
     RemovedAtExit* found = latest;
     while (found == nullptr || found->process_ != getpid()) {
       auto made = std::make_unique<RemovedAtExit>();
       if (latest.compare_exchange_strong(found, made.get())) found = made.release();
     }
     return *found;
-  }
-
-  void remove_all() {
-    const MutexLock lock(mutex_);
-    for (const std::string& path : paths_) unlink(path.c_str());
   }
 
   const pid_t process_ = getpid();
@@ -182,6 +183,10 @@ void StateFile::fail_to(std::string_view verb, std::string_view cause) const {
       "nothing "
       "else changes that folder, then start the run again from its last checkpoint",
       verb, folder_, cause);
+}
+
+void remove_state_files() {
+  RemovedAtExit::remove_all();
 }
 
 uint64_t state_file_bytes(const std::string& folder) {

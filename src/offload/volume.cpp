@@ -11,7 +11,7 @@ namespace {
 
 // Growing a file holds up its other requests, so it is done in large steps.
 constexpr uint64_t kGrowthBytes = 64 * kSegmentBytes;
-// For the rest of the checkpoint, logs and other programs.
+// For the rest of the run's state, logs and other programs.
 constexpr uint64_t kLeftFreeBytes = uint64_t{1} << 30;
 
 std::string size_text(uint64_t bytes) {
@@ -95,7 +95,8 @@ bool Volume::add_spares() {
   std::vector<Place> starts;
   for (size_t index = 0; index < files_.size() && growth > 0; ++index) {
     const uint64_t end = sizes_[index].homes + sizes_[index].spares;
-    if (files_[index]->free_bytes() < unsaved_bytes_ + kLeftFreeBytes + growth) continue;
+    if (files_[index]->free_bytes() < unsaved_bytes_ + most_unsaved_bytes_ + kLeftFreeBytes + growth)
+      continue;
     if (files_[index]->grow(end, end + growth) != 0) continue;
     sizes_[index].spares += growth;
     starts.push_back({index, end, true});
@@ -135,7 +136,9 @@ void Volume::write(const Place& place, ConstBytes from) {
 
 std::shared_ptr<void> Volume::note_unsaved(uint64_t bytes) {
   const MutexLock lock(mutex_);
+  if (unsaved_bytes_ == 0) most_unsaved_bytes_ = 0;
   unsaved_bytes_ += bytes;
+  most_unsaved_bytes_ = std::max(most_unsaved_bytes_, unsaved_bytes_);
   return {nullptr, [this, bytes](void*) {
             const MutexLock lock(mutex_);
             unsaved_bytes_ -= bytes;

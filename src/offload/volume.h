@@ -55,8 +55,8 @@ class Volume {
   void write(const Place& place, ConstBytes from);
   const StateFile& file(const Place& place) const { return *files_[place.file]; }
 
-  // Marks that many bytes as yet to be saved, until the result is dropped. Spare places leave that much of a
-  // file system free, since the checkpoint may be going to the same one.
+  // Marks that many bytes as yet to be saved, until the result is dropped. Checkpoints may be going to the
+  // same file system, so spare places leave room for those bytes, and for a whole save after this one.
   std::shared_ptr<void> note_unsaved(uint64_t bytes);
   bool has_unsaved() const;
   void wait_until_saved() const;
@@ -92,6 +92,7 @@ class Volume {
   std::vector<Place> free_spares_ GUARDED_BY(mutex_);
   size_t used_spares_ GUARDED_BY(mutex_) = 0;
   uint64_t unsaved_bytes_ GUARDED_BY(mutex_) = 0;
+  uint64_t most_unsaved_bytes_ GUARDED_BY(mutex_) = 0;
   size_t waiting_ GUARDED_BY(mutex_) = 0;
   Stopwatch stall_ GUARDED_BY(mutex_);
   double stalled_seconds_ GUARDED_BY(mutex_) = 0;

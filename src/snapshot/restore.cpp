@@ -140,6 +140,7 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
   // This loads and checks the kernels on the caller's thread.
   for (const auto& [index, device] : devices) workers[0].writer_for(index, devices);
   std::vector<Backing*> backings;
+  backings.reserve(request.targets.size());
   for (const Target& target : request.targets) backings.push_back(target.tensor.backing.get());
   write_and_flush(backings, [&] {
     read_chunks(std::move(plan.chunks), workers.size(),

@@ -3,7 +3,7 @@
 A block's tier says how much of it is on disk. Each tier includes the ones before it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 IN_MEMORY, MOMENTS, LOWER_HALVES, GRADIENTS, WEIGHTS = range(5)
 
 _MIB = 1 << 20
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+# Bytes of frozen weights for each trained parameter, as with LoRA.
+_MOSTLY_FROZEN = 32
 
 
 class Offload(NamedTuple):
@@ -39,14 +42,32 @@ def arrange(
     """
     tiers = [IN_MEMORY] * len(blocks)
     costs = measure(blocks, element_bytes, streaming=streaming, tiers=tiers)
-    for tier in (MOMENTS, LOWER_HALVES, GRADIENTS, WEIGHTS):
-        # The first blocks stay longest, since a step waits for their updates with nothing else to do.
-        for index in reversed(range(len(blocks))):
-            if room is None or costs.memory_bytes <= room:
-                return costs
-            tiers[index] = tier
-            costs = measure(blocks, element_bytes, streaming=streaming, tiers=tiers)
+    for index, tier in _moves(blocks, element_bytes, streaming=streaming):
+        if room is None or costs.memory_bytes <= room:
+            break
+        tiers[index] = max(tiers[index], tier)
+        costs = measure(blocks, element_bytes, streaming=streaming, tiers=tiers)
     return costs
+
+
+def _moves(
+    blocks: Sequence["BlockSize"], element_bytes: int, *, streaming: bool
+) -> Iterator[tuple[int, int]]:
+    """Each block and its next tier, the cheapest first."""
+    layers = range(1, len(blocks))
+    # The buffers hold one layer, so the disk keeps busy only if its layers are spread among the others.
+    spread = sorted(layers, key=lambda index: index * _GOLDEN_RATIO % 1)
+    # Frozen weights cost the same traffic as moments, but all of it reads, which do not wear the drive.
+    for index in (0, *spread):
+        block = blocks[index]
+        if element_bytes * block.masters + block.published_bytes > _MOSTLY_FROZEN * block.trainable:
+            yield index, WEIGHTS
+    # Deferred updates run ahead of the forward pass, which can start sooner if the first blocks are quick.
+    for tier in (MOMENTS, LOWER_HALVES):
+        yield from ((index, tier) for index in (*(spread if streaming else reversed(layers)), 0))
+    # Nothing hides the outer block's gradient, but its weights are uploaded only once a step.
+    yield from ((index, GRADIENTS) for index in (*spread, 0))
+    yield from ((index, WEIGHTS) for index in (0, *spread))
 
 
 def measure(

@@ -115,3 +115,12 @@ def test_less_room_moves_more_to_disk_in_the_order_of_least_traffic():
     assert all(plan.state_bytes + plan.gradient_bytes + plan.disk_bytes == 14 * 10**9 for plan in plans)
     assert plans[2].tiers.count(0) == 4
     assert offload.arrange(blocks, 2, streaming=False, room=0).tiers == (4,) * 10
+
+
+def test_an_adapters_base_goes_to_disk_first_and_is_spread_over_the_layers():
+    frozen = BlockSize(parameters=10**8, trainable=0, masters=0, published_bytes=2 * 10**8, expanded=0)
+    blocks = [frozen, *[frozen._replace(trainable=10**5)] * 20]
+    plan = offload.arrange(blocks, 2, streaming=False, room=3 * 10**9)
+    layers = "".join(map(str, plan.tiers[1:]))
+    assert plan.tiers[0] == offload.WEIGHTS and set(layers) == {"0", "4"}
+    assert "0000" not in layers and "444" not in layers
