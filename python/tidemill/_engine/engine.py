@@ -22,13 +22,10 @@ from tidemill import _core, _gpu
 from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
 from tidemill._engine import offload, state, timings
-from tidemill._engine.adapter import Adapter
-from tidemill._engine.base import Base
 from tidemill._engine.batches import MicroBatches, in_runs, input_limits, read_micro_batches
 from tidemill._engine.budget import host_budget
 from tidemill._engine.fusion import room_for_graphs
 from tidemill._engine.hf import families, peft_files, source, stored
-from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.check import Findings, check_family
 from tidemill._engine.hf.conversion import Pretrained
 from tidemill._engine.hf.export import export
@@ -366,22 +363,8 @@ class Engine:
             self._restoring = True
 
     def _changes(self, saved: Mapping[Any, Any], accepted: bool | tuple[str, ...]) -> list[tuple[str, str]]:
-        """How a saved tree's model computes something else than this one: the tree's key, and a line."""
-        found: dict[str, list[str]] = {}
-        base, adapter = self._state.base, self._state.adapter
-        if base and "base" in saved and (problem := base.difference(Base.from_text(saved["base"]))):
-            found["base"] = [problem]
-        if accepted is not True:
-            if "config" in saved:
-                changed = changed_settings(
-                    saved["config"], self._state.config_text, self.config, self._templates.model
-                )
-                found["config"] = refused_changes(changed, accepted or ())
-            if adapter and saved.get("adapter"):
-                found["adapter"] = refused_changes(
-                    adapter.changes(Adapter.from_text(saved["adapter"])), accepted or ()
-                )
-        return [(key, line) for key, lines in found.items() for line in lines]
+        """For the Checkpointer too, which asks before it reads any tensor."""
+        return self._state.changes(saved, accepted, self.config, self._templates.model)
 
     def _with_own_config(self, tree: dict[str, Any]) -> dict[str, Any]:
         """For the Checkpointer, which has compared the configs before it read anything."""
