@@ -53,11 +53,11 @@ def host_budget(model: MemoryModel, *, host_memory: int | None, on_disk: bool, u
         budget = with_offload(model, _ORDINARY_LOAD, budget, update)
     own = Footprint(model, _ORDINARY_LOAD, budget, update).offload.memory_bytes
     own += model.slot_bytes if model.device_type == "cpu" else 0
-    if on_disk and own > budget.host:
+    if on_disk and own + budget.runtime > budget.host:
         warnings.warn(
             f"with all its state on disk, the Engine still needs {own:,} bytes of host memory for buffers, "
-            f"and host_memory is {budget.host:,}",
-            stacklevel=4,
+            f"and the rest of the process {budget.runtime:,}, but host_memory is {budget.host:,}",
+            stacklevel=2,
         )
     if not on_disk and own + budget.runtime > budget.host:
         raise Error(

@@ -374,6 +374,11 @@ class Engine:
     def _owns(self, handle: object) -> bool:
         return self._state.owns(handle)
 
+    def _stays_torn_after(self, parts: list[dict[str, Any]]) -> bool:
+        """For the Checkpointer: whether restoring only these parts would hide a failed update."""
+        with self._exclusive():
+            return not self._restoring and self._state.is_torn() and not self._state.is_all_in(parts)
+
     def _load_part(self, part: dict[str, Any]) -> dict[str, Any]:
         """For the Checkpointer, which has restored into a `state_dict()`, or into a dict in one."""
         self._begin_restore()

@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -144,4 +145,7 @@ def _folders(given: Any) -> list[str]:
         raise Error(f"offload_dir must be a folder, or a list with one on each drive, not {given!r}")
     if remote := [each for each in listed if "://" in os.fspath(each)]:
         raise Error(f"offload_dir must be on a local drive, and {remote[0]} is a URL")
-    return [os.path.abspath(os.path.expanduser(each)) for each in listed]
+    folders = [str(Path(os.path.expanduser(each)).absolute()) for each in listed]
+    if odd := [each for each in folders if each.encode(errors="replace").decode() != each]:
+        raise Error(f"offload_dir must have a name in UTF-8, and {odd[0]!r} is not")
+    return folders

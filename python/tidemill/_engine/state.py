@@ -5,9 +5,11 @@ That tree is stored for ever, so docs/layouts.md specifies it and `VERSIONS` nam
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedConfig
 
 from tidemill._core import Error, HostTensor
@@ -73,6 +75,16 @@ class HostState(HostWeights):
         planes = (self.model, *self._moments.values())
         return any(leaf is handle for leaves in planes for leaf in leaves.values())
 
+    def is_torn(self) -> bool:
+        """Whether an update or a restore stopped half way. One that is still queued may yet do so."""
+        with suppress(Error):
+            self.optimizer.wait()
+        return self.optimizer.torn
+
+    def is_all_in(self, parts: object) -> bool:
+        given = set(map(id, tree_leaves(parts)))
+        return given.issuperset(map(id, tree_leaves([self.model, self._moments])))
+
     def changes(
         self, saved: Mapping[Any, Any], accepted: bool | tuple[str, ...], config: PreTrainedConfig, model: Any
     ) -> list[tuple[str, str]]:
@@ -98,8 +110,11 @@ class HostState(HostWeights):
         """
         if _entry(tree, "version") not in VERSIONS:
             raise Error(f"this Engine state has version {tree['version']!r}, and this tidemill reads 1 and 2")
-        if self.base and tree["version"] == OVER_A_BASE:
-            _entry(tree, "base")
+        if tree["version"] == OVER_A_BASE and not (self.base and _entry(tree, "base")):
+            raise Error(
+                "this Engine state has version 2, which leaves out the frozen weights; load it into an "
+                "Engine with the same base model, lora and freeze"
+            )
         optimizer = _entry(tree, "optimizer")
         steps = _entry(optimizer, "step")
         if not isinstance(steps, int) or not 0 <= steps < 2**63:
@@ -112,11 +127,12 @@ class HostState(HostWeights):
                 "cannot load the Engine's state, which is another model's:\n  " + "\n  ".join(changes)
             )
         owner = owners.engine_of(dict(optimizer))
-        if (
-            owner
-            and not (in_place and owner._state is self)
-            and (steps != owner.steps or owner._state.optimizer.torn)
-        ):
+        is_stale = bool(owner) and (steps != owner.steps or owner._state.is_torn())
+        if in_place and owner and owner._state is self:
+            is_stale = False
+        elif any(ours is theirs for ours, theirs in pairs):
+            is_stale |= self.is_torn()
+        if is_stale:
             raise Error(
                 "cannot go back to this state: state_dict() refers to the Engine's memory, which has changed "
                 "since; keep a state with a Checkpointer or tidemill.save"

@@ -40,6 +40,11 @@ class Run:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._folder = RunFolder(options.out)
+        for place in options.offload_dir:
+            if place.resolve().is_relative_to(self._folder.model.resolve()):
+                raise Error(
+                    f"--offload-dir {place} is where the model will be written; choose another folder"
+                )
         self._name = os.path.expanduser(options.model)
         # A download waits for the other checks. Weights in a folder cost nothing to check now.
         source = resolve(self._name, weights=os.path.isdir(self._name))

@@ -72,10 +72,14 @@ class Restorer:
         self._state = state
         self._snapshots = stale.Restoring(state)
         self._in_engine = False
+        self._engine_parts: dict[Any, dict[str, dict[Any, Any]]] = {}  # By Engine, and then by path.
         self._dropped: list[str] = []
         self._unsharded: set[str] = set()  # Optimizers' dicts that would get whole tensors for shards.
         self._finish = self._plan(read_tree(reader, rank % reader.ranks), state, "", Mode.USER, top=True)
         self._check_parameter_order()
+        for engine, parts in self._engine_parts.items():
+            if engine._stays_torn_after(list(parts.values())):
+                self._targets.mismatch(min(parts), "an update stopped half way, so restore the whole Engine")
         for path in sorted(self._unsharded) if self._targets.has_shards else ():
             self._targets.mismatch(path, f"an optimizer's state_dict() {_UNSHARDED}")
         if problems := self._targets.problems:
@@ -287,6 +291,7 @@ class Restorer:
     def _engine_dict(self, node: Node, live: dict[Any, Any], engine: Any, path: str, mode: Mode) -> Finish:
         """All or part of an Engine's state_dict(), whose handles are the Engine's own memory."""
         self._prepare_engine(node, engine, path)
+        self._engine_parts.setdefault(engine, {})[path] = live
         self._in_engine = True
         finish = self._mapping(node, live, path, Mode.USER if mode is Mode.USER else Mode.EXACT)
         self._in_engine = False

@@ -55,3 +55,7 @@ def test_added_tokens_get_embeddings_that_are_trained(tied, train, command, make
     assert_adapter_is_the_merged_model(base, out)
     assert command("export", out / "checkpoints", tmp_path / "later").code == 0
     assert weights(tmp_path / "later") == weights(out / "model")
+
+
+def test_the_offload_folder_may_not_be_in_the_models(train, out):
+    assert "where the model will be written" in train(1, offload_dir=out / "model" / "state").err

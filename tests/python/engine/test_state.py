@@ -195,3 +195,25 @@ def test_a_checkpoint_resumes_under_the_other_compute_dtype(dtypes, device, tmp_
     assert_same_bits(first, restored)
     assert_same_bits(first, loaded)
     assert restored.step([plain()]).loss == pytest.approx(first.step([plain()]).loss, rel=0.02)
+
+
+def test_a_failed_update_is_forgotten_only_when_all_the_state_is_restored(tmp_path):
+    engine = tiny_engine(offload_dir=tmp_path / "state", _tiers=1)
+    engine.step([plain()])
+    handles, before = engine.state_dict(), values(engine)
+    parts = {"model": handles["model"], "optimizer": handles["optimizer"]}
+    with Checkpointer(tmp_path / "run") as ckpt:
+        ckpt.save(1, parts).wait()
+        (file,) = (tmp_path / "state").iterdir()
+        with file.open("r+b") as opened:
+            opened.write(b"\1" * file.stat().st_size)
+        engine.step([plain()])  # Its update fails in the background.
+        for tree in (handles | {"optimizer": before["optimizer"]}, engine._restore_target()):
+            with pytest.raises(Error, match="has changed"):
+                engine.load_state_dict(tree)
+        with pytest.raises(Error, match="restore the whole Engine"):
+            ckpt.restore({"optimizer": parts["optimizer"]}, partial=True)
+        with pytest.raises(Error, match="stopped half way"):
+            engine.evaluate([plain()])
+        ckpt.restore(parts)
+    assert_same_bits(engine, before)
