@@ -180,11 +180,12 @@ class Run:
                 * bool(self._lora)
             )
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
-        on_disk = f"; {format_size(plan.offload.disk_bytes)} of state on disk" * bool(plan.offload.disk_bytes)
+        beside = f"up to {format_size(staging)} more while saving"
+        if plan.offload.disk_bytes:
+            beside = f"{format_size(plan.offload.disk_bytes)} of state on disk"
         note(
             f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "
-            f"{dtype_name(self._planner.dtype)}; {format_size(plan.host_bytes)} of host memory, and up to "
-            f"{format_size(staging)} more while saving{on_disk}"
+            f"{dtype_name(self._planner.dtype)}; {format_size(plan.host_bytes)} of host memory, and {beside}"
         )
         # An old checkpoint goes only once a new one is durable.
         saved = (self._options.keep + 1 if fresh else 1) * plan.checkpoint_bytes
