@@ -37,11 +37,8 @@ class Summary:
     signal: int | None = None
 
     def as_json(self) -> dict[str, Any]:
-        figures = {
-            name: value
-            for name, value in asdict(self).items()
-            if name not in ("signal", "best_is_kept", "merged")
-        }
+        hidden = ("signal", "best_is_kept", "merged", *(() if self.adapter else ("adapter",)))
+        figures = {name: value for name, value in asdict(self).items() if name not in hidden}
         return {"finished": self.model is not None} | figures
 
     def print(self) -> None:
