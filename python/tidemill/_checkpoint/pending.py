@@ -75,6 +75,7 @@ def settle_at_exit() -> None:
 
 def _exit_now() -> NoReturn:
     sys.stdout.flush()
+    _core.remove_state_files()
     os._exit(1)
 
 
