@@ -97,6 +97,7 @@ void bind_host_state(nb::module_& module) {
 
   module.def("read_host_tensor", &read_host_tensor, ReleaseGil());
   module.def("write_host_tensor", &write_host_tensor, ReleaseGil());
+  module.def("remove_state_files", &offload::remove_state_files);
   module.def("state_file_bytes", &offload::state_file_bytes, "folder"_a, ReleaseGil());
 }
 

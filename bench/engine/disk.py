@@ -170,7 +170,9 @@ def one_save(folder: Path, tier: int) -> tuple[float, ...]:
 
 def saving(folder: Path, _: int) -> None:
     tiers = {"nothing": 0, "moments": 1, "everything": 4}
-    rows = [(name, *in_new_process(one_save, folder, tier)) for name, tier in tiers.items()]
+    rows: list[tuple[Any, ...]] = [
+        (name, *in_new_process(one_save, folder, tier)) for name, tier in tiers.items()
+    ]
     header = ["on disk", "extra MiB", "seconds added", "of which stalled", "seconds to durable", "to restore"]
     report.table("One save of 2 GB beside three steps", header, rows)
     # The encoders and the file's writer have scratch of their own, whatever the state's size.
@@ -184,7 +186,13 @@ def deepspeed_seconds(folder: Path, tokens: list[int], rounds: int) -> list[floa
     torch.distributed.init_process_group("gloo", f"file://{folder}/ranks", rank=0, world_size=1)
     import deepspeed
 
-    offload = {"device": "nvme", "nvme_path": str(folder), "pipeline_read": True, "pipeline_write": True}
+    offload: dict[str, Any] = {
+        "device": "nvme",
+        "nvme_path": str(folder),
+        "pipeline_read": True,
+        "pipeline_write": True,
+    }
+    offload["buffer_count"] = 16  # With the default, the pipelined swapper runs out.
     settings = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_clipping": 1.0,

@@ -84,9 +84,8 @@ StateFile::StateFile(const std::string& folder)
   } catch (const store::Locked&) {
     remove();
     fail(
-        "cannot offload to {}: another run is using it; stop that run (or delete its Engine), or give each "
-        "its "
-        "own folder",
+        "cannot offload to {}: another run is using it; stop that run (or delete its Engine and wait for its "
+        "saves), or give each its own folder",
         folder_);
   } catch (const Error& error) {
     remove();

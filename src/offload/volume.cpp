@@ -88,6 +88,19 @@ void Volume::give_back(const Place& spare) {
   }
 }
 
+bool Volume::has_room(size_t file, uint64_t growth) const {
+  return files_[file]->free_bytes() >= unsaved_bytes_ + most_unsaved_bytes_ + kLeftFreeBytes + growth;
+}
+
+// Saves that overlap would keep some spare place in use for ever, while checkpoints fill the drive. Once none
+// is given out, every segment goes home and the files shrink.
+bool Volume::may_keep_spares() const {
+  for (size_t index = 0; index < files_.size(); ++index) {
+    if (sizes_[index].spares > 0 && !has_room(index, 0)) return false;
+  }
+  return true;
+}
+
 // Grows every file that has room, and interleaves the new places, so that they too are striped.
 bool Volume::add_spares() {
   const uint64_t allowed = (most_spare_bytes_ / kSegmentBytes - used_spares_) / files_.size() * kSegmentBytes;
@@ -95,8 +108,7 @@ bool Volume::add_spares() {
   std::vector<Place> starts;
   for (size_t index = 0; index < files_.size() && growth > 0; ++index) {
     const uint64_t end = sizes_[index].homes + sizes_[index].spares;
-    if (files_[index]->free_bytes() < unsaved_bytes_ + most_unsaved_bytes_ + kLeftFreeBytes + growth)
-      continue;
+    if (!has_room(index, growth)) continue;
     if (files_[index]->grow(end, end + growth) != 0) continue;
     sizes_[index].spares += growth;
     starts.push_back({index, end, true});
@@ -111,7 +123,7 @@ bool Volume::add_spares() {
 Lease Volume::claim(Home home) {
   const MutexLock lock(mutex_);
   while (homes_[home].leases > 0) {
-    if (!free_spares_.empty() || add_spares()) return lease_spare();
+    if (may_keep_spares() && (!free_spares_.empty() || add_spares())) return lease_spare();
     if (waiting_++ == 0) stall_ = {};
     released_.wait(mutex_);
     if (--waiting_ == 0) stalled_seconds_ += stall_.seconds();

@@ -77,6 +77,8 @@ class Volume {
 
   Lease lease_home(Home home) REQUIRES(mutex_);
   Lease lease_spare() REQUIRES(mutex_);
+  bool has_room(size_t file, uint64_t growth) const REQUIRES(mutex_);
+  bool may_keep_spares() const REQUIRES(mutex_);
   bool add_spares() REQUIRES(mutex_);
   void give_back(const Place& spare);
 

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <fstream>
+#include <future>
 #include <numeric>
 #include <random>
 
@@ -127,6 +128,24 @@ TEST(Disk, AForkedChildCannotWriteOrRemoveTheFile) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   EXPECT_EQ(state_file_bytes(folder.path()), page.size());
+}
+
+TEST(Volume, StopsUsingSparePlacesWhenCheckpointsNeedTheRoom) {
+  const testing::TempFolder folder;
+  if (fs::space(folder.path()).available < uint64_t{2} << 30) GTEST_SKIP() << "there is no space to spare";
+  Volume volume({folder.path()});
+  const Volume::Home home = volume.add_home(kSegmentBytes);
+  volume.reserve();
+  Lease held = volume.share(home);
+  Lease spare = volume.claim(home);
+  EXPECT_TRUE(spare->spare);
+  const auto huge_save = volume.note_unsaved(uint64_t{1} << 60);
+  auto next = std::async(std::launch::async, [&] { return volume.claim(home); });
+  next.wait_for(std::chrono::milliseconds(30));  // Time to take a spare place by mistake.
+  held = nullptr;
+  EXPECT_FALSE(next.get()->spare);
+  spare = nullptr;
+  EXPECT_EQ(state_file_bytes(folder.path()), kSegmentBytes);
 }
 
 TEST(Volume, RefusesMoreThanTheFileSystemHas) {
