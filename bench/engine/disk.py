@@ -27,6 +27,7 @@ from bench import report
 from bench.engine.memory import GIB, NOTHING_KEPT, in_new_process, status
 from bench.engine.workload import Batches, checkpointed_model, llama, race, random_batches, ratio
 from tidemill import Checkpointer, Engine
+from tidemill._core import HostOptimizer
 
 MIB = 2**20
 CONFIG = llama(1024, 2816, 12, 8192)
@@ -68,6 +69,10 @@ def direct_speeds(folder: Path, size: int = 2 * GIB, threads: int = 8) -> tuple[
     return size / min(seconds["preadv"]), size / min(seconds["pwritev"])
 
 
+def moved_since(optimizer: HostOptimizer, before: Sequence[int]) -> list[int]:
+    return [now - then for now, then in zip(optimizer.disk_traffic, before, strict=True)]
+
+
 def traffic_seconds(moved: Sequence[float], speeds: Sequence[float]) -> float:
     return sum(size / speed for size, speed in zip(moved, speeds, strict=True))
 
@@ -95,16 +100,13 @@ def steps(folder: Path, rounds: int) -> None:
         engines = {"memory": make_engine(None, **options), "disk": make_engine(folder, tier, **options)}
         optimizer = engines["disk"]._state.optimizer
         run_steps(engines["disk"], random_batches(1, 1, 8, CONFIG.vocab_size), 1)
-        for tokens, count in ((2, 4), (128, 4), (1024, 1)):
+        for tokens, count in ((2, 3), (128, 3), (1024, 1)):
             batches = random_batches(1, 1, tokens, CONFIG.vocab_size)
             speeds, before = direct_speeds(folder), optimizer.disk_traffic
             seconds = race(
                 {key: partial(run_steps, each, batches, count) for key, each in engines.items()}, rounds
             )
-            moved = [
-                (now - then) / count / (rounds + 1)
-                for now, then in zip(optimizer.disk_traffic, before, strict=True)
-            ]
+            moved = [size / count / (rounds + 1) for size in moved_since(optimizer, before)]
             traffic = traffic_seconds(moved, speeds)
             bounds = [max(each, count * traffic) for each in seconds["memory"]]
             compute, step = (median(times) / count for times in seconds.values())
@@ -135,7 +137,7 @@ def updates(folder: Path, rounds: int) -> None:
             start, before = time.perf_counter(), optimizer.disk_traffic
             optimizer.wait()
             seconds = time.perf_counter() - start
-            moved = [now - then for now, then in zip(optimizer.disk_traffic, before, strict=True)]
+            moved = moved_since(optimizer, before)
             rates.append(sum(moved) / seconds / 1e9)
             over.append(seconds / traffic_seconds(moved, speeds))
         rows.append((name, speeds[0] / 1e9, speeds[1] / 1e9, median(rates), median(over)))
@@ -143,6 +145,55 @@ def updates(folder: Path, rounds: int) -> None:
     header = ["on disk", "disk reads", "disk writes", "update", "its time / the disk's"]
     report.table("The update alone, in GB/s", header, rows)
     report.target("update over its disk traffic", max(row[-1] for row in rows), at_most=1.15)
+
+
+class Sleeper:
+    """Layers that take time but no core, as on a GPU. Backward takes three times as long as forward."""
+
+    def __init__(self, seconds: float, layers: int) -> None:
+        self.forward_seconds = seconds / layers / 4
+        self.slept = 0.0
+
+    def embed(self) -> bool:
+        return True
+
+    def forward(self, _: int, times: int = 1) -> None:
+        start = time.perf_counter()
+        time.sleep(times * self.forward_seconds)
+        self.slept += time.perf_counter() - start
+
+    def backward(self, layer: int) -> None:
+        self.forward(layer, 3)
+
+    def loss(self) -> None:
+        pass
+
+    def embed_backward(self) -> None:
+        pass
+
+
+def simulated(folder: Path, rounds: int) -> None:
+    """The schedule alone. The CPU device's copies and the update still share the cores."""
+    rows: list[tuple[Any, ...]] = []
+    for name, (tier, options) in MODES.items():
+        engine = make_engine(folder, tier, **options)
+        optimizer, speeds = engine._state.optimizer, direct_speeds(folder)
+        run_steps(engine, random_batches(1, 1, 2, CONFIG.vocab_size), 1)
+        traffic, over = 0.0, []
+        for share in (0, 1, 5):
+            layers = Sleeper(share * traffic, CONFIG.num_hidden_layers)
+            step = partial(engine._pipeline.step, layers, 0, 256, 0, 2**30, 1e-5)
+            step()  # So that every timed step meets the update of the one before.
+            layers.slept, start, before = 0.0, time.perf_counter(), optimizer.disk_traffic
+            for _ in range(rounds):
+                step()
+            seconds = time.perf_counter() - start
+            traffic = traffic_seconds(moved_since(optimizer, before), speeds) / rounds
+            over.append(seconds / max(layers.slept, rounds * traffic))
+        rows.append((name, *over))
+        del engine, optimizer, step
+    header = ["on disk", "no compute", "as much as traffic", "five times as much"]
+    report.table("Simulation, with layers that sleep: step / the larger of compute and traffic", header, rows)
 
 
 def peak_while(action: Callable[[], object]) -> tuple[int, float]:
@@ -278,7 +329,7 @@ def large(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {"update": updates, "steps": steps, "saving": saving, "peer": peer}
+    parts = {"update": updates, "steps": steps, "simulated": simulated, "saving": saving, "peer": peer}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--folder", help="on the drive to measure; the default is the temporary folder")
