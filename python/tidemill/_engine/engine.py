@@ -83,6 +83,8 @@ class Engine:
         """
         parsed = Options.parse(options)
         found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
+        if parsed.lora:
+            found = parsed.lora.fit(found)
         engine = cls._without_weights(found, parsed)
         engine._load(found)
         return engine

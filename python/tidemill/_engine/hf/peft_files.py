@@ -14,7 +14,15 @@ from tidemill._archive import safetensors_format
 from tidemill._core import Error
 from tidemill._engine import lora
 from tidemill._engine.adapter import Adapter, Read
-from tidemill._engine.hf import models, peft_settings, peft_targets, side_files, source, tokenizer_files
+from tidemill._engine.hf import (
+    models,
+    peft_settings,
+    peft_targets,
+    side_files,
+    source,
+    tokenizer_files,
+    vocabulary,
+)
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.stored import Stored
 from tidemill._storage import publish
@@ -61,6 +69,24 @@ class Request:
         settings = peft_settings.checked(given)
         source.require_safetensors(file)
         return cls(settings, file)
+
+    def fit(self, base: source.Source) -> source.Source:
+        """Grows the base's vocabulary to that of an adapter which holds the embeddings and the head whole."""
+        whole = self.settings.get("modules_to_save")
+        if not (self.file and whole):
+            return base
+        ends = peft_settings.with_embeddings(base.config)["modules_to_save"]
+        stored, before = Stored([self.file], PreTrainedConfig()), vocabulary.size(base.config)
+        keys = [key for key in stored.keys if key.endswith(f".{ends[0]}.weight")]
+        rows = max((len(stored.read_part(key)) for key in keys), default=0)
+        if rows <= before or not set(ends) <= set(whole):
+            return base
+        warnings.warn(
+            f"the embeddings grow from {before:,} to the adapter's {rows:,} rows; use the tokenizer that the "
+            "adapter was trained with, and save it into any folder that you export",
+            stacklevel=3,
+        )
+        return base.with_vocabulary(rows)
 
     def resolve(self, config: PreTrainedConfig, model: Any) -> Adapter:
         """An adapter for a multimodal model may have been made on its language model alone."""
