@@ -145,8 +145,9 @@ def _check_gpu(gpu: Gpu, options: Options) -> None:
 def _planner(options: Options, gpu: Gpu | None) -> "Planner":
     import torch
 
-    from tidemill._engine.hf import source, stored
+    from tidemill._engine.hf import source, stored, vocabulary
     from tidemill._engine.memory import DEVICE_SHARE
+    from tidemill._finetune.dataset import read_tokenizer
     from tidemill._finetune.planning import Planner
 
     found = source.resolve(options.model, weights=False)
@@ -163,7 +164,14 @@ def _planner(options: Options, gpu: Gpu | None) -> "Planner":
     if gpu:
         options = replace(options, device_memory=options.device_memory or int(DEVICE_SHARE * gpu.free_bytes))
     absent = gpu or (options.device.startswith("cuda") and not torch.cuda.is_available())
-    return Planner(options, found.config, files=files, present=not absent)
+    planner = Planner(options, found.config, files=files, present=not absent)
+    try:
+        # Added tokens grow the embeddings. Without a tokenizer, the config alone is enough for a plan.
+        if source.fetch(found.name, "tokenizer_config.json"):
+            planner.resize(vocabulary.rows_needed(found.config, read_tokenizer(found.name, options.model)))
+    except Error as error:
+        warn(f"{error}. This plan is for a tokenizer without added tokens")
+    return planner
 
 
 def _measure_tflops(device: "torch.device", dtype: "torch.dtype") -> float:

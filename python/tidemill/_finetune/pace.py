@@ -37,6 +37,7 @@ class Pace:
 
     def __init__(self, config: Any, speeds: Speeds) -> None:
         self._speeds, self._active_share = speeds, _active_share(config)
+        self._layer_types = getattr(config.get_text_config(), "layer_types", None)
 
     def step(self, planner: Planner) -> StepTime:
         speeds, plan, tokens, model = self._speeds, planner.plan(), planner.step_tokens, planner.sizes
@@ -45,9 +46,10 @@ class Pace:
             plan.parameters - model.outer.parameters,
             plan.trainable - model.outer.trainable,
         )
-        # A product costs two operations a parameter and token. Attention's own are left out.
+        # A product costs two operations a parameter and token.
         a_token = 2 * parameters * self._active_share / speeds.flops
         one_pass, update = a_token * tokens, plan.trainable / speeds.updates
+        attention = 4 * model.attention_size * self._attended(planner) * tokens / speeds.flops
         upload = sum(map(planner.memory.sent_bytes, model.layers)) / speeds.link
         spill, again = plan.spilled_bytes / speeds.link, upload - plan.kept_weight_bytes / speeds.link
         disk_speed = speeds.disk * max(len(planner.setup.offload_dir), 1)
@@ -56,16 +58,28 @@ class Pace:
         # A frozen layer that stays on the device is uploaded once for the whole run.
         settled = (model.layers[layer] for layer in plan.placement.resident)
         once = sum(planner.memory.sent_bytes(layer) for layer in settled if not layer.trainable) / speeds.link
-        forward = max(one_pass, upload - once, spill, early, 0 if streaming else update)
+        forward = max(one_pass + attention, upload - once, spill, early, 0 if streaming else update)
         recomputed = 1 - plan.placement.kept / len(model.layers)
         # An adapter on fused experts takes its gradient from that of the whole tensor.
         passes = 1 + recomputed + (1 if model.largest_merged else trainable / parameters)
-        backward = max(passes * one_pass, again + spill, late, update if streaming else 0)
+        going_back = passes * one_pass + (2 + recomputed) * attention
+        backward = max(going_back, again + spill, late, update if streaming else 0)
         head_passes = 2 + model.outer.trainable / model.outer.parameters
         loss = 2 * head_passes * model.vocab_size * model.hidden_size * tokens / speeds.flops
         # Forward has the least compute to hide an upload behind: backward has two or three passes for it.
         to_hide = math.ceil(upload / a_token)
-        return StepTime(forward + loss + backward, (1 + passes) * one_pass + loss, early + late, to_hide)
+        compute = one_pass + attention + loss + going_back
+        return StepTime(forward + loss + backward, compute, early + late, to_hide)
+
+    def _attended(self, planner: Planner) -> float:
+        """The keys that a token attends to on average, summed over the layers."""
+        row, model = planner.seq_len, planner.sizes
+        window = min(model.sliding_window or row, row)
+        local = window * (1 - window / row / 2)
+        if not self._layer_types:
+            return len(model.layers) * local
+        seen = {"full_attention": row / 2, "sliding_attention": local, "chunked_attention": window / 2}
+        return sum(seen.get(kind, 0) for kind in self._layer_types)
 
     def busy_batch_size(self, planner: Planner) -> int | None:
         """The smallest that hides the link, AdamW and the disk, whether or not it fits."""

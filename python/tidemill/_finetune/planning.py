@@ -13,7 +13,7 @@ from tidemill._cli.terminal import warn
 from tidemill._cli.units import format_size
 from tidemill._engine import sizes
 from tidemill._engine.budget import process_budget, with_offload
-from tidemill._engine.hf import families
+from tidemill._engine.hf import families, peft_settings, vocabulary
 from tidemill._engine.memory import DEVICE_SHARE, Footprint, Load, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
 from tidemill._finetune import disk_space
@@ -60,7 +60,8 @@ class Planner:
         )
         self.seq_len = choose_seq_len(setup.seq_len, config.get_text_config())
         self.compiles = families.compiles(config, self.device.type, fuse=setup.fuse, compile=setup.compile)
-        self.config, self._files, self._lora = config, files, setup.lora
+        self._published = self.config = config
+        self._files = files
         self._measure()
         device = setup.device_memory
         if device is None and present and self.device.type == "cuda":
@@ -82,13 +83,12 @@ class Planner:
         """The most that a step can have, whatever the data."""
         return self.setup.batch_size * self.seq_len
 
-    def measure(
-        self, config: Any, files: Sequence[Path] | None = None, lora: dict[str, Any] | None = None
-    ) -> None:
-        """Again if the vocabulary changes, or once the weights' `files` are here. What is left out stays."""
-        self.config, self._files, self._lora = config, files or self._files, lora or self._lora
-        self._measure()
-        self._divide_memory()
+    def resize(self, rows: int) -> None:
+        """Plans for embeddings with that many rows."""
+        if rows != self.sizes.vocab_size:
+            self.config = vocabulary.resized(self._published, rows)
+            self._measure()
+            self._divide_memory()
 
     def changed(self, **changes: Any) -> Self:
         """The same model on the same machine, with these options changed."""
@@ -102,7 +102,6 @@ class Planner:
         )
         if changes.keys() & _MEASURED:
             other.dtype = resolve_dtype(changes.get("dtype", self.dtype), self.device)
-            other._lora = self._lora or other.setup.lora
             other._measure()
         other.memory = other._memory_model()
         other._divide_memory()
@@ -138,8 +137,12 @@ class Planner:
             raise DoesNotFitError(f"cannot train {self.setup.model}: {problem}", self, tokens)
 
     def _measure(self) -> None:
+        self.lora = self.setup.lora
+        # The rows for added tokens could not be learnt unless their matrices were trained too.
+        if self.lora and vocabulary.size(self.config) > vocabulary.size(self._published):
+            self.lora |= peft_settings.with_embeddings(self.config)
         self.sizes = sizes.measure(
-            self.config, self.setup.freeze, dtype=self.dtype, lora=self._lora, files=self._files
+            self.config, self.setup.freeze, dtype=self.dtype, lora=self.lora, files=self._files
         )
         self.memory = self._memory_model()
 

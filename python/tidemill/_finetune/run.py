@@ -12,7 +12,7 @@ from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
-from tidemill._engine.hf import peft_settings, vocabulary
+from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
@@ -63,17 +63,8 @@ class Run:
         if source.weight_files:
             self._record |= records.describe_weights(source.weight_files)
         self._tokenizer = read_tokenizer(self._name, options.model)
-        self._config, self._lora = source.config, options.lora
-        self._plan_for(vocabulary.rows_needed(source.config, self._tokenizer))
-
-    def _plan_for(self, rows: int) -> None:
-        """With LoRA, the rows for added tokens could not be learnt unless their matrices are trained too."""
-        if rows == self._planner.sizes.vocab_size:
-            return
-        config, self._lora = vocabulary.resized(self._config, rows), self._options.lora
-        if self._lora and rows > vocabulary.size(self._config):
-            self._lora |= peft_settings.with_embeddings(config)
-        self._planner.measure(config, lora=self._lora)
+        self._config = source.config
+        self._planner.resize(vocabulary.rows_needed(source.config, self._tokenizer))
 
     def start(self) -> Summary:
         options, folder, planner, record = self._options, self._folder, self._planner, self._record
@@ -124,7 +115,7 @@ class Run:
         data.refuse_errors(already_trained_on=course.keeps_its_data)
         # Checkpoints have the size that the run began with, whatever the tokenizer holds now.
         if course.before:
-            self._plan_for(vocabulary.size(config_from_text(course.load_config())))
+            planner.resize(vocabulary.size(config_from_text(course.load_config())))
         rows = planner.sizes.vocab_size
         outgrown = rows < vocabulary.rows_needed(self._config, self._tokenizer)
         cure = "; embeddings grow only when a run begins, as with --from-step 0 or another --out" * outgrown
@@ -164,7 +155,7 @@ class Run:
     def _announce(self, inputs: Inputs, source: Source, staging: int, *, fresh: bool) -> None:
         data, plan = inputs.data, self._planner.plan(inputs.most_step_tokens)
         data.report_mix(inputs.parts)
-        if self._lora and RunFolder(source.folder.absolute().parent).owns_model(source.folder):
+        if self._planner.lora and RunFolder(source.folder.absolute().parent).owns_model(source.folder):
             warn(
                 f"the checkpoints need {self._options.model} as it is now, and the run that wrote it "
                 "replaces it if it goes on; to be safe, train on a copy"
@@ -177,7 +168,7 @@ class Run:
                 f"note: the embeddings grow from {source.grown_from:,} to {self._planner.sizes.vocab_size:,} "
                 "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
                 + ", and the embeddings and output head are trained whole beside the adapter"
-                * bool(self._lora)
+                * bool(self._planner.lora)
             )
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
         beside = f"up to {format_size(staging)} more while saving"
@@ -208,7 +199,7 @@ class Run:
             max_grad_norm=options.max_grad_norm or None,
             update=options.update,
             freeze=options.freeze,
-            lora=self._lora,
+            lora=self._planner.lora,
             offload_dir=options.offload_dir,
             router_loss=options.router_loss,
             device_memory=options.device_memory,
@@ -236,7 +227,7 @@ class Run:
         folder.begin(options)
 
         def write_model(path: Path) -> None:
-            if self._lora:
+            if self._planner.lora:
                 engine.save_adapter(path / folder.adapter.name)
                 if engine._state.adapter and (loader := engine._state.adapter.config.get("auto_mapping")):
                     note(f"note: load the adapter with AutoPeftModel, or onto {loader['base_model_class']}")
@@ -294,7 +285,7 @@ class Run:
             data=inputs.data.counts(inputs.held_out),
             checkpoints=saved or [],
             model=None if signal else self._folder.model,
-            adapter=self._folder.adapter if self._lora and not signal else None,
+            adapter=self._folder.adapter if self._planner.lora and not signal else None,
             merged=self._options.merge,
             signal=signal,
         )

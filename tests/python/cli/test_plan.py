@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from safetensors.torch import load_file
-from transformers import GptOssConfig, LlamaConfig, MixtralConfig
+from transformers import GptOssConfig, LlamaConfig, MistralConfig, MixtralConfig
 
 from tidemill._cli.gpus import GPUS, parse_gpu
 from tidemill._engine.sizes import measure
@@ -98,6 +98,32 @@ def test_an_8b_model_with_rows_of_64k_tokens_fits_24_gb(plan, tmp_path):
     LlamaConfig(**sizes, max_position_embeddings=131072).save_pretrained(tmp_path)
     figures = plan(tmp_path, *H200, "--device-memory", "24GB", "--seq-len", 65536, "--batch-size", 1)
     assert figures["fits"] and figures["sliced_layers"] == 32 and 8e9 < figures["parameters"] < 8.1e9
+
+
+def test_long_rows_pay_for_their_attention(plan, tmp_path):
+    def seconds(window, batch_size, seq_len):
+        MistralConfig(sliding_window=window).save_pretrained(tmp_path)
+        flags = ("--batch-size", batch_size, "--seq-len", seq_len)
+        figures = plan(tmp_path, "--gpu", "H200", "--host-memory", "2TiB", *flags)
+        return figures["compute_seconds"], 4 - figures["kept_layers"] / 32
+
+    def attention(keys, passes):
+        """Two products for each of 32 layers, 4,096 wide, over 8,192 tokens at 400 TFLOPS."""
+        return passes * 2 * 2 * 32 * 4096 * keys * 8192 / 400e12
+
+    (short, passes), (long, same), (windowed, _) = (
+        seconds(*each) for each in ((None, 2, 4096), (None, 1, 8192), (4096, 1, 8192))
+    )
+    assert passes == same
+    assert long - short == pytest.approx(attention(4096 - 2048, passes))
+    assert windowed - short == pytest.approx(attention(3072 - 2048, passes))
+
+
+def test_a_tokenizer_that_cannot_be_read_is_only_a_warning(command, make_model):
+    model = make_model()
+    (model / "tokenizer.json").write_text("{")
+    result = command("plan", "--model", model)
+    assert result.code == 0 and "This plan is for a tokenizer without added tokens" in result.err
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`tidemill train --lora-rank`, and `--offload-dir`."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -7,6 +9,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import quantised_models
+import tidemill
 from cli_support import weights
 from tiny_tokenizer import tiny_tokenizer
 
@@ -55,6 +58,16 @@ def test_added_tokens_get_embeddings_that_are_trained(tied, train, command, make
     assert_adapter_is_the_merged_model(base, out)
     assert command("export", out / "checkpoints", tmp_path / "later").code == 0
     assert weights(tmp_path / "later") == weights(out / "model")
+
+    planned = json.loads(command("plan", "--json", "--model", base, "--lora-rank", 2).out)
+    state = tidemill.load(out / "checkpoints")["engine"]
+    assert planned["trainable"] == sum(each.numel() for each in state["optimizer"]["exp_avg"].values())
+
+    with pytest.warns(UserWarning, match="to the adapter's 330 rows"):
+        engine = tidemill.Engine.from_pretrained(base, lora=out / "model" / "adapter", device="cpu")
+    engine.save_pretrained(tmp_path / "again")
+    assert weights(tmp_path / "again") == weights(out / "model")
+    assert engine.step([{"input_ids": IDS + 308, "labels": IDS + 308}]).grad_norm > 0
 
 
 def test_the_offload_folder_may_not_be_in_the_models(train, out):
