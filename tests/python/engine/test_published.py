@@ -114,6 +114,17 @@ def test_codes_without_their_scales_are_refused(name, value, message, tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"), [(None, "if it is MXFP4, put"), ("mxfp4", "must be an object")]
+)
+def test_a_config_that_does_not_name_its_scheme_is_refused(given, message, tmp_path):
+    edit_json(quantised_models.mxfp4(tmp_path) / "config.json", quantization_config=given)
+    with pytest.raises(Error, match=message):
+        load(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    assert load(tmp_path).step([plain()]).grad_norm > 0
+
+
 def test_the_advice_for_another_scheme_works(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -1,6 +1,8 @@
 """The Engine's `lora` option, and adapters in PEFT's layout: a config and one safetensors file."""
 
+import json
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -30,6 +32,7 @@ from tidemill._tensors import dtype_name
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+_WRAPPED = re.compile(r"\.(modules_to_save|original_module)(?=\.\w+$)")
 
 
 @dataclass(frozen=True)
@@ -71,16 +74,21 @@ class Request:
         return cls(settings, file)
 
     def fit(self, base: source.Source) -> source.Source:
-        """Grows the base's vocabulary to that of an adapter which holds the embeddings and the head whole."""
-        whole = self.settings.get("modules_to_save")
-        if not (self.file and whole):
+        """Grows the base's vocabulary to that of the embeddings in the adapter's file."""
+        if not self.file:
             return base
-        ends = peft_settings.with_embeddings(base.config)["modules_to_save"]
+        whole = peft_settings.with_embeddings(base.config)
         stored, before = Stored([self.file], PreTrainedConfig()), vocabulary.size(base.config)
-        keys = [key for key in stored.keys if key.endswith(f".{ends[0]}.weight")]
+        keys = [key for key in stored.keys if key.endswith(f".{whole['modules_to_save'][0]}.weight")]
         rows = max((len(stored.read_part(key)) for key in keys), default=0)
-        if rows <= before or not set(ends) <= set(whole):
+        if rows <= before:
             return base
+        if not peft_settings.trains_embeddings(self.settings, whole):
+            raise Error(
+                f"{self.file} has embeddings of {rows:,} rows for this model's {before:,}, and tidemill "
+                "resizes them only if they and the output head are trained whole; to do so, put "
+                f"{json.dumps(whole)[1:-1]} in its {CONFIG}"
+            )
         warnings.warn(
             f"the embeddings grow from {before:,} to the adapter's {rows:,} rows; use the tokenizer that the "
             "adapter was trained with, and save it into any folder that you export",
@@ -116,8 +124,14 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
             f"{file} lacks {len(missing)} of the tensors that its {CONFIG} asks for in this model, such as "
             f"{min(missing)}. If it was made for this model, load it in PEFT and save it again"
         )
+    first: dict[str, str] = {}
     for key, name in adapter.keys.items():
         values = stored.read_part(key)
+        if (twin := first.setdefault(name, key)) != key and not torch.equal(values, stored.read_part(twin)):
+            raise Error(
+                f"this model ties {twin} and {key}, but in {file} they differ; to use that adapter, load "
+                "the base with tie_word_embeddings=False, copy the embeddings to its head, and save it"
+            )
         if (
             values.shape != expected[name].shape
             or values.is_floating_point() != expected[name].is_floating_point()
@@ -135,6 +149,9 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
         if ".lora_" in name and name.partition(".lora_")[0] in excluded:
             unused.append(key)
         # PEFT adds a copy of the embeddings to the file if they are a target, or may have been resized.
+        # For those that are trained whole, it copies both the trained ones and those that they replace.
+        elif _WRAPPED.sub("", key) in adapter.keys:
+            continue
         elif name not in expected or not torch.equal(stored.read_part(key).float(), read(name).float()):
             raise Error(
                 f"{file} holds {key}, which is neither part of the adapter that its {CONFIG} describes nor a "
@@ -176,7 +193,7 @@ def save(
     files = origin.files if origin and origin.settled else {}
     files = {
         name: data
-        for name, data in tokenizer_files.portable(dict(files)).items()
+        for name, data in tokenizer_files.portable(tokenizer_files.standalone(files)).items()
         if side_files.is_tokenizer(name) or name == side_files.GENERATION_CONFIG
     }
     target = Path(folder)

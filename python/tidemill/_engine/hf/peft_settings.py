@@ -36,6 +36,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "task_type": (None, "CAUSAL_LM"),
     "peft_type": (None, "LORA"),
     "bias": ("none", "all", "lora_only"),
+    "use_rslora": (None, True, False),
+    "ensure_weight_tying": (None, True, False),
 }
 
 
@@ -56,7 +58,10 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in given.items():
         if name not in (*_SUPPORTED, *_INERT, FLAG_TARGETS) and value:
             problem = "does not support" if name in known else "does not know"
-            raise Error(f"tidemill {problem} the LoRA setting {name!r}; it has {', '.join(_SUPPORTED[:-3])}")
+            raise Error(
+                f"tidemill {problem} the LoRA setting {name!r}; it has {', '.join(_SUPPORTED[:-3])}"
+                + ". If that one does not change what the adapter computes, delete it" * (name not in known)
+            )
         if name in _CHOICES and value not in _CHOICES[name]:
             raise Error(f"tidemill trains LoRA with {name} among {_CHOICES[name]}, not {value!r}")
     settings = {
@@ -82,8 +87,28 @@ def with_embeddings(config: PreTrainedConfig) -> dict[str, Any]:
     with torch.device("meta"):
         model = models.build_model(config, torch.float32)
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    names = [name.rpartition(".")[2] for name, module in model.named_modules() if module in ends]
+    name_of = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
+    names = [name_of[module] for module in ends]
     return {"modules_to_save": names, "ensure_weight_tying": ends[0].weight is ends[1].weight}
+
+
+def trains_embeddings(settings: dict[str, Any], whole: dict[str, Any]) -> bool:
+    """`whole` is from `with_embeddings`."""
+    named = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
+    embeddings, head = whole["modules_to_save"]
+    tied = whole["ensure_weight_tying"] and settings.get("ensure_weight_tying", False)
+    return embeddings in named and (head in named or tied)
+
+
+def with_tied_head(settings: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
+    """PEFT saves its settings without a tied head's name, and for GPT-2 then forgets that it was trained."""
+    if not settings.get("ensure_weight_tying"):
+        return settings
+    whole, named = with_embeddings(config), settings.get("modules_to_save") or []
+    head = whole["modules_to_save"][1]
+    if trains_embeddings(settings, whole) and not any(_ends(name, head) for name in named):
+        return settings | {"modules_to_save": [*named, head]}
+    return settings
 
 
 def with_targets(settings: dict[str, Any], model: Any, inside: set[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from tidemill._core import Error
 from tidemill._engine.adapter import Adapter
 from tidemill._engine.hf import models
-from tidemill._engine.hf.peft_settings import LINEAR, import_peft, with_targets
+from tidemill._engine.hf.peft_settings import LINEAR, import_peft, with_targets, with_tied_head
 from tidemill._engine.hf.source import first_line
 from tidemill._engine.lora import Target
 
@@ -46,15 +46,18 @@ def resolve(config: PreTrainedConfig, model: Any, settings: dict[str, Any], *, w
     theirs = blank()
     inside = {name for name, ours in engine_name.items() if ours.startswith(prefix)}
     try:
-        settings = with_targets(settings, theirs, inside)
+        settings = with_targets(with_tied_head(settings, config), theirs, inside)
         wrapped, layers = _inject(theirs, settings)
         if unreached := sorted(filterfalse(is_reached, dict(layers))):
             settings = settings | {"exclude_modules": _excluding(settings.get("exclude_modules"), unreached)}
             wrapped, layers = _inject(blank(), settings)
     except Exception as error:  # PEFT checks little, so a wrong type may raise anything.
-        on_experts = "lora_dropout !=" in str(error)
-        cure = "; use no dropout, or name only linear layers as targets" * on_experts
-        raise Error(f"PEFT refuses these LoRA settings: {first_line(error).rstrip('.')}{cure}") from error
+        if "lora_dropout !=" in str(error):
+            raise Error(
+                "PEFT has no lora_dropout for fused experts, which targets such as up_proj and all-linear "
+                "include; use no dropout, or target only attention's layers, such as q_proj and v_proj"
+            ) from error
+        raise Error(f"PEFT refuses these LoRA settings: {first_line(error).rstrip('.')}") from error
     _report_unmatched(wrapped)
     causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if whole and type(theirs) is not causal:
@@ -157,6 +160,6 @@ def _refuse_untying(adapter: Adapter, model: Any, copies: dict[str | None, int])
     for names in tied.values():
         if len(names) > 1 and (adapted.intersection(names) or len(set(map(copies.get, names))) > 1):
             raise Error(
-                f"these LoRA settings would untie {' and '.join(names)}; to train them, name both modules in "
-                "modules_to_save and not as targets, and set ensure_weight_tying=True"
+                f"these LoRA settings would untie {' and '.join(names)}; leave them out of the targets. To "
+                "train them whole from Python, name both in modules_to_save and set ensure_weight_tying=True"
             )

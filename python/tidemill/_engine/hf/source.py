@@ -16,7 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from tidemill._core import Error
 from tidemill._engine.hf import families, vocabulary
 from tidemill._engine.hf.side_files import GENERATION_CONFIG
-from tidemill._engine.hf.stored import Stored, require_readable
+from tidemill._engine.hf.stored import QUANTISATION, Stored, require_readable
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
@@ -59,7 +59,10 @@ def resolve(name_or_dir: str | os.PathLike[str], *, weights: bool = True) -> Sou
         raise Error(f"model {name} is a file; give the folder with its config.json and safetensors weights")
     config_file = fetch(name, "config.json")
     if config_file is None:
-        raise Error(f"model {name} has no config.json (an adapter must be merged into its base model first)")
+        raise Error(
+            f"model {name} has no config.json. If it is an adapter, merge it into its base first, as "
+            "`tidemill export RUN FOLDER` does for a run's; or from Python, give it as lora="
+        )
     config = _read_config(config_file, f"model {name}")
     if not weights:
         return Source(name, config, config_file.parent)
@@ -112,6 +115,8 @@ def _read_config(file: Path, subject: str) -> PreTrainedConfig:
             f"{subject} has model_type {family!r}, which this transformers does not know; "
             "code that comes with a model is never run"
         )
+    if not isinstance(scheme := settings.get(QUANTISATION), dict | None):
+        raise Error(f"{subject} has an invalid config: {QUANTISATION} must be an object, not {scheme!r}")
     try:
         with tempfile.TemporaryDirectory() as folder:  # transformers itself reads only plain UTF-8.
             Path(folder, "config.json").write_text(json.dumps(settings))

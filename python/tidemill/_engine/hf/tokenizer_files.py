@@ -1,12 +1,16 @@
 """An export's tokenizer: the source's files, with another chat template or beside the user's own."""
 
+import tempfile
 import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer
+
 from tidemill._core import Error
 from tidemill._engine.hf.side_files import (
+    CONFIG,
     PROCESSOR_TEMPLATE,
     TEMPLATE,
     TOKENIZER,
@@ -54,6 +58,23 @@ def portable(files: Files) -> Files:
         config = settings(files, TOKENIZER_CONFIG)
         if isinstance(tokens := config.pop("extra_special_tokens", None), list):
             return files | {TOKENIZER_CONFIG: as_json(config | {"additional_special_tokens": tokens})}
+    return files
+
+
+def standalone(files: Files) -> Files:
+    """For a folder without config.json, by which transformers overrules some families' tokenizer_class."""
+    if not {CONFIG, TOKENIZER_CONFIG} <= files.keys():
+        return files
+    # A tokenizer that loads nowhere is copied as it is. Each back end raises its own kinds.
+    with suppress(Exception), tempfile.TemporaryDirectory() as folder:
+        for name in (CONFIG, *(name for name in split(files)[0] if not is_named_template(name))):
+            Path(folder, name).write_bytes(files[name])
+        kind = type(AutoTokenizer.from_pretrained(folder, trust_remote_code=False)).__name__
+        config = settings(files, TOKENIZER_CONFIG)
+        if config.get("tokenizer_class") not in (kind, f"{kind}Fast"):
+            # transformers 4 knows the generic one only by this name.
+            kind = "PreTrainedTokenizerFast" if kind == "TokenizersBackend" else kind
+            return files | {TOKENIZER_CONFIG: as_json(config | {"tokenizer_class": kind})}
     return files
 
 
