@@ -19,6 +19,7 @@ from tidemill._cli.terminal import print_json, say, warn
 from tidemill._cli.train import check_local, options_from
 from tidemill._cli.units import format_count, format_size, format_speed, parse_count
 from tidemill._finetune import disk_space
+from tidemill._finetune.folder import check_writable
 from tidemill._finetune.options import Options
 
 if TYPE_CHECKING:
@@ -79,6 +80,8 @@ def plan(
     if gpu:
         _check_gpu(gpu, options)
     planner = _planner(options, gpu)  # Before these imports, since it refuses an old transformers.
+    for folder in options.offload_dir if planner.present else ():
+        check_writable(folder)
 
     from tidemill._cli import plan_advice, plan_figures
     from tidemill._finetune.pace import Pace, Speeds

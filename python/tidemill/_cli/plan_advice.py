@@ -4,11 +4,13 @@ from typing import Any
 
 import typer
 
+from tidemill._cli import config as config_file
 from tidemill._cli.command_line import with_flags
 from tidemill._cli.gpus import GPUS
 from tidemill._cli.units import format_duration, format_size
 from tidemill._engine.memory import DEVICE_SHARE
 from tidemill._finetune.advice import Advice, Advisor
+from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.options import Options
 from tidemill._finetune.pace import Pace
 from tidemill._finetune.planning import Planner
@@ -24,7 +26,9 @@ class WayOut:
         tokens: int | None = None,
         pace: Pace | None = None,
     ) -> None:
-        advisor, budget = Advisor(planner, options, tokens), planner.budget
+        resumes = config_file.given(context, "out") and options.from_step != 0
+        resumes = resumes and RunFolder(options.out).has_checkpoint()
+        advisor, budget = Advisor(planner, options, tokens, resumes=resumes), planner.budget
         self._advice = [_describe(each, context, pace) for each in advisor.advice()]
         self._machine = machine = advisor.machine()
         self._needs = []
@@ -71,4 +75,6 @@ def _flag(name: str, value: Any) -> tuple[str, list[str]]:
         return f"--no-{name}", []
     if name == "staging_memory":
         value = f"{value >> 20}MiB"
+    elif value is True:
+        value = []
     return "--" + name.replace("_", "-"), list(map(str, value if isinstance(value, list) else [value]))

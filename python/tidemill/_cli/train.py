@@ -206,6 +206,7 @@ def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
             raise flags.UsageError("give --steps or --epochs, not both")
         values["epochs" if config_file.typed(context, "steps") else "steps"] = None
     values |= {name: values[name] or [] for name in ("data", "eval_data", "data_weight", "offload_dir")}
+    values["lora_target"] = re.findall(r"[^,\s]+", ",".join(values["lora_target"] or []))
     values |= {name: sorted(set(values[name] or [])) for name in ("freeze", "lora_target")}
     options = Options(**values)
     _check_usage(options)

@@ -62,6 +62,9 @@ class ModelSizes:
         config = skeleton.config.get_text_config()
         self.hidden_size: int = config.hidden_size
         self.vocab_size: int = config.vocab_size
+        by_token = (w for w in skeleton.blocks[0] if w.shape == (self.vocab_size, self.hidden_size))
+        # Of the embeddings and the output head.
+        self.frozen_ends = [weight.name for weight in by_token if not weight.trainable]
         inner = getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) else 4 * self.hidden_size
         if isinstance(k := getattr(config, "num_experts_per_tok", None), int):

@@ -21,6 +21,7 @@ _EFFECTS = {
     "batch_size": "with a smaller batch",
     "seq_len": "with examples cut shorter",
 }
+_TO_ACCEPT = {"max_grad_norm", "batch_size", "seq_len"}
 
 Changes = dict[str, Any]
 
@@ -49,10 +50,16 @@ class Machine(NamedTuple):
 
 
 class Advisor:
-    """`tokens` is the most that the data puts in a step, if that is known."""
+    """`tokens` is the most that the data puts in a step, if that is known.
 
-    def __init__(self, planner: Planner, options: Options, tokens: int | None = None) -> None:
+    A run that `resumes` cannot change which tensors it trains, and must accept new hyperparameters.
+    """
+
+    def __init__(
+        self, planner: Planner, options: Options, tokens: int | None = None, *, resumes: bool = False
+    ) -> None:
         self._start, self._options, self._tokens = Advice({}, planner), options, tokens
+        self._resumes = resumes
 
     def advice(self) -> list[Advice]:
         """The same training first. If that fits, others are named only where they do without the disk."""
@@ -64,7 +71,13 @@ class Advisor:
         found.append(self._with_smaller_steps(self._start, disk=not same, shorter=not same))
         if not any(found):
             found = [self._with_smaller_steps(start, disk=True, shorter=True) for start in starts]
-        return sorted(filter(None, found), key=lambda each: bool(each.effects))[:_MOST_PIECES]
+        best = sorted(filter(None, found), key=lambda each: bool(each.effects))[:_MOST_PIECES]
+        return list(map(self._accepted, best))
+
+    def _accepted(self, advice: Advice) -> Advice:
+        if self._resumes and not self._options.accept_changes and advice.changes.keys() & _TO_ACCEPT:
+            return advice._replace(changes=advice.changes | {"accept_changes": True})
+        return advice
 
     def machine(self) -> Machine:
         """The memory on which the run fits as it is. It is never less than the run has now."""
@@ -83,7 +96,7 @@ class Advisor:
             yield start.then(update="streaming", **({"max_grad_norm": 0} if options.max_grad_norm else {}))
         if start.planner.device.type == "cuda" and options.dtype == "float32":
             yield start.then(dtype="bfloat16")
-        if options.lora_rank is None:
+        if options.lora_rank is None and not self._resumes:
             with suppress(Error):  # The model has nothing to adapt.
                 yield start.then(lora_rank=_LORA_RANK)
             # They stay on the device for the whole step, and matter little on the host.

@@ -97,7 +97,7 @@ class Course:
         out = self._options.out
         if fixed := records.fixed_changes(self.before, self._now):
             raise Error(
-                f"cannot resume {out}: {'; '.join(fixed)}. The optimizer's state would not fit, even with "
+                f"cannot resume {out}: {'; '.join(fixed)}. That cannot change within a run, even with "
                 "--accept-changes. Undo that, or choose another --out"
             )
         self.changes = self._differences()

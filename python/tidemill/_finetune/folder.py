@@ -99,16 +99,18 @@ class RunFolder:
         names = (self.path / f"{stem}{number}" for number in itertools.count(1))
         return next(path for path in names if not os.path.lexists(path))
 
+    def _committed(self) -> list[Any]:
+        place = locate(self.checkpoints)
+        return list(_core.Folder(place.storage, place.path).checkpoints())
+
+    def has_checkpoint(self) -> bool:
+        return self.checkpoints.is_dir() and bool(self._committed())
+
     def roll_back(self, step: int) -> None:
         """Moves what came after `step` into a run folder of its own, where no resume or export can take it
         for this run's. The newest checkpoint goes first, so a kill leaves a run that is only shorter.
         """
-        place = locate(self.checkpoints)
-        later = [
-            Path(each.path)
-            for each in _core.Folder(place.storage, place.path).checkpoints()
-            if each.step > step
-        ]
+        later = [Path(each.path) for each in self._committed() if each.step > step]
         if not later:
             return
         aside = RunFolder(self._unused("rolled-back"))

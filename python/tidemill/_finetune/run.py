@@ -164,12 +164,15 @@ class Run:
         for line in display.lines(data.corpus[0], self._tokenizer, most_characters=_SHOWN_CHARACTERS):
             note(line)
         if fresh and source.grown_from:
+            frozen = self._planner.sizes.frozen_ends
             note(
                 f"note: the embeddings grow from {source.grown_from:,} to {self._planner.sizes.vocab_size:,} "
                 "rows for the tokenizer's added tokens; each new row starts at the mean of the old"
                 + ", and the embeddings and output head are trained whole beside the adapter"
-                * bool(self._planner.lora)
+                * bool(self._planner.lora and not frozen)
             )
+            if frozen:
+                warn(f"--freeze covers {' and '.join(frozen)}, so the new rows there are never learnt")
         trained = f", {format_count(plan.trainable)} trained" if plan.trainable < plan.parameters else ""
         beside = f"up to {format_size(staging)} more while saving"
         if plan.offload.disk_bytes:

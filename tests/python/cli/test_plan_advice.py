@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 
 import pytest
@@ -90,6 +91,21 @@ def test_train_refuses_with_commands_that_train(train, command, model, out):
     assert commands
     for number, each in enumerate(commands):
         assert command(*shlex.split(each)[1:], "--out", f"{out}{number}").code == 0
+
+
+def test_a_resumed_run_is_advised_only_what_it_can_go_on_with(train, command, model, out):
+    flags = {"seq_len": 32, "batch_size": 64, "micro_batch_size": 1}
+    planned = ("--model", model, "--device", "cpu", "--tflops", 1, "--seq-len", 32, "--batch-size", 1)
+    least = json.loads(command("plan", *planned, "--json").out)["device_bytes"]
+    fresh = printed_commands(train(1, **flags, device_memory=least - 1, steps=2).err)
+    assert any("--lora-rank" in each for each in fresh) and "--accept-changes" not in "".join(fresh)
+    train(**flags, steps=1)
+    assert "--lora-rank" not in train(1, **flags, device_memory=least - 1, steps=2).err
+    smaller = printed_commands(train(1, **flags, device_memory=least, steps=2).err)
+    assert any("--accept-changes" in each for each in smaller)
+    for number, each in enumerate(smaller):
+        copy = shutil.copytree(out, f"{out}{number}")
+        assert "resuming from step 1" in command(*shlex.split(each)[1:], "--out", copy).err
 
 
 @pytest.mark.parametrize(("limit", "kind"), [("host_memory", "host"), ("device_memory", "device")])

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import quantised_models
 import tidemill
 from cli_support import weights
+from engine.tiny import tiny_config
+from source_models import edit_json
 from tiny_tokenizer import tiny_tokenizer
 
 IDS = torch.tensor([[3, 5, 8, 13, 21]])
@@ -68,6 +70,34 @@ def test_added_tokens_get_embeddings_that_are_trained(tied, train, command, make
     engine.save_pretrained(tmp_path / "again")
     assert weights(tmp_path / "again") == weights(out / "model")
     assert engine.step([{"input_ids": IDS + 308, "labels": IDS + 308}]).grad_norm > 0
+
+
+def test_frozen_rows_for_added_tokens_are_a_warning(train, make_model):
+    base = make_model()
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.add_tokens([f"<new{number}>" for number in range(99)])
+    tokenizer.save_pretrained(base)
+    said = train(model=base, lora_rank=2, steps=1, freeze="*embed*").err
+    assert "--freeze covers model.embed_tokens.weight, so" in said and "trained whole" not in said
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+def test_the_adapters_folder_has_the_tokenizer_that_the_bases_config_chose(family, train, make_model, out):
+    base = make_model(tiny_config(family, vocab_size=320))
+    edit_json(base / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    train(model=base, lora_rank=2, steps=1, no_merge=True)
+    theirs, ours = (AutoTokenizer.from_pretrained(each) for each in (base, out / "model" / "adapter"))
+    assert type(ours) is type(theirs) and "Llama" not in type(ours).__name__
+    assert ours.encode("a cafe\u0301 here") == theirs.encode("a cafe\u0301 here")
+
+
+def test_targets_may_be_listed_with_commas(train, out):
+    train(lora_rank=2, lora_target="v_proj, q_proj", steps=1, no_merge=True)
+    assert peft.PeftConfig.from_pretrained(out / "model" / "adapter").target_modules == {"q_proj", "v_proj"}
+
+
+def test_plan_refuses_a_file_as_the_offload_folder(command, model):
+    assert "Not a directory" in command("plan", "--model", model, "--offload-dir", model / "config.json").err
 
 
 def test_the_offload_folder_may_not_be_in_the_models(train, out):
