@@ -1,3 +1,4 @@
+import gc
 import uuid
 from contextlib import closing
 from types import SimpleNamespace
@@ -47,6 +48,14 @@ def pytest_runtest_call(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def deep_recursion():
+    """At the recursion limit, a collection would make the finalizers of earlier tests' garbage fail."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(scope="session")

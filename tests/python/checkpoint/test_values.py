@@ -200,6 +200,7 @@ def test_nesting_has_a_limit(tmp_path):
     ],
     ids=lambda tree: tree[:12],
 )
+@pytest.mark.usefixtures("deep_recursion")
 def test_a_malformed_tree_under_good_checksums_is_refused(tmp_path, tree):
     request = _core.Request()
     request.metadata = tree

@@ -66,6 +66,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(train, tmp_path, monkeypatch
     ],
     ids=lambda value: value[:20],
 )
+@pytest.mark.usefixtures("deep_recursion")
 def test_a_mistake_in_a_config_file_names_its_line(train, tmp_path, text, cause):
     (tmp_path / "run.yaml").write_text(text)
     assert_one_line(train(2, config=tmp_path / "run.yaml"), cause)

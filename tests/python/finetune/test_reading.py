@@ -296,6 +296,7 @@ BAD = [
 
 
 @pytest.mark.parametrize(("name", "content", "cause"), BAD, ids=[cause for *_, cause in BAD])
+@pytest.mark.usefixtures("deep_recursion")
 def test_a_bad_file_is_refused_with_its_name_line_and_cause(read, name, content, cause):
     with pytest.raises(tidemill.Error, match=f"{name}.*{cause}"):
         read(name, content)

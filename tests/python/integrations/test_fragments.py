@@ -1,5 +1,6 @@
 """The manual's blocks marked `py` run as printed, given the names that they leave to the reader."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -37,7 +38,7 @@ def run(page, number=0, **names):
 
 def test_every_fragment_has_a_test_here():
     counts = {page: len(found) for page, found in FRAGMENTS.items()}
-    assert counts == {"engine": 2, "integrations": 3, "many-ranks": 1, "object-storage": 1}
+    assert counts == {"engine": 2, "integrations": 3, "lora": 1, "many-ranks": 1, "object-storage": 1}
 
 
 def test_engine():
@@ -63,6 +64,14 @@ def test_engine_accepts_changes():
             ckpt.restore(engine)
         run("engine", 1, **names)
     assert engine.steps == 1
+
+
+def test_lora():
+    tiny_model().save_pretrained("base")
+    run("lora", tidemill=tidemill, name="base")
+    model = transformers.AutoModelForCausalLM.from_pretrained("my-model")
+    assert model.dtype == torch.bfloat16
+    assert json.loads(Path("my-adapter/adapter_config.json").read_text())["r"] == 16
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
