@@ -125,6 +125,16 @@ def test_a_config_that_does_not_name_its_scheme_is_refused(given, message, tmp_p
     assert load(tmp_path).step([plain()]).grad_norm > 0
 
 
+def test_codes_that_were_left_beside_dequantised_weights_are_only_reported(tmp_path):
+    codes = load_file(quantised_models.mxfp4(tmp_path / "base") / "model.safetensors")
+    load(tmp_path / "base").save_pretrained(tmp_path / "both")
+    file = tmp_path / "both" / "model.safetensors"
+    save_file(codes | {name: each.clone() for name, each in load_file(file).items()}, file)
+    with pytest.warns(UserWarning, match="_blocks"):
+        engine = load(tmp_path / "both")
+    assert engine.evaluate([plain()]).loss == load(tmp_path / "base").evaluate([plain()]).loss
+
+
 def test_the_advice_for_another_scheme_works(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())

@@ -82,13 +82,14 @@ class Stored:
         self._entries: dict[str, tuple[str, tuple[str, ...]]] = {}
         for name, blank in self._blanks.items():
             stem = name.removesuffix(_BLOCKS)
-            if stem != name and blank.dtype == torch.uint8 and stem + _EXPONENTS in self._homes:
-                if settings.get("quant_method") != MXFP4:
-                    raise Error(
-                        f"{name} in {self._homes[name]} is quantised, but config.json does not say how; if "
-                        f'it is MXFP4, put "{QUANTISATION}": {{"quant_method": "{MXFP4}"}} there'
-                    )
+            paired = stem != name and stem + _EXPONENTS in self._homes
+            if paired and settings.get("quant_method") == MXFP4:
                 self._entries[stem] = MXFP4, (name, stem + _EXPONENTS)
+            elif paired and blank.dtype == torch.uint8 and stem not in self._homes:
+                raise Error(
+                    f"{name} in {self._homes[name]} is quantised, but config.json does not say how; if it is "
+                    f'MXFP4, put "{QUANTISATION}": {{"quant_method": "{MXFP4}"}} there'
+                )
             elif settings.get("quant_method") == FP8 and _is_narrow(blank) and name + _SCALES in self._homes:
                 self._entries[name] = FP8, (name, name + _SCALES)
         taken = set(self.names_of(self._entries))
