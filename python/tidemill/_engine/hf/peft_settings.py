@@ -94,21 +94,24 @@ def with_embeddings(config: PreTrainedConfig) -> dict[str, Any]:
 
 def trains_embeddings(settings: dict[str, Any], whole: dict[str, Any]) -> bool:
     """`whole` is from `with_embeddings`."""
-    named = {name.rpartition(".")[2] for name in settings.get("modules_to_save") or ()}
     embeddings, head = whole["modules_to_save"]
     tied = whole["ensure_weight_tying"] and settings.get("ensure_weight_tying", False)
-    return embeddings in named and (head in named or tied)
+    return _trains_whole(settings, embeddings) and (_trains_whole(settings, head) or tied)
 
 
 def with_tied_head(settings: dict[str, Any], config: PreTrainedConfig) -> dict[str, Any]:
     """PEFT saves its settings without a tied head's name, and for GPT-2 then forgets that it was trained."""
     if not settings.get("ensure_weight_tying"):
         return settings
-    whole, named = with_embeddings(config), settings.get("modules_to_save") or []
+    whole = with_embeddings(config)
     head = whole["modules_to_save"][1]
-    if trains_embeddings(settings, whole) and not any(_ends(name, head) for name in named):
-        return settings | {"modules_to_save": [*named, head]}
+    if trains_embeddings(settings, whole) and not _trains_whole(settings, head):
+        return settings | {"modules_to_save": [*settings["modules_to_save"], head]}
     return settings
+
+
+def _trains_whole(settings: dict[str, Any], module: str) -> bool:
+    return any(_ends(name, module) for name in settings.get("modules_to_save") or ())
 
 
 def with_targets(settings: dict[str, Any], model: Any, inside: set[str]) -> dict[str, Any]:
