@@ -35,7 +35,7 @@ def _holds_anything(path: Path) -> bool:
 
 
 class RunFolder:
-    """The checkpoints' writer lock guards all of it: only `check_ours` and `mark` may come before that."""
+    """The checkpoints' writer lock guards all of it: only reading and `mark` may come before that."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
