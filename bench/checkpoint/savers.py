@@ -170,11 +170,12 @@ def join_group(folder: Path, rank: int = 0, ranks: int = 1) -> None:
 
 class Tidemill(Saver):
     name = "tidemill"
+    codec = "auto"
     last: SaveHandle
 
     def __init__(self, folder: Path, model: torch.nn.Module, optimizer: Any, group: Any = None) -> None:
         super().__init__(folder, model, optimizer, group)
-        self.checkpointer = tidemill.Checkpointer(folder, keep=2, group=group)
+        self.checkpointer = tidemill.Checkpointer(folder, keep=2, group=group, codec=self.codec)
         self.state = {"model": model, "optimizer": optimizer}
 
     def save(self, step: int) -> None:
@@ -191,6 +192,13 @@ class Tidemill(Saver):
 
     def close(self) -> None:
         self.checkpointer.close()
+
+
+class Uncompressed(Tidemill):
+    """Shows the write path alone."""
+
+    name = 'tidemill, codec="none"'
+    codec = "none"
 
 
 def timed(action: Any, *args: Any) -> float:

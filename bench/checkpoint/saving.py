@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from bench.checkpoint import limits
+from bench.checkpoint import durable, limits
 from bench.checkpoint.chart import chart
 from bench.checkpoint.savers import (
     Dcp,
@@ -76,7 +76,7 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
     # safetensors stores the tensors' bytes and little else.
     (RESULTS / f"checkpoint-{work.device}.svg").write_text(chart(figures, sizes[Safetensors.name], hardware))
     ours = result.pop("tidemill")
-    long_step, at_once, durable, restore = COLUMNS
+    long_step, at_once, to_durable, restore = COLUMNS
     target(
         "stall in a long step / torch.save's", ours[long_step] / result["torch.save"][long_step], at_most=0.01
     )
@@ -88,7 +88,7 @@ def one_save(work: Workload, folder: Path, repeats: int) -> None:
     )
     if work.device != "cpu":
         target("stall at once / a raw pinned copy", ours[at_once] / work.raw_copy_seconds(), at_most=1)
-    for column, bound in ((durable, 0.8), (restore, 1)):
+    for column, bound in ((to_durable, 0.8), (restore, 1)):
         target(
             f"{column} / the fastest peer's",
             ours[column] / min(row[column] for row in result.values()),
@@ -130,9 +130,8 @@ def whole_run(work: Workload, folder: Path, steps: int, every: int, repeats: int
 
 def main() -> None:
     parser = gpu_parser(__doc__)
-    parser.add_argument(
-        "--parts", nargs="+", default=["limits", "save", "run"], choices=["limits", "save", "run"]
-    )
+    parts = ["limits", "save", "durable", "run"]
+    parser.add_argument("--parts", nargs="+", default=parts, choices=parts)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=9)
@@ -144,13 +143,15 @@ def main() -> None:
         if "limits" in args.parts:
             limits.memory(folder / "memory")
             limits.scaling(folder / "scaling")
-        if {"save", "run"} & set(args.parts):
+        if {"save", "durable", "run"} & set(args.parts):
             work = Workload(args.device, small=args.small)
             work.start()
             if work.device == "cpu":
                 join_group(folder)
             if "save" in args.parts:
                 one_save(work, folder, args.repeats)
+            if "durable" in args.parts:
+                durable.compare(work, folder, args.repeats)
             for every in args.every if "run" in args.parts else ():
                 whole_run(work, folder, args.steps, every, args.repeats)
 

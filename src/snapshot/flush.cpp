@@ -18,7 +18,7 @@ Flush::~Flush() {
   if (!writer_.joinable()) return;
   {
     const MutexLock lock(mutex_);
-    queue_.clear();
+    parts_.clear();
     closed_ = true;
   }
   changed_.notify_all();
@@ -26,26 +26,40 @@ Flush::~Flush() {
 }
 
 uint64_t Flush::append(ConstBytes bytes, bool may_stage) {
-  const MutexLock lock(append_mutex_);
+  MutexLock lock(append_mutex_);
   const uint64_t offset = size_;
-  size_ += bytes.size();
-  while (!bytes.empty()) {
-    if (!current_.block) current_ = {pool_.acquire(StagingPool::kOutput, !may_stage), 0};
-    const size_t taken = std::min(bytes.size(), pool_.block_bytes() - current_.size);
-    std::memcpy(current_.block.get() + current_.size, bytes.data(), taken);
-    current_.size += taken;
-    bytes = bytes.subspan(taken);
-    if (current_.size == pool_.block_bytes()) hand_over();
+  if (bytes.empty()) return offset;
+  Claim last = claim(bytes.size(), may_stage);
+  while (last.room.size() < bytes.size()) {
+    // The next block may have to wait until this one is written.
+    fill(last, bytes);
+    bytes = bytes.subspan(last.room.size());
+    last = claim(bytes.size(), may_stage);
   }
+  lock.unlock();
+  fill(last, bytes);
   return offset;
 }
 
-void Flush::hand_over() {
-  Filled filled = std::exchange(current_, {});
+Flush::Claim Flush::claim(size_t most, bool may_stage) {
+  const size_t start = size_ % pool_.block_bytes();
+  Block block = start == 0 ? pool_.acquire(StagingPool::kOutput, !may_stage) : nullptr;
   const MutexLock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
-  if (filled.block) queue_.push_back(std::move(filled));
-  changed_.notify_all();
+  if (block) parts_.push_back({std::move(block)});
+  Part& part = parts_.back();
+  const size_t size = std::min(most, pool_.block_bytes() - start);
+  part.claimed += size;
+  size_ += size;
+  return {&part, {part.block.get() + start, size}};
+}
+
+void Flush::fill(const Claim& claim, ConstBytes bytes) {
+  std::memcpy(claim.room.data(), bytes.data(), claim.room.size());
+  const MutexLock lock(mutex_);
+  claim.part->copied += claim.room.size();
+  if (error_ && claim.part->copied == claim.part->claimed) claim.part->block = nullptr;
+  if (is_ready(*claim.part)) changed_.notify_all();
 }
 
 uint64_t Flush::size() const {
@@ -54,8 +68,6 @@ uint64_t Flush::size() const {
 }
 
 void Flush::finish() {
-  const MutexLock appending(append_mutex_);
-  hand_over();
   {
     const MutexLock lock(mutex_);
     closed_ = true;
@@ -67,27 +79,36 @@ void Flush::finish() {
   file_.finish();
 }
 
+bool Flush::is_ready(const Part& part) const {
+  return closed_ || part.copied == pool_.block_bytes();
+}
+
+std::vector<Flush::Part> Flush::take_ready_parts() {
+  const MutexLock lock(mutex_);
+  while (!closed_ && (parts_.empty() || !is_ready(parts_.front()))) changed_.wait(mutex_);
+  std::vector<Part> ready;
+  for (; ready.size() < kMostBlocksPerWrite && !parts_.empty() && is_ready(parts_.front()); parts_.pop_front())
+    ready.push_back(std::move(parts_.front()));
+  return ready;
+}
+
 void Flush::write_blocks() {
   try {
     for (;;) {
-      std::vector<Filled> batch;
-      {
-        const MutexLock lock(mutex_);
-        while (!closed_ && queue_.empty()) changed_.wait(mutex_);
-        if (queue_.empty()) return;
-        const auto end = queue_.begin() + std::min(queue_.size(), kMostBlocksPerWrite);
-        batch.assign(std::make_move_iterator(queue_.begin()), std::make_move_iterator(end));
-        queue_.erase(queue_.begin(), end);
-      }
-      std::vector<ConstBytes> parts;
-      parts.reserve(batch.size());
-      for (const Filled& filled : batch) parts.emplace_back(filled.block.get(), filled.size);
-      file_.append(parts);
+      const std::vector<Part> parts = take_ready_parts();
+      if (parts.empty()) return;
+      std::vector<ConstBytes> blocks;
+      blocks.reserve(parts.size());
+      for (const Part& part : parts) blocks.emplace_back(part.block.get(), part.copied);
+      file_.append(blocks);
     }
   } catch (...) {
     const MutexLock lock(mutex_);
     error_ = std::current_exception();
-    queue_.clear();
+    // An append may be waiting for a block. One that another is still copying into has to stay.
+    for (Part& part : parts_) {
+      if (part.copied == part.claimed) part.block = nullptr;
+    }
   }
 }
 

@@ -58,22 +58,22 @@ void StagingPool::make_room_for(uint64_t bytes) {
   changed_.notify_all();
 }
 
-bool StagingPool::available(Use use, bool reserve_only) {
+bool StagingPool::available(Use use, bool resident_only) {
   if (used_[use] < kReserve[use]) return true;
   size_t shared = 0;
   for (size_t each = 0; each < used_.size(); ++each)
     shared += used_[each] - std::min(used_[each], kReserve[each]);
   // The reserves must stay mapped beside the shared blocks, in case no more can be.
-  if (!reserve_only && shared < limit_ && places_.size() <= shared + kAllReserves)
-    add_slab(limit_ + kAllReserves);
-  return !reserve_only && shared < limit_;
+  if (resident_only) return shared < limit_ && shared + kAllReserves < touched_;
+  if (shared < limit_ && places_.size() <= shared + kAllReserves) add_slab(limit_ + kAllReserves);
+  return shared < limit_;
 }
 
-Block StagingPool::acquire(Use use, bool reserve_only, const std::function<bool()>& cancelled) {
+Block StagingPool::acquire(Use use, bool resident_only, const std::function<bool()>& cancelled) {
   MutexLock lock(mutex_);
   for (;; changed_.wait(mutex_)) {
     if (cancelled && cancelled()) return nullptr;
-    if (available(use, reserve_only)) break;
+    if (available(use, resident_only)) break;
   }
   const Lease lease = take(use);
   lock.unlock();

@@ -39,9 +39,9 @@ class StagingPool {
   // The limit starts at one block, and rises to fit a state of this size, within `most_bytes`.
   void make_room_for(uint64_t bytes);
 
-  // Waits for a block; with `reserve_only`, for one of the use's own. Returns null once `cancelled` holds,
-  // which is asked with the pool locked, and again after each `wake`.
-  Block acquire(Use use, bool reserve_only = false, const std::function<bool()>& cancelled = nullptr);
+  // Waits for a block. With `resident_only`, that is one of the use's own or one that already takes up room.
+  // Returns null once `cancelled` holds, which is asked with the pool locked, and again after each `wake`.
+  Block acquire(Use use, bool resident_only = false, const std::function<bool()>& cancelled = nullptr);
   void wake();
   // Null where `acquire` would wait.
   Block try_acquire(Use use);
@@ -70,7 +70,7 @@ class StagingPool {
   };
   struct Lease;
 
-  bool available(Use use, bool reserve_only) REQUIRES(mutex_);
+  bool available(Use use, bool resident_only) REQUIRES(mutex_);
   void add_slab(size_t blocks_wanted) REQUIRES(mutex_);
   void start_pinning(Slab& slab, const std::shared_ptr<device::Device>& device) REQUIRES(mutex_);
   Lease take(Use use) REQUIRES(mutex_);

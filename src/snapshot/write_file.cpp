@@ -44,7 +44,7 @@ class FileContents {
       if (chunk->checksum && !codec::arrived_whole(bytes, chunk->form, *chunk->checksum)) {
         fail("{} was damaged on its way from the GPU; check the GPU and its driver", source.name);
       }
-      // Running ahead of the disk is worth memory only while it spares a fence some copying.
+      // Running ahead of the disk is worth more memory only while it spares a fence some copying.
       const uint64_t offset = flush_.append(bytes, capture_.reading_host());
       chunks_[id.source][id.tile] = {offset, uint32_t(bytes.size()), codec::chunk_checksum(bytes)};
     }

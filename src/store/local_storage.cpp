@@ -6,17 +6,17 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <algorithm>
 #include <array>
-#include <climits>
 #include <filesystem>
 #include <system_error>
 
 #include "base/fail.h"
+#include "store/descriptor.h"
+#include "store/local_write_file.h"
 #include "store/names.h"
 #include "store/storage.h"
 
@@ -27,93 +27,6 @@ namespace fs = std::filesystem;
 
 // Of those whose nanoseconds fit in 64 bits.
 constexpr int64_t kLastSecond = INT64_MAX / 1'000'000'000 - 1;
-
-bool is_unsupported(int code) {
-  return code == ENOSYS || code == EOPNOTSUPP || code == EPERM;
-}
-
-[[noreturn]] void fail_io(std::string_view action, const std::string& path, int code = errno) {
-  const std::string message =
-      formatted("cannot {} {}: {}", action, path, std::generic_category().message(code));
-  // ESTALE is how NFS says that another host has removed it.
-  if (code == ENOENT || code == ESTALE) throw NotFound(message);
-  if (code == EMFILE || code == ENFILE) throw OutOfDescriptors(message);
-  if (code == EACCES) throw Denied(message);
-  if (is_unsupported(code)) throw Unsupported(message);
-  throw Error(message);
-}
-
-class Descriptor {
- public:
-  Descriptor(const std::string& path, int flags, std::string_view action)
-      : fd_(::open(path.c_str(), flags | O_CLOEXEC, 0666)) {
-    if (fd_ < 0) fail_io(action, path);
-  }
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { close(); }
-
-  int get() const { return fd_; }
-  int close() { return fd_ < 0 ? 0 : ::close(std::exchange(fd_, -1)); }
-
-  // Returns whether direct I/O is on afterwards.
-  bool set_direct(bool on) const { return fcntl(fd_, F_SETFL, on ? O_DIRECT : 0) == 0 && on; }
-
- private:
-  int fd_;
-};
-
-class LocalWriteFile : public WriteFile {
- public:
-  explicit LocalWriteFile(const std::string& path, int flags = O_EXCL)
-      : path_(path), fd_(path, O_WRONLY | O_CREAT | flags, "create"), direct_(fd_.set_direct(true)) {}
-
-  void append(std::span<const ConstBytes> blocks) override {
-    const auto unaligned = std::find_if(blocks.begin(), blocks.end(), [](ConstBytes block) {
-      return (reinterpret_cast<uintptr_t>(block.data()) | block.size()) % kDirectAlignment != 0;
-    });
-    write({blocks.begin(), unaligned});
-    if (unaligned == blocks.end()) return;
-    if (direct_) direct_ = fd_.set_direct(false);
-    write({unaligned, blocks.end()});
-  }
-
-  void finish() override {
-    if (fsync(fd_.get()) != 0) fail_io("sync", path_);
-    close();
-  }
-
-  void close() {
-    if (fd_.close() != 0 && errno != EINTR) fail_io("close", path_);
-  }
-
- private:
-  void write(std::span<const ConstBytes> blocks) {
-    std::vector<iovec> parts;
-    for (const ConstBytes block : blocks) {
-      if (!block.empty()) parts.push_back({const_cast<std::byte*>(block.data()), block.size()});
-    }
-    for (size_t first = 0; first < parts.size();) {
-      ssize_t done = writev(fd_.get(), &parts[first], std::min<size_t>(parts.size() - first, IOV_MAX));
-      if (done < 0 && errno == EINVAL && direct_) {
-        direct_ = fd_.set_direct(false);
-      } else if (done < 0 && errno != EINTR) {
-        fail_io("write", path_);
-      }
-      while (done > 0) {
-        iovec& part = parts[first];
-        const size_t taken = std::min<size_t>(done, part.iov_len);
-        part = {static_cast<char*>(part.iov_base) + taken, part.iov_len - taken};
-        done -= taken;
-        if (part.iov_len == 0) ++first;
-      }
-    }
-  }
-
-  std::string path_;
-  Descriptor fd_;
-  bool direct_;
-};
 
 class LocalReadFile : public ReadFile {
  public:
@@ -186,7 +99,7 @@ class LocalStorage : public Storage {
   bool renames() const override { return true; }
 
   std::unique_ptr<WriteFile> create(const std::string& path) override {
-    return std::make_unique<LocalWriteFile>(path);
+    return std::make_unique<LocalWriteFile>(path, O_EXCL);
   }
 
   std::unique_ptr<ReadFile> open(const std::string& path) override {

@@ -1,9 +1,12 @@
 """What test_mounts.py runs with mounts.c preloaded. It prints what it saw as JSON."""
 
+import ctypes
 import json
 import os
 import sys
 from pathlib import Path
+
+import torch
 
 import tidemill
 from tidemill import Checkpointer, _core
@@ -17,7 +20,21 @@ def outcome(action):
     return "fine"
 
 
+def write_much(disk):
+    counts = {
+        name: ctypes.c_int.in_dll(ctypes.CDLL(None), name) for name in ("overlapping_writes", "early_syncs")
+    }
+    for count in counts.values():
+        count.value = 0
+    values = torch.arange(9 << 20, dtype=torch.int32)
+    seen = {"save": outcome(lambda: tidemill.save(values, disk / "a.tide", codec="none"))}
+    seen["left"] = [torch.equal(tidemill.load(path), values) for path in disk.iterdir()]
+    return seen | {name: count.value for name, count in counts.items()}
+
+
 def use(mount):
+    if mount.name.startswith("disk-"):
+        return write_much(mount)
     seen = {}
     with Checkpointer(mount / "run", keep=2) as ckpt:
         for step, value in [(1, 1), (2, 2), (3, 0), (3, 3)]:

@@ -12,6 +12,7 @@ import tidemill
 from tidemill import Checkpointer
 
 HERE = Path(__file__).parent
+DISKS = ["plain", "unallocated", "buffered", "bad-write", "bad-sync", "fuse"]
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +22,7 @@ def mounts(tmp_path_factory):
     preload = f"{root / 'mounts.so'} {os.environ.get('LD_PRELOAD', '')}"
     command = [sys.executable, "-W", "error::UserWarning", HERE / "on_mounts.py", root]
     command += ["gcsfuse", "mountpoint", "nfs", "smb"]
+    command += [f"disk-{name}" for name in DISKS]
     printed = subprocess.check_output(command, env=os.environ | {"LD_PRELOAD": preload}, timeout=120)
     return root, json.loads(printed)
 
@@ -68,4 +70,25 @@ def test_a_file_is_replaced_only_where_that_is_atomic(mounts):
     assert seen["mountpoint"]["files"][0] == "fine"
     assert "save under a new name" in seen["mountpoint"]["files"][1]
     assert [tidemill.load(root / name / "files/a.tide") for name in ("gcsfuse", "mountpoint")] == [2, 1]
-    assert all(each["left"] == ["a.tide"] for each in seen.values())
+    assert all(seen[name]["left"] == ["a.tide"] for name in ("gcsfuse", "mountpoint", "nfs", "smb"))
+
+
+@pytest.mark.parametrize(
+    ("name", "overlaps", "syncs_early"),
+    [("plain", True, True), ("unallocated", False, True), ("fuse", False, False)],
+)
+def test_only_a_local_disk_gets_writes_side_by_side_and_early_syncs(mounts, name, overlaps, syncs_early):
+    seen = mounts[1][f"disk-{name}"]
+    assert (seen["save"], seen["left"]) == ("fine", [True])
+    assert (seen["overlapping_writes"] > 0, seen["early_syncs"] > 0) == (overlaps, syncs_early)
+
+
+def test_a_disk_that_refuses_direct_writes_gets_buffered_ones(mounts):
+    assert mounts[1]["disk-buffered"]["left"] == [True]
+
+
+@pytest.mark.parametrize("action", ["write", "sync"])
+def test_one_failure_in_the_background_fails_the_save(mounts, action):
+    seen = mounts[1][f"disk-bad-{action}"]
+    assert seen["save"].startswith(f"cannot {action} ") and seen["save"].endswith("Input/output error")
+    assert seen["left"] == []
