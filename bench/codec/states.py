@@ -55,10 +55,10 @@ def _fine_tune(name: str, trained: tuple[str, ...]) -> State:
     return state
 
 
-def _cached(file: str, make: Callable[[], State]) -> State:
+def cached(file: str, make: Callable[[], State]) -> State:
     path = RESULTS / f"{file}.safetensors"
     if not path.exists():
-        print(f"Fine-tuning to make {path}", flush=True)
+        print(f"Training to make {path}", flush=True)
         RESULTS.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         save_file({key: tensor.contiguous() for key, tensor in make().items()}, partial)
@@ -73,7 +73,7 @@ def dense() -> State:
         state = _fine_tune(DENSE, ("layers.10.", "layers.20.", "embed_tokens", "lm_head"))
         return {key: tensor[:KEPT_TOKENS] for key, tensor in state.items()}
 
-    return _cached("codec-dense", make)
+    return cached("codec-dense", make)
 
 
 def mixture() -> State:
@@ -83,4 +83,4 @@ def mixture() -> State:
         state = _fine_tune(MIXTURE, ("layers.20.",))
         return {key: tensor[:KEPT_EXPERTS] if tensor.ndim == 3 else tensor for key, tensor in state.items()}
 
-    return _cached("codec-mixture", make)
+    return cached("codec-mixture", make)

@@ -24,7 +24,8 @@ class DifferenceEncoder {
   ~DifferenceEncoder();
 
   // `out` has room for shape.bytes() + kMaxChunkOverhead. Returns the chunk's size, or nothing if it would
-  // not be under `limit` bytes. The chunk has the usual header, so content_checksum gives that of `values`.
+  // not be under `limit` bytes, which a sample may decide. The chunk has the usual header, so
+  // content_checksum gives that of `values`.
   std::optional<size_t> encode(ChunkShape shape, TileBytes values, TileBytes base, size_t limit, Bytes out);
 
  private:
@@ -40,6 +41,9 @@ class DifferenceDecoder {
   // `base` may be the very tile that is written. Checks and throws as Decoder does; with a wrong base the
   // result fails its checksum.
   void decode(ConstBytes chunk, ChunkShape shape, TileBytes base, std::byte* data, size_t stride);
+
+  // The same, but returns false if the chunk is intact and does not give its original: the base is wrong.
+  bool try_decode(ConstBytes chunk, ChunkShape shape, TileBytes base, std::byte* data, size_t stride);
 
  private:
   struct State;

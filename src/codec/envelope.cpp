@@ -50,6 +50,8 @@ void require(Verdict verdict, ConstBytes chunk) {
     case Verdict::kStoredMismatch:
       fail<CorruptionError>("a chunk's {} stored bytes do not match their checksum", chunk.size());
     case Verdict::kUnknownMethod:
+      if (method_of(chunk) == Method::kDifference)
+        fail("a chunk is a difference from a base, and cannot be decoded without it");
       fail("a chunk uses compression method {}, which this tidemill does not know; upgrade it", method);
     case Verdict::kOriginalMismatch:
       fail<CorruptionError>("a chunk decodes to bytes that do not match the checksum of the original");

@@ -9,7 +9,7 @@ namespace tidemill::codec {
 
 static_assert(std::endian::native == std::endian::little);
 
-enum class Method : uint8_t { kRaw = 0, kConstant = 1, kZstd = 2, kAns = 3 };
+enum class Method : uint8_t { kRaw = 0, kConstant = 1, kZstd = 2, kAns = 3, kDifference = 4 };
 
 // The checksum of what follows it; then the method, under the top 56 bits of the original bytes' checksum.
 inline constexpr uint32_t kChunkHeaderBytes = 16;
