@@ -87,7 +87,8 @@ std::vector<Flush::Part> Flush::take_ready_parts() {
   const MutexLock lock(mutex_);
   while (!closed_ && (parts_.empty() || !is_ready(parts_.front()))) changed_.wait(mutex_);
   std::vector<Part> ready;
-  for (; ready.size() < kMostBlocksPerWrite && !parts_.empty() && is_ready(parts_.front()); parts_.pop_front())
+  for (; ready.size() < kMostBlocksPerWrite && !parts_.empty() && is_ready(parts_.front());
+       parts_.pop_front())
     ready.push_back(std::move(parts_.front()));
   return ready;
 }

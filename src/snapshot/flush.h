@@ -19,8 +19,9 @@ class Flush {
   // Drops whatever `finish` has not written.
   ~Flush();
 
-  // Returns the bytes' offset in the file. When the disk lags, this runs ahead into the blocks of the pool that
-  // already take up room, or with `may_stage` into any, and then waits. Throws an earlier write's failure.
+  // Returns the bytes' offset in the file. When the disk lags, this runs ahead into the blocks of the pool
+  // that already take up room, or with `may_stage` into any, and then waits. Throws an earlier write's
+  // failure.
   uint64_t append(ConstBytes bytes, bool may_stage = false);
 
   // These two come after every other thread's appends. The file is durable when `finish` returns.

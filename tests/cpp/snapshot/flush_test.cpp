@@ -57,8 +57,7 @@ TEST(Flush, AFailedWriteReachesEveryThreadThatWaitsForABlock) {
   Flush flush(file, pool);
   const std::string piece(300'000, 'x');
   parallel_for(4, 4, [&](size_t, size_t) {
-    EXPECT_THROW(
-        for (int i = 0; i < 100; ++i) flush.append(bytes_of(piece)), Error);
+    EXPECT_THROW(for (int i = 0; i < 100; ++i) flush.append(bytes_of(piece)), Error);
   });
   EXPECT_THROW(flush.finish(), Error);
   EXPECT_FALSE(file.finished);
