@@ -134,6 +134,25 @@ void bind_codec(nb::module_& module) {
       nb::sig("def decompress(blob: memoryview, tensor: TensorView, threads: int) -> None"), "blob"_a,
       "tensor"_a, "threads"_a, ReleaseGil());
 
+  module.def(
+      "compress_with_base",
+      [](const TensorView& tensor, const TensorView& base, std::string_view codec, int level,
+         size_t threads) {
+        const CodecOptions options{codec_from_name(codec), level};
+        return make_bytes(compress_bound(tensor),
+                          [&](Bytes out) { return compress_with_base(tensor, base, out, options, threads); });
+      },
+      "tensor"_a, "base"_a, "codec"_a, "level"_a, "threads"_a);
+
+  module.def(
+      "decompress_with_base",
+      [](const Blob& blob, const TensorView& base, const TensorView& tensor, size_t threads) {
+        decompress_with_base(bytes_of(blob), base, tensor, threads);
+      },
+      nb::sig("def decompress_with_base(blob: memoryview, base: TensorView, tensor: TensorView, threads: "
+              "int) -> None"),
+      "blob"_a, "base"_a, "tensor"_a, "threads"_a, ReleaseGil());
+
   module.def("instruction_sets", &codec::instruction_sets);
   module.def("use_instruction_set", &codec::use_instruction_set, "name"_a);
 }

@@ -34,4 +34,14 @@ TensorView describe_blob(std::span<const std::byte> blob);
 // Fills a host tensor of the blob's dtype and shape. After a CorruptionError it holds unspecified bytes.
 void decompress(std::span<const std::byte> blob, const TensorView& tensor, size_t threads = 0);
 
+// As `compress`, but stores each chunk as its difference from `base` where that is smaller. The base is a
+// host tensor of the same dtype and shape. If no chunk gains, the blob is the one that `compress` writes.
+size_t compress_with_base(const TensorView& tensor, const TensorView& base, std::span<std::byte> out,
+                          CodecOptions options = {}, size_t threads = 0);
+
+// As `decompress`, for any blob. Throws an Error that is no CorruptionError if the blob needs another base.
+// `tensor` may be `base` itself, which is then updated in place, and holds unspecified bytes after an error.
+void decompress_with_base(std::span<const std::byte> blob, const TensorView& base, const TensorView& tensor,
+                          size_t threads = 0);
+
 }  // namespace tidemill

@@ -19,6 +19,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16}
 def compress(
     tensor: torch.Tensor,
     *,
+    base: torch.Tensor | None = None,
     codec: Literal["auto", "ans", "zstd", "none"] = "auto",
     level: int = 1,
     threads: int | None = None,
@@ -27,17 +28,24 @@ def compress(
 
     Args:
         tensor: Is only read. A CUDA tensor is compressed on its GPU, after the current stream's work.
+        base: A similar tensor of the same dtype and shape, such as the same weight at another step. Each
+            chunk is stored as its difference from the base if that is smaller, and `decompress` then needs
+            the same base. The work is done on the CPU.
         codec: "ans" suits floats, "zstd" suits data with repeats, and "auto" chooses for each chunk.
         level: zstd's compression level, wherever zstd is used.
         threads: CPU threads, by default one for each core. The result does not depend on it.
     Raises:
-        Error: An option is invalid, or the tensor is sparse, nested, quantised or has no data of its own.
+        Error: An option is invalid, the base has another dtype or shape, or a tensor is sparse, nested,
+            quantised or has no data of its own.
     Example:
         blob = tidemill.compress(torch.randn(1024, 1024))
     """
     options = str(codec), zstd_level(level)
     count = thread_count(threads)
     tensor = _plain(tensor)
+    if base is not None:
+        tensor, base = tensor.cpu(), _host_base(base)
+        return _core.compress_with_base(view(tensor), view(base), *options, count)
     if _gpu.holds(tensor):
         with _device_codec(tensor, *options) as on_device:
             if on_device:
@@ -49,6 +57,7 @@ def compress(
 def decompress(
     blob: bytes | bytearray | memoryview,
     *,
+    base: torch.Tensor | None = None,
     device: str | int | torch.device = "cpu",
     threads: int | None = None,
 ) -> torch.Tensor:
@@ -56,11 +65,13 @@ def decompress(
 
     Args:
         blob: The bytes that `compress` returned.
-        device: Where to put the tensor. A CUDA tensor is decompressed on its GPU.
+        base: The base that was given to `compress`, on any device. It is only read.
+        device: Where to put the tensor. Without a base, a CUDA tensor is decompressed on its GPU.
         threads: CPU threads, by default one for each core.
     Raises:
         CorruptionError: The blob is damaged or cut short.
-        Error: The blob has a newer format, or the tensor cannot be allocated on `device`.
+        Error: The base is missing or wrong, the blob has a newer format, or the tensor cannot be allocated
+            on `device`.
     Example:
         tensor = tidemill.decompress(tidemill.compress(torch.ones(8)))
     """
@@ -68,13 +79,17 @@ def decompress(
     data = _byte_view(blob)
     dtype, shape = _core.describe_blob(data)
     tensor = _allocate(shape, torch_dtype(dtype), device)
-    if _gpu.holds(tensor):
+    if base is None and _gpu.holds(tensor):
         with _device_codec(tensor) as on_device:
             if on_device:
                 on_device.decompress(data, view(tensor))
                 return tensor
     host = tensor if tensor.is_cpu else _allocate(shape, tensor.dtype, "cpu")
-    _core.decompress(data, view(host), count)
+    if base is None:
+        _core.decompress(data, view(host), count)
+    else:
+        base = _host_base(base)
+        _core.decompress_with_base(data, view(base), view(host), count)
     return tensor if host is tensor else tensor.copy_(host)
 
 
@@ -104,12 +119,18 @@ def _scratch(tensor: torch.Tensor) -> torch.Tensor | None:
     return None
 
 
-def _plain(tensor: object) -> torch.Tensor:
+def _host_base(base: object) -> torch.Tensor:
+    if not isinstance(base, torch.Tensor):
+        raise Error(f"base must be a torch.Tensor, not {type(base).__name__}")
+    return _plain(base, "use a base").cpu()
+
+
+def _plain(tensor: object, purpose: str = "compress a tensor") -> torch.Tensor:
     """The tensor with its values dense in memory, copied only if they are not."""
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"compress takes a torch.Tensor, not {type(tensor).__name__}")
     if obstacle := _obstacle(tensor):
-        raise Error(f"cannot compress a tensor that {obstacle}")
+        raise Error(f"cannot {purpose} that {obstacle}")
     if not tensor.is_contiguous() and tensor.itemsize in _INTEGERS and not tensor.is_neg():
         # PyTorch cannot copy some of its narrow dtypes, and normalises bools as it does.
         return tensor.detach().view(_INTEGERS[tensor.itemsize]).contiguous().view(tensor.dtype)

@@ -16,6 +16,7 @@ class AnsEncoder {
   // Starts on a tile that is not all zeros. `used` is its Digest's.
   void survey(Grid grid, FloatLayout layout, Rows rows, uint64_t used);
 
+  const Survey& surveyed() const { return survey_; }
   bool finds_repeats() const;
 
   // Fills in the chunk after its header and returns its size, unless it would be no smaller than the tile.

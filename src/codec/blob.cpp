@@ -5,6 +5,7 @@
 
 #include "base/dtype.h"
 #include "base/fail.h"
+#include "codec/difference.h"
 #include "codec/envelope.h"
 
 namespace tidemill {
@@ -12,7 +13,9 @@ namespace codec {
 namespace {
 
 constexpr std::array<char, 4> kMagic{'T', 'D', 'M', 'Z'};
-constexpr uint8_t kVersion = 1;
+constexpr uint8_t kPlainVersion = 1;
+// The same layout, in which some chunks are differences.
+constexpr uint8_t kBaseVersion = 2;
 constexpr size_t kEntryBytes = 12;
 
 // Every version keeps the magic, the version and header_bytes here, and ends its header with the checksum.
@@ -47,9 +50,9 @@ Preamble read_preamble(ConstBytes blob) {
       checksum(blob.first(size - 8)) != load<uint64_t>(&blob[size - 8])) {
     fail<CorruptionError>("the header of a compressed tensor is damaged or cut short");
   }
-  if (preamble.version != kVersion) {
-    fail("a compressed tensor has format version {}, and this tidemill reads {}; upgrade it",
-         preamble.version, kVersion);
+  if (preamble.version != kPlainVersion && preamble.version != kBaseVersion) {
+    fail("a compressed tensor has format version {}, and this tidemill reads up to {}; upgrade it",
+         preamble.version, kBaseVersion);
   }
   return preamble;
 }
@@ -74,6 +77,13 @@ std::vector<TileView> view_tiles(const TensorView& tensor, const Tiling& tiling)
   return tiles;
 }
 
+void check_base(const TensorView& tensor, const TensorView& base) {
+  if (base.dtype != tensor.dtype || base.shape != tensor.shape) {
+    fail("the base must have the tensor's dtype and shape, {}, but it is {}",
+         describe(tensor.dtype, tensor.shape), describe(base.dtype, base.shape));
+  }
+}
+
 BlobWriter::BlobWriter(const TensorView& tensor, Bytes out)
     : tiling_(Tiling::choose(tensor.dtype, tensor.shape)),
       out_(out),
@@ -83,7 +93,7 @@ BlobWriter::BlobWriter(const TensorView& tensor, Bytes out)
     fail("compressing {} needs room for {} bytes, not {}", describe(tensor.dtype, tensor.shape),
          compress_bound(tensor), out.size());
   }
-  store(out.data(), Preamble{kMagic, kVersion, static_cast<uint8_t>(tensor.dtype),
+  store(out.data(), Preamble{kMagic, kPlainVersion, static_cast<uint8_t>(tensor.dtype),
                              static_cast<uint16_t>(tensor.shape.size()), header_bytes_, tiling_.cols,
                              tiling_.tile_rows, tiling_.tile_cols});
   for (size_t i = 0; i < tensor.shape.size(); ++i) store(&out[index_offset(i)], tensor.shape[i]);
@@ -95,6 +105,10 @@ void BlobWriter::add(uint64_t index, ConstBytes chunk) const {
 }
 
 void BlobWriter::finish() const {
+  for (size_t index = 0, at = header_bytes_; index < tiling_.count(); ++index) {
+    if (is_difference(out_.subspan(at))) store(&out_[offsetof(Preamble, version)], kBaseVersion);
+    at += load<uint32_t>(&out_[index_ + kEntryBytes * index]);
+  }
   store(&out_[header_bytes_ - 8], checksum(out_.first(header_bytes_ - 8)));
 }
 
@@ -105,6 +119,7 @@ BlobReader::BlobReader(ConstBytes blob) {
     fail("a compressed tensor has dtype number {}, which this tidemill does not know; upgrade it",
          preamble.dtype);
   if (header_size(preamble.dimensions, 0) > preamble.header_bytes) fail_inconsistent();
+  needs_base = preamble.version == kBaseVersion;
   tensor.dtype = *dtype;
   for (size_t i = 0; i < preamble.dimensions; ++i)
     tensor.shape.push_back(load<int64_t>(&blob[index_offset(i)]));
@@ -135,7 +150,13 @@ BlobReader::BlobReader(ConstBytes blob) {
   if (!rest.empty()) fail<CorruptionError>("{} stray bytes follow a compressed tensor", rest.size());
 }
 
-void BlobReader::check_target(const TensorView& target) const {
+void BlobReader::check_target(const TensorView& target, const TensorView* base) const {
+  if (base != nullptr) {
+    check_base(tensor, *base);
+  } else if (needs_base) {
+    fail("cannot decompress {} without its base; pass the base that it was compressed with",
+         describe(tensor.dtype, tensor.shape));
+  }
   if (target.dtype != tensor.dtype || target.shape != tensor.shape) {
     fail("cannot decompress {} into {}", describe(tensor.dtype, tensor.shape),
          describe(target.dtype, target.shape));

@@ -19,6 +19,9 @@ struct TileView {
 TileView view_tile(const TensorView& tensor, const Tiling& tiling, uint64_t index);
 std::vector<TileView> view_tiles(const TensorView& tensor, const Tiling& tiling);
 
+// Throws unless the two have one dtype and shape.
+void check_base(const TensorView& tensor, const TensorView& base);
+
 class BlobWriter {
  public:
   // Throws if `out` is smaller than compress_bound(tensor).
@@ -29,6 +32,7 @@ class BlobWriter {
   size_t header_bytes() const { return header_bytes_; }
   // Enters a chunk in the index. Threads may add different chunks at once.
   void add(uint64_t index, ConstBytes chunk) const;
+  // Every chunk is in its place by now.
   void finish() const;
 
  private:
@@ -42,12 +46,13 @@ class BlobWriter {
 struct BlobReader {
   explicit BlobReader(ConstBytes blob);
 
-  // Throws unless `target` has the stored dtype and shape.
-  void check_target(const TensorView& target) const;
+  // Throws unless `target` has the stored dtype and shape, and there is such a base if the blob needs one.
+  void check_target(const TensorView& target, const TensorView* base = nullptr) const;
 
   TensorView tensor;
   Tiling tiling;
   std::vector<ConstBytes> chunks;
+  bool needs_base = false;
 };
 
 }  // namespace tidemill::codec

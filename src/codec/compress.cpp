@@ -10,6 +10,7 @@
 #include "base/mutex.h"
 #include "base/parallel.h"
 #include "codec/blob.h"
+#include "codec/difference_choice.h"
 #include "codec/kernels.h"
 
 namespace tidemill {
@@ -57,6 +58,13 @@ void require_host(const TensorView& tensor) {
   if (tensor.device != kHost) fail("expected a tensor in host memory, not on CUDA device {}", tensor.device);
 }
 
+// The base's part of a tile, if there is a base.
+std::optional<TileBytes> base_tile(const TensorView* base, const Tiling& tiling, uint64_t index) {
+  if (base == nullptr) return std::nullopt;
+  const TileView tile = view_tile(*base, tiling, index);
+  return TileBytes{tile.data, tile.stride};
+}
+
 // A chunk's place is known once every earlier chunk's size is.
 class Placer {
  public:
@@ -89,26 +97,28 @@ class Placer {
   std::vector<size_t> offsets_ GUARDED_BY(mutex_);
 };
 
-size_t encode_in_place(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options) {
-  Encoder encoder(options);
+size_t encode_in_place(const TensorView& tensor, const TensorView* base, const BlobWriter& blob, Bytes out,
+                       CodecOptions options) {
+  ChoosingEncoder encoder(options);
   size_t end = blob.header_bytes();
   size_t last_size = kMaxTileBytes;
   for (uint64_t index = 0; index < blob.tiling().count(); ++index) {
     const TileView tile = view_tile(tensor, blob.tiling(), index);
     const Bytes room = out.subspan(end);
     map_pages(room.first(std::min(last_size, tile.shape.bytes())));
-    last_size = encoder.encode(tile.shape, tile.data, tile.stride, room);
+    last_size =
+        encoder.encode(tile.shape, {tile.data, tile.stride}, base_tile(base, blob.tiling(), index), room);
     blob.add(index, room.first(last_size));
     end += last_size;
   }
   return end;
 }
 
-size_t encode_in_parallel(const TensorView& tensor, const BlobWriter& blob, Bytes out, CodecOptions options,
-                          size_t threads) {
+size_t encode_in_parallel(const TensorView& tensor, const TensorView* base, const BlobWriter& blob, Bytes out,
+                          CodecOptions options, size_t threads) {
   // A worker whose chunk has no place yet holds it and encodes another, rather than sleep.
   struct Worker {
-    std::optional<Encoder> encoder;
+    std::optional<ChoosingEncoder> encoder;
     Scratch<std::byte> room;
     Scratch<std::byte> holding_room;
     ConstBytes held;
@@ -134,7 +144,8 @@ size_t encode_in_parallel(const TensorView& tensor, const BlobWriter& blob, Byte
       if (!worker.encoder) worker.encoder.emplace(options);
       const size_t room = tile.shape.bytes() + kMaxChunkOverhead;
       chunk = {worker.room.reserve(room), room};
-      chunk = chunk.first(worker.encoder->encode(tile.shape, tile.data, tile.stride, chunk));
+      chunk = chunk.first(worker.encoder->encode(tile.shape, {tile.data, tile.stride},
+                                                 base_tile(base, blob.tiling(), index), chunk));
     } catch (...) {
       placer.announce(index, 0);  // Later chunks may be waiting for this one.
       throw;
@@ -149,9 +160,8 @@ size_t encode_in_parallel(const TensorView& tensor, const BlobWriter& blob, Byte
   return placer.wait_for(chunks);
 }
 
-}  // namespace
-
-size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions options, size_t threads) {
+size_t write_blob(const TensorView& tensor, const TensorView* base, Bytes out, CodecOptions options,
+                  size_t threads) {
   require_host(tensor);
   check_options(options);
   const BlobWriter blob(tensor, out);
@@ -159,33 +169,86 @@ size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions
   prefer_huge_pages(out);
 
   const size_t workers = count_workers(threads, chunks);
-  const size_t size = workers == 1 ? encode_in_place(tensor, blob, out, options)
-                                   : encode_in_parallel(tensor, blob, out, options, workers);
+  const size_t size = workers == 1 ? encode_in_place(tensor, base, blob, out, options)
+                                   : encode_in_parallel(tensor, base, blob, out, options, workers);
   blob.finish();
   return size;
 }
 
-void decompress(std::span<const std::byte> blob, const TensorView& tensor, size_t threads) {
+// One thread's decoders, each made when it is first needed.
+class TileDecoder {
+ public:
+  void decode(const BlobReader& blob, uint64_t index, std::optional<TileBytes> base, const TileView& tile) {
+    const ConstBytes chunk = blob.chunks[index];
+    if (!base || !is_difference(chunk)) {
+      if (!plain_) plain_.emplace();
+      plain_->decode(chunk, tile.shape, tile.data, tile.stride);
+      return;
+    }
+    if (!difference_) difference_.emplace();
+    if (!difference_->try_decode(chunk, tile.shape, *base, tile.data, tile.stride)) {
+      fail(
+          "cannot decompress {}: this is the wrong base, which differs in chunk {} of {}; pass exactly the "
+          "values that it was compressed with",
+          describe(blob.tensor.dtype, blob.tensor.shape), index + 1, blob.chunks.size());
+    }
+  }
+
+ private:
+  std::optional<Decoder> plain_;
+  std::optional<DifferenceDecoder> difference_;
+};
+
+void read_blob(ConstBytes blob, const TensorView* base, const TensorView& tensor, size_t threads) {
   require_host(tensor);
   const BlobReader reader(blob);
-  reader.check_target(tensor);
+  reader.check_target(tensor, base);
   const Bytes out{static_cast<std::byte*>(tensor.data), byte_size(tensor.dtype, tensor.shape)};
   prefer_huge_pages(out);
 
   // Each thread takes runs of neighbouring tiles, so that two seldom fault on the same huge page.
   const size_t chunks = reader.chunks.size();
-  std::vector<std::optional<Decoder>> decoders(count_workers(threads, chunks));
+  std::vector<TileDecoder> decoders(count_workers(threads, chunks));
   const size_t run = std::clamp<size_t>(chunks / (4 * decoders.size()), 1, 16);
   parallel_for(ceil_div(chunks, run), decoders.size(), [&](size_t item, size_t id) {
-    if (!decoders[id]) decoders[id].emplace();
     for (size_t index = item * run; index < std::min(chunks, (item + 1) * run); ++index) {
       const TileView tile = view_tile(tensor, reader.tiling, index);
       if (reader.tiling.tile(index).col == 0) {
         map_pages({tile.data, tile.shape.rows == 1 ? tile.shape.row_bytes() : tile.shape.rows * tile.stride});
       }
-      decoders[id]->decode(reader.chunks[index], tile.shape, tile.data, tile.stride);
+      decoders[id].decode(reader, index, base_tile(base, reader.tiling, index), tile);
     }
   });
+}
+
+}  // namespace
+
+size_t compress(const TensorView& tensor, std::span<std::byte> out, CodecOptions options, size_t threads) {
+  return write_blob(tensor, nullptr, out, options, threads);
+}
+
+size_t compress_with_base(const TensorView& tensor, const TensorView& base, std::span<std::byte> out,
+                          CodecOptions options, size_t threads) {
+  require_host(base);
+  check_base(tensor, base);
+  return write_blob(tensor, &base, out, options, threads);
+}
+
+void decompress(std::span<const std::byte> blob, const TensorView& tensor, size_t threads) {
+  read_blob(blob, nullptr, tensor, threads);
+}
+
+void decompress_with_base(std::span<const std::byte> blob, const TensorView& base, const TensorView& tensor,
+                          size_t threads) {
+  require_host(base);
+  check_base(tensor, base);
+  const auto from = reinterpret_cast<uintptr_t>(base.data);
+  const auto to = reinterpret_cast<uintptr_t>(tensor.data);
+  if (from != to && std::max(from, to) - std::min(from, to) < byte_size(tensor.dtype, tensor.shape))
+    fail(
+        "cannot decompress into memory that overlaps a part of the base; use other memory, or the base "
+        "itself");
+  read_blob(blob, &base, tensor, threads);
 }
 
 }  // namespace tidemill

@@ -3,6 +3,7 @@
 #include <cfenv>
 #include <set>
 
+#include "codec/difference_choice.h"
 #include "codec/difference_kernels.h"
 #include "codec/differences.h"
 
@@ -150,6 +151,32 @@ TEST(Difference, AMalformedChunkWithAGoodChecksumNeverGivesWrongValues) {
     }
   }
   EXPECT_GT(refused, 200);
+}
+
+TEST(Difference, ABlobUpdatesItsBaseInPlace) {
+  TilePair pair = drifting(DType::kFloat32);
+  const TensorView tensor{pair.tile.bytes.data(), DType::kFloat32, {30, 300}};
+  const TensorView base{pair.base.bytes.data(), tensor.dtype, tensor.shape};
+  Chunk blob(compress_bound(tensor));
+  blob.resize(compress_with_base(tensor, base, blob));
+  ASSERT_TRUE(BlobReader(blob).needs_base);
+  EXPECT_THROW(decompress_with_base(blob, base, {&pair.base.bytes[4], tensor.dtype, tensor.shape}), Error);
+  decompress_with_base(blob, base, base);
+  EXPECT_TRUE(pair.base.bytes == pair.tile.bytes);
+}
+
+TEST(Difference, NoPlainChunkIsUnderItsFloor) {
+  size_t floors = 0;
+  for (const Codec codec : {Codec::kAuto, Codec::kAns, Codec::kNone}) {
+    ChoosingEncoder encoder({codec});
+    for (uint64_t seed = 0; seed < 110; ++seed) {
+      const TestTile tile = random_tile(seed, 4'000);
+      const size_t floor = encoder.plain_floor(tile.shape, {tile.bytes.data(), tile.stride});
+      EXPECT_LE(floor, encode(tile, {codec}).size()) << seed;
+      floors += codec == Codec::kAuto && floor > 0 ? 1 : 0;
+    }
+  }
+  EXPECT_GT(floors, 20);
 }
 
 TEST(Difference, ThePlainDecoderSaysThatItNeedsABase) {

@@ -107,17 +107,18 @@ def read_chunk(chunk, rows, cols, width):
     return tile
 
 
-def read_blob(blob):
+def read_blob(blob, check_chunks=True):
     """The dtype's number, the shape, (cols, tile_rows, tile_cols) and the chunks."""
     reader = Reader(blob)
     magic, version, dtype, dimensions, header, *tiling = reader.take("4sBBHQQII")
-    assert (magic, version) == (b"TDMZ", 1)
+    assert magic == b"TDMZ"
     shape = reader.take("q", dimensions)
     chunks, at = [], header
     while reader.at < header - 8:
         size, stored = reader.take("IQ")
         chunks.append(blob[at : at + size])
-        assert stored == checksum(chunks[-1][8:])
+        assert not check_chunks or stored == checksum(chunks[-1][8:])
         at += size
     assert reader.take("Q") == [checksum(blob[: header - 8])] and at == len(blob)
+    assert version == (2 if any(chunk[8] == 4 for chunk in chunks) else 1)
     return dtype, shape, tuple(tiling), chunks
