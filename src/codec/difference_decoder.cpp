@@ -89,9 +89,11 @@ struct DifferenceDecoder::State {
     read_tables(parser, header, grid.width);
     const ConstBytes coded = parser.take(2 * uint64_t{header.coded_words});
     const ConstBytes raw = parser.take(4 * uint64_t{header.raw_words});
-    SeriesReader reader{parser.take_value<LaneStates>(), coded.data(), coded.data() + coded.size(),
+    SeriesReader reader{LaneStates::empty(), coded.data(), coded.data() + coded.size(),
                         raw.data(), raw.data() + raw.size()};
-    for (size_t lane = 0; lane < kLanes; ++lane) {
+    const ConstBytes lanes = parser.take(LaneStates::stored_bytes(grid.width));
+ std::memcpy(&reader.lanes, lanes.data(), lanes.size());
+ for (size_t lane = 0; lane < kGroupWords; ++lane) {
       const uint32_t state = reader.lanes.ans[lane];
       parser.expect(state >= kLowestState && state >> 31 == 0 && reader.lanes.spare[lane] != 0);
     }
@@ -118,8 +120,8 @@ struct DifferenceDecoder::State {
     GroupBytes words;
     for (size_t group = 0; group < series.groups();) {
       if (const size_t whole = series.groups_from(group); whole > 0) {
-        std::byte* to = data + series.offset(series.values.stride, group * kLanes);
-        if (!kernels.decode(to, series.at(series.base, group * kLanes), whole, header, table.data(), reader))
+        std::byte* to = data + series.offset(series.values.stride, group * kGroupWords);
+        if (!kernels.decode(to, series.at(series.base, group * kGroupWords), whole, header, table.data(), reader))
           return false;
         group += whole;
       } else {

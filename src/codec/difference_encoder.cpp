@@ -41,7 +41,7 @@ struct DifferenceEncoder::State {
     sample.glance(series);
     // A list is much quicker to decode, but pays for each position without the help of the base's exponent.
     const SeriesSample::Changes changed = sample.changes();
-    const bool few = 128 * changed.words <= sample.groups() * kLanes ||
+    const bool few = 128 * changed.words <= sample.groups() * kGroupWords ||
                      4 * changed.groups <= sample.groups() ||
                      (sample.groups() == series.groups() && 8 * changed.words <= series.count());
     if (few) {
@@ -106,9 +106,9 @@ struct DifferenceEncoder::State {
     sample.study(series);
     if (sample.estimate(exponent) > out.left() + out.left() / 128) return false;
     SeriesModel model = sample.model();
-    const size_t room = series.groups() * kLanes + kOverrun;
+    const size_t room = series.groups() * kGroupWords + kOverrun;
     uint16_t* const coded_end = coded.reserve(room) + room;
-    const size_t raw_room = series.groups() * kLanes * series.grid.width / 4 + kLanes + kOverrun;
+    const size_t raw_room = series.groups() * kGroupWords * series.grid.width / 4 + kGroupWords + kOverrun;
     uint32_t* const raw_end = raw.reserve(raw_room) + raw_room;
     SeriesWriter writer{LaneStates::empty(), coded_end, raw_end};
     make_table(model, series.grid.width);
@@ -125,7 +125,7 @@ struct DifferenceEncoder::State {
       }
     }
     return out.append(std::as_bytes(std::span(writer.coded, coded_end))) &&
-           out.append(std::as_bytes(std::span(writer.raw, raw_end))) && out.append_value(writer.lanes);
+           out.append(std::as_bytes(std::span(writer.raw, raw_end))) && out.append(std::as_bytes(std::span(&writer.lanes, 1)).first(LaneStates::stored_bytes(series.grid.width)));
   }
 
   void make_table(const SeriesModel& model, uint32_t width) {
@@ -149,7 +149,7 @@ struct DifferenceEncoder::State {
     for (size_t group = series.groups(); group > 0;) {
       if (const size_t whole = series.groups_up_to(group - 1); whole > 0) {
         group -= whole;
-        kernels.encode(series.at(series.values, group * kLanes), series.at(series.base, group * kLanes),
+        kernels.encode(series.at(series.values, group * kGroupWords), series.at(series.base, group * kGroupWords),
                        whole, header, table.data(), writer);
       } else {
         --group;

@@ -15,7 +15,19 @@ namespace tidemill::codec {
 // A payload starts with the number of words that changed, or with this if it is one series of every word.
 inline constexpr uint32_t kEveryWord = 0xFFFFFFFF;
 // A series of no more words than this has no tables: its differences are stored as they are.
-inline constexpr uint32_t kMaxStoredWords = 128;
+inline constexpr uint32_t kMaxStoredWords = 160;
+
+// A group is this many words, each with a rANS state of its own. The words in each 4 bytes of a group form a
+// lane, and share their raw bits. The states take turns by their words' place in a lane, and then by lane.
+inline constexpr uint32_t kGroupWords = 64;
+
+constexpr uint32_t lanes_in_group(uint32_t width) {
+  return kGroupWords * width / 4;
+}
+
+constexpr uint32_t word_of_turn(uint32_t turn, uint32_t width) {
+  return turn % lanes_in_group(width) * (4 / width) + turn / lanes_in_group(width);
+}
 
 inline constexpr uint32_t kMaxContexts = 16;
 inline constexpr uint32_t kMaxCoarseness = 4;
@@ -26,7 +38,7 @@ inline constexpr uint32_t kContextBins = 128;
 struct SeriesHeader {
   uint32_t coded_words;
   uint32_t raw_words;
-  int16_t lowest;
+  uint16_t lowest;
   uint8_t shift;
   uint8_t bits;
   uint8_t contexts;
@@ -43,17 +55,19 @@ struct SeriesHeader {
     return std::clamp(static_cast<int>(exponent(base)) - lowest, 0, contexts - 1);
   }
   constexpr bool suits(uint32_t width) const {
-    return bits <= 15 && shift + bits < 8 * width && contexts >= 1 && contexts <= kMaxContexts &&
-           coarseness <= kMaxCoarseness && paired <= 1 && reserved == 0;
+    return bits <= 15 && lowest >> bits == 0 && shift + bits < 8 * width && contexts >= 1 && contexts <= kMaxContexts &&
+           coarseness <= kMaxCoarseness && paired <= width / 4 && reserved == 0;
   }
 };
 static_assert(sizeof(SeriesHeader) == 16);
 
 // What ends a series, and what a decoder starts from.
 struct LaneStates {
-  std::array<uint32_t, kLanes> ans;
-  // Raw bits that fill no word, under a leading 1.
-  std::array<uint32_t, kLanes> spare;
+  std::array<uint32_t, kGroupWords> ans;
+  // Each lane's raw bits that fill no word, under a leading 1. Only the lanes that exist are stored.
+  std::array<uint32_t, kGroupWords> spare;
+
+  static constexpr uint32_t stored_bytes(uint32_t width) { return 4 * (kGroupWords + lanes_in_group(width)); }
 
   static constexpr LaneStates empty() {
     LaneStates lanes{};

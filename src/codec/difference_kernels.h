@@ -1,5 +1,5 @@
 // The inner loops of differences. difference_scalar.cpp defines what each does; difference_simd.cpp does the
-// same for each instruction set, with the same results. A group is kLanes words of `width` bytes.
+// same for each instruction set, with the same results. Words have `width` bytes.
 #pragma once
 
 #include "codec/difference_format.h"
@@ -15,7 +15,7 @@ struct SeriesWriter {
   uint32_t* raw;
 };
 
-// sizeof(LaneStates) bytes are readable after each stream's end.
+// LaneStates::stored_bytes are readable after each stream's end, which is further than a group reads.
 struct SeriesReader {
   LaneStates lanes;
   const std::byte* coded;
@@ -25,14 +25,14 @@ struct SeriesReader {
 };
 
 struct DifferenceKernels {
-  // Each word's bin: kContextBins * context + symbol.
+  // Each turn's bin: kContextBins * context + symbol.
   void (*classify)(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
-                   uint16_t* bins);
+                   uint32_t* bins);
   // `table` has a SymbolEntry for each bin.
   void (*encode)(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                  const uint32_t* table, SeriesWriter& writer);
-  // `table` has a SymbolEntry for each unit of each context. `values` may be `base`. Returns false, at once,
-  // if a group reads past a stream's end.
+  // `table` has a SymbolEntry for each unit of each context. `values` may be `base`. Returns false if a
+  // group reads past a stream's end, and then reads no further.
   bool (*decode)(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                  const uint32_t* table, SeriesReader& reader);
   // Writes the positions of the words that differ, among `count`, and returns how many do.

@@ -5,11 +5,11 @@
 namespace tidemill::codec {
 namespace {
 
-constexpr size_t kGlanceGroups = 64;
-constexpr size_t kLeastStudyGroups = 256;
+constexpr size_t kGlanceGroups = 32;
+constexpr size_t kLeastStudyGroups = 128;
 constexpr size_t kUsefulContexts = 12;
 // A table costs some 50 bytes, and must be shared by this many groups.
-constexpr size_t kGroupsPerContext = 32;
+constexpr size_t kGroupsPerContext = 16;
 
 using Counts = std::span<const uint32_t, kDifferenceSymbols>;
 
@@ -75,7 +75,7 @@ void SeriesSample::take(const Series& series, size_t groups) {
   width_ = series.grid.width;
   series_groups_ = series.groups();
   groups_ = std::min(groups, series_groups_);
-  const size_t group_bytes = size_t{kLanes} * width_;
+  const size_t group_bytes = size_t{kGroupWords} * width_;
   values_.reserve(groups_ * group_bytes);
   base_.reserve(groups_ * group_bytes);
   // One from each of as many equal stretches, at places that keep out of step with the rows.
@@ -84,20 +84,30 @@ void SeriesSample::take(const Series& series, size_t groups) {
     return first +
            scale(static_cast<uint32_t>(checksum_term(0, i)), (i + 1) * series_groups_ / groups_ - first);
   };
-  for (size_t i = 0; i < groups_; ++i) {
-    const size_t group = chosen(i);
-    series.gather(series.values, group, values_.data() + i * group_bytes);
-    series.gather(series.base, group, base_.data() + i * group_bytes);
+  constexpr size_t kAhead = 4;
+  std::array<uint32_t, kAhead> coming{};
+  for (size_t i = 0; i < groups_ + kAhead; ++i) {
+    uint32_t& group = coming[i % kAhead];
+    if (i >= kAhead) {
+      series.gather(series.values, group, values_.data() + (i - kAhead) * group_bytes);
+      series.gather(series.base, group, base_.data() + (i - kAhead) * group_bytes);
+    }
+    if (i >= groups_) continue;
+    group = chosen(i);
+    for (const TileBytes side : {series.values, series.base}) {
+      const auto start = reinterpret_cast<uintptr_t>(series.at(side, size_t{group} * kGroupWords));
+      for (size_t at = 0; at <= group_bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at));
+    }
   }
 }
 
 SeriesSample::Changes SeriesSample::changes() const {
   const DifferenceKernels& kernels = best_difference_kernels(width_);
-  std::array<uint32_t, kLanes> positions{};
+  std::array<uint32_t, kGroupWords> positions{};
   Changes changed{};
-  for (size_t at = 0; at < groups_ * kLanes * width_; at += size_t{kLanes} * width_) {
+  for (size_t at = 0; at < groups_ * kGroupWords * width_; at += size_t{kGroupWords} * width_) {
     const size_t words =
-        kernels.find_changes(values_.data() + at, base_.data() + at, kLanes, positions.data());
+        kernels.find_changes(values_.data() + at, base_.data() + at, kGroupWords, positions.data());
     changed.words += words;
     changed.groups += words == 0 ? 0 : 1;
   }
@@ -109,21 +119,22 @@ void SeriesSample::choose_contexts() {
   constexpr size_t kLooks = 256;
   std::array<uint32_t, kLooks> exponents{};
   for (size_t i = 0; i < kLooks; ++i) {
-    const size_t position = i * groups_ * kLanes / kLooks | 1;
+    const size_t position = i * groups_ * kGroupWords / kLooks | 1;
     exponents[i] = header_.exponent(load_word(base_.data() + position * width_, width_));
   }
   std::ranges::nth_element(exponents, exponents.end() - 3);
   const size_t wanted =
       header_.bits == 0 ? 1 : std::clamp<size_t>(series_groups_ / kGroupsPerContext, 1, kUsefulContexts);
-  header_.contexts = wanted + header_.paired;
-  header_.lowest = static_cast<int16_t>(exponents[kLooks - 3] + 1 - header_.contexts);
+  const size_t exponents_in_use = exponents[kLooks - 3] + 1;
+  header_.contexts = std::min(wanted + header_.paired, exponents_in_use);
+  header_.lowest = exponents_in_use - header_.contexts;
 }
 
 size_t SeriesSample::estimate(SeriesHeader exponent) {
   header_ = exponent;
   choose_contexts();
-  const size_t words = groups_ * kLanes;
-  uint16_t* bins = bins_.reserve(words);
+  const size_t words = groups_ * kGroupWords;
+  uint32_t* bins = bins_.reserve(words);
   best_difference_kernels(width_).classify(values_.data(), base_.data(), groups_, header_, bins);
   counts_.fill(0);
   for (size_t i = 0; i < words; ++i) ++counts_[bins[i]];
@@ -142,8 +153,8 @@ size_t SeriesSample::estimate(SeriesHeader exponent) {
     }
   }
   // Where symbols cost little, a unit for each rare one would be much of the total.
-  header_.coarseness = series_groups_ < 1024 || cost >> 16 > words ? 2 : 1;
-  return sizeof(SeriesHeader) + table_bytes + sizeof(LaneStates) / 2 +
+  header_.coarseness = series_groups_ < 512 || cost >> 16 > words ? 2 : 1;
+  return sizeof(SeriesHeader) + table_bytes + LaneStates::stored_bytes(width_) / 2 +
          (cost * series_groups_ / groups_ >> 19);
 }
 

@@ -49,7 +49,7 @@ class SeriesSample {
   SeriesHeader header_{};
   Scratch<std::byte> values_;
   Scratch<std::byte> base_;
-  Scratch<uint16_t> bins_;
+  Scratch<uint32_t> bins_;
   std::array<uint32_t, size_t{kMaxContexts} * kContextBins> counts_{};
 };
 

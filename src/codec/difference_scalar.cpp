@@ -6,6 +6,8 @@ namespace {
 
 template <typename Word>
 struct Scalar {
+  static constexpr uint32_t kPerLane = 4 / sizeof(Word);
+
   static uint32_t at(const std::byte* words, size_t i) { return load<Word>(words + i * sizeof(Word)); }
 
   static int32_t difference(const std::byte* values, const std::byte* base, size_t i) {
@@ -17,52 +19,67 @@ struct Scalar {
   }
 
   static void classify(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
-                       uint16_t* bins) {
-    for (size_t i = 0; i < groups * kLanes; ++i) bins[i] = bin(values, base, i, header);
+                       uint32_t* bins) {
+    for (size_t first = 0; first < groups * kGroupWords; first += kGroupWords) {
+      for (uint32_t turn = 0; turn < kGroupWords; ++turn)
+        bins[first + turn] = bin(values, base, first + word_of_turn(turn, sizeof(Word)), header);
+    }
   }
 
   static void encode(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesWriter& writer) {
-    for (size_t i = groups * kLanes; i-- > 0;) {
-      const SymbolEntry entry{table[bin(values, base, i, header)]};
-      uint32_t& state = writer.lanes.ans[i % kLanes];
-      if (state >= entry.frequency() << (31 - kSlotBits)) {
-        *--writer.coded = static_cast<uint16_t>(state);
-        state >>= 16;
+    for (size_t first = groups * kGroupWords; first > 0;) {
+      first -= kGroupWords;
+      std::array<SymbolEntry, kGroupWords> entries{};
+      for (uint32_t turn = kGroupWords; turn-- > 0;) {
+        const uint32_t i = word_of_turn(turn, sizeof(Word));
+        const SymbolEntry entry = entries[i] = {table[bin(values, base, first + i, header)]};
+        uint32_t& state = writer.lanes.ans[turn];
+        if (state >= entry.frequency() << (31 - kSlotBits)) {
+          *--writer.coded = static_cast<uint16_t>(state);
+          state >>= 16;
+        }
+        state = state / entry.frequency() * kSlots + state % entry.frequency() + entry.start();
       }
-      state = state / entry.frequency() * kSlots + state % entry.frequency() + entry.start();
-
-      const uint32_t raw = difference(values, base, i) & ((1U << entry.raw_bits()) - 1);
-      uint64_t spare = uint64_t{writer.lanes.spare[i % kLanes]} << entry.raw_bits() | raw;
-      if (const int over = static_cast<int>(std::bit_width(spare)) - 33; over >= 0) {
-        *--writer.raw = static_cast<uint32_t>(spare >> over);
-        spare = 1U << over | (spare & ((1U << over) - 1));
+      for (uint32_t i = kGroupWords; i-- > 0;) {
+        const uint32_t count = entries[i].raw_bits();
+        uint64_t spare = uint64_t{writer.lanes.spare[i / kPerLane]} << count |
+                         (difference(values, base, first + i) & ((1U << count) - 1));
+        if (const int over = static_cast<int>(std::bit_width(spare)) - 33; over >= 0) {
+          *--writer.raw = static_cast<uint32_t>(spare >> over);
+          spare = 1U << over | (spare & ((1U << over) - 1));
+        }
+        writer.lanes.spare[i / kPerLane] = static_cast<uint32_t>(spare);
       }
-      writer.lanes.spare[i % kLanes] = static_cast<uint32_t>(spare);
     }
   }
 
   static bool decode(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesReader& reader) {
-    for (size_t i = 0; i < groups * kLanes; ++i) {
-      uint32_t& state = reader.lanes.ans[i % kLanes];
-      const uint32_t slot = state % kSlots;
-      const SymbolEntry entry{table[(header.context(at(base, i), i) * kSlots + slot) >> header.coarseness]};
-      state = state / kSlots * entry.frequency() + slot - entry.start();
-      if (state < kLowestState) {
-        state = state << 16 | load<uint16_t>(reader.coded);
-        reader.coded += 2;
+    for (size_t first = 0; first < groups * kGroupWords; first += kGroupWords) {
+      std::array<SymbolEntry, kGroupWords> entries{};
+      for (uint32_t turn = 0; turn < kGroupWords; ++turn) {
+        const uint32_t i = word_of_turn(turn, sizeof(Word));
+        uint32_t& state = reader.lanes.ans[turn];
+        const uint32_t slot = state % kSlots;
+        entries[i] = {table[(header.context(at(base, first + i), i) * kSlots + slot) >> header.coarseness]};
+        state = state / kSlots * entries[i].frequency() + slot - entries[i].start();
+        if (state < kLowestState) {
+          state = state << 16 | load<uint16_t>(reader.coded);
+          reader.coded += 2;
+        }
       }
-
-      uint64_t spare = reader.lanes.spare[i % kLanes];
-      if (const auto held = static_cast<uint32_t>(std::bit_width(spare)) - 1; held < entry.raw_bits()) {
-        spare = (uint64_t{1} << 32 | load<uint32_t>(reader.raw)) << held | (spare - (1U << held));
-        reader.raw += 4;
+      for (uint32_t i = 0; i < kGroupWords; ++i) {
+        const uint32_t count = entries[i].raw_bits();
+        uint64_t spare = reader.lanes.spare[i / kPerLane];
+        if (const auto held = static_cast<uint32_t>(std::bit_width(spare)) - 1; held < count) {
+          spare = (uint64_t{1} << 32 | load<uint32_t>(reader.raw)) << held | (spare - (1U << held));
+          reader.raw += 4;
+        }
+        reader.lanes.spare[i / kPerLane] = static_cast<uint32_t>(spare >> count);
+        const uint32_t change = entries[i].top() << count | (spare & ((1U << count) - 1));
+        store(values + (first + i) * sizeof(Word), static_cast<Word>(at(base, first + i) + change));
       }
-      reader.lanes.spare[i % kLanes] = static_cast<uint32_t>(spare >> entry.raw_bits());
-      const uint32_t raw = spare & ((1U << entry.raw_bits()) - 1);
-      store(values + i * sizeof(Word),
-            static_cast<Word>(at(base, i) + (entry.top() << entry.raw_bits()) + raw));
       if (reader.coded > reader.coded_end || reader.raw > reader.raw_end) return false;
     }
     return true;

@@ -14,7 +14,7 @@ struct Series {
   TileBytes base;
 
   size_t count() const { return size_t{grid.rows} * grid.cols; }
-  size_t groups() const { return ceil_div(count(), kLanes); }
+  size_t groups() const { return ceil_div(count(), kGroupWords); }
 
   size_t offset(size_t stride, size_t position) const {
     return grid.rows == 1 ? position * grid.width
@@ -25,16 +25,16 @@ struct Series {
   }
 
   // The whole groups that lie in one row, from this group onwards or from this group back.
-  size_t groups_from(size_t group) const { return (grid.cols - group * kLanes % grid.cols) / kLanes; }
+  size_t groups_from(size_t group) const { return (grid.cols - group * kGroupWords % grid.cols) / kGroupWords; }
   size_t groups_up_to(size_t group) const {
-    return groups_from(group) == 0 ? 0 : group * kLanes % grid.cols / kLanes + 1;
+    return groups_from(group) == 0 ? 0 : group * kGroupWords % grid.cols / kGroupWords + 1;
   }
 
   // Calls body(offset in the tile, offset in the group, bytes) for each row's part of a group.
   template <typename Body>
   void for_each_part(size_t stride, size_t group, const Body& body) const {
-    const size_t first = group * kLanes;
-    for_each_run(first, std::min<size_t>(kLanes, count() - first), grid.cols,
+    const size_t first = group * kGroupWords;
+    for_each_run(first, std::min<size_t>(kGroupWords, count() - first), grid.cols,
                  [&](size_t row, size_t col, size_t done, size_t length) {
                    body(row * stride + col * grid.width, done * grid.width, length * grid.width);
                  });
@@ -42,14 +42,14 @@ struct Series {
 
   // Copies a group. The last one is padded with zeros.
   void gather(TileBytes side, size_t group, std::byte* to) const {
-    if ((group + 1) * kLanes > count()) std::memset(to, 0, size_t{kLanes} * grid.width);
+    if ((group + 1) * kGroupWords > count()) std::memset(to, 0, size_t{kGroupWords} * grid.width);
     for_each_part(side.stride, group, [&](size_t in_tile, size_t in_group, size_t bytes) {
       std::memcpy(to + in_group, side.data + in_tile, bytes);
     });
   }
 };
 
-using GroupBytes = std::array<std::byte, 4 * size_t{kLanes}>;
+using GroupBytes = std::array<std::byte, 4 * size_t{kGroupWords}>;
 
 // Calls body(Word{}) with the unsigned type of this width.
 template <typename Body>

@@ -1,4 +1,5 @@
-// Compiled once for each Highway target, and chosen at run time. Every word is widened to a 32-bit lane.
+// Compiled once for each Highway target, and chosen at run time. Groups pass through each step in
+// blocks that stay in the first-level cache: short loops keep more work in flight than one long one would.
 #include "base/simd_targets.h"
 #include "codec/difference_kernels.h"
 
@@ -30,6 +31,10 @@ HWY_INLINE V32 splat(int32_t value) {
 // A lane whose count is outside 0 to 31 gets an unspecified value.
 HWY_INLINE V32 shift_down(V32 v, V32 counts) {
   return hn::BitCast(D32(), hn::BitCast(Unsigned32(), v) >> hn::BitCast(Unsigned32(), counts));
+}
+
+HWY_INLINE V32 low_bits(V32 v, V32 count) {
+  return hn::AndNot(splat(-1) << count, v);
 }
 
 // As push and pull do for 16-bit words: the chosen lanes go to just before `end`, or come from `next`.
@@ -81,45 +86,46 @@ HWY_INLINE V32 pull_raw(hn::Mask<D32> chosen, const std::byte*& next) {
 
 #endif
 
-// LaneStates::spare, as the bits and their number.
-struct Spares {
+// The lanes' raw bits: LaneStates::spare, as the bits and their number.
+class Spares {
+ public:
   explicit Spares(const LaneStates& lanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      held[lane] = std::bit_width(lanes.spare[lane]) - 1;
-      bits[lane] = lanes.spare[lane] - (1U << held[lane]);
+    for (size_t lane = 0; lane < kGroupWords; ++lane) {
+      held_[lane] = std::bit_width(lanes.spare[lane]) - 1;
+      bits_[lane] = lanes.spare[lane] - (1U << held_[lane]);
     }
   }
+
   void save(LaneStates& lanes) const {
-    for (size_t lane = 0; lane < kLanes; ++lane) lanes.spare[lane] = bits[lane] | 1U << held[lane];
+    for (size_t lane = 0; lane < kGroupWords; ++lane) lanes.spare[lane] = bits_[lane] | 1U << held_[lane];
   }
 
-  HWY_ALIGN uint32_t bits[kLanes];
-  HWY_ALIGN uint32_t held[kLanes];
-};
+  HWY_INLINE void write(size_t lane, V32 raw, V32 count, uint32_t*& end) {
+    const V32 bits = load_bytes(D32(), bits_ + lane);
+    const V32 held = load_bytes(D32(), held_ + lane);
+    const V32 over = (held + count) & splat(31);
+    push_raw(bits << (count - over) | shift_down(raw, over), held > over, end);
+    store_bytes(low_bits(bits << count | raw, over), bits_ + lane);
+    store_bytes(over, held_ + lane);
+  }
 
-// SeriesHeader::context, times 2^scale.
-class Contexts {
- public:
-  Contexts(SeriesHeader header, int scale)
-      : shift_(splat(header.shift)),
-        mask_(splat((1 << header.bits) - 1)),
-        lowest_(splat(header.lowest)),
-        last_(hn::OddEven(splat(header.contexts - 1), splat(header.paired == 1 ? 0 : header.contexts - 1))),
-        scale_(splat(scale)) {}
-
-  HWY_INLINE V32 operator()(V32 base) const {
-    return hn::Clamp((shift_down(base, shift_) & mask_) - lowest_, hn::Zero(D32()), last_) << scale_;
+  // Bits above `count` are unspecified.
+  HWY_INLINE V32 read(size_t lane, V32 count, const std::byte*& next) {
+    const V32 bits = load_bytes(D32(), bits_ + lane);
+    const V32 held = load_bytes(D32(), held_ + lane);
+    const auto lacking = count > held;
+    const V32 words = pull_raw(lacking, next);
+    store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(bits, count)), bits_ + lane);
+    store_bytes((held - count) & splat(31), held_ + lane);
+    return bits | words << held;
   }
 
  private:
-  V32 shift_;
-  V32 mask_;
-  V32 lowest_;
-  V32 last_;
-  V32 scale_;
+  HWY_ALIGN uint32_t bits_[kGroupWords];
+  HWY_ALIGN uint32_t held_[kGroupWords];
 };
 
-HWY_INLINE V32 symbols_of(V32 difference) {
+HWY_INLINE V32 difference_symbols(V32 difference) {
   const V32 sign = hn::ShiftRight<31>(difference);
   const V32 magnitude = difference ^ sign;
   // With the second bit cleared, no rounding carries into the float's exponent.
@@ -135,35 +141,122 @@ HWY_INLINE V32 slots_in(V32 entries) {
   return hn::ShiftRight<kShift>(entries) & splat(kSlots - 1);
 }
 
+constexpr size_t kBlockGroups = 8;
+constexpr size_t kBlockWords = kBlockGroups * kGroupWords;
+
+// Turns each bin into its entry.
+void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, SeriesWriter& writer) {
+  uint16_t* end = writer.coded;
+  for (size_t first = groups * kGroupWords; first > 0;) {
+    first -= kLanes;
+    V32 entries[kVectors];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
+#pragma GCC unroll 8
+    for (size_t back = 1; back <= kVectors; ++back) {
+      const size_t i = kVectors - back;
+      uint32_t* states = &writer.lanes.ans[first % kGroupWords + i * kPerVector];
+      const V32 starts = hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries[i]) & splat((kSlots - 1) << 16);
+      const V32 frequencies = slots_in<SymbolEntry::kFrequencyShift>(entries[i]);
+      store_bytes(encode_step(load_bytes(D32(), states), starts | frequencies, end), states);
+      store_bytes(entries[i], turns + first + i * kPerVector);
+    }
+  }
+  writer.coded = end;
+}
+
+// Turns each context, times kSlots, into its entry. One more group's turns are overwritten.
+bool decode_symbols(uint32_t* turns, size_t groups, SeriesHeader header, const uint32_t* table,
+                    SeriesReader& reader) {
+  const V32 coarseness = splat(header.coarseness);
+  const auto find_units = [&](V32 states, uint32_t* at) HWY_ATTR {
+    store_bytes(shift_down(load_bytes(D32(), at) | (states & splat(kSlots - 1)), coarseness), at);
+  };
+  for (size_t i = 0; i < kGroupWords; i += kPerVector) find_units(load_bytes(D32(), &reader.lanes.ans[i]), turns + i);
+  // GCC compares with a constant that it can see in two instructions.
+  int32_t lowest = kLowestState;
+  asm("" : "+r"(lowest));
+  const std::byte* next = reader.coded;
+  const std::byte* const end = reader.coded_end;
+  for (size_t first = 0; first < groups * kGroupWords && next <= end; first += kLanes) {
+    V32 entries[kVectors];
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
+#pragma GCC unroll 8
+    for (size_t i = 0; i < kVectors; ++i) {
+      uint32_t* states = &reader.lanes.ans[first % kGroupWords + i * kPerVector];
+      V32 state = load_bytes(D32(), states);
+      state = hn::ShiftRight<kSlotBits>(state) * slots_in<SymbolEntry::kFrequencyShift>(entries[i]) +
+              ((state - hn::ShiftRight<SymbolEntry::kStartShift>(entries[i])) & splat(kSlots - 1));
+      state = pull(state, state < splat(lowest), next);
+      store_bytes(state, states);
+      store_bytes(entries[i], turns + first + i * kPerVector);
+      find_units(state, turns + first + kGroupWords + i * kPerVector);
+    }
+  }
+  reader.coded = next;
+  return next <= end;
+}
+
+// The steps that depend on the width. A vector of lanes holds kPerLane vectors of turns.
 template <typename Word>
 struct Simd {
-  using Narrow = hn::Rebind<Word, D32>;
-  static constexpr size_t kGroupBytes = kLanes * sizeof(Word);
-  static constexpr size_t kVectorBytes = kPerVector * sizeof(Word);
-  static constexpr size_t kAhead = 2048;
+  using Narrow = hn::ScalableTag<Word>;
+  static constexpr int kBits = 8 * sizeof(Word);
+  static constexpr int kPerLane = 32 / kBits;
+  static constexpr size_t kGroupLanes = lanes_in_group(sizeof(Word));
+  static constexpr size_t kGroupBytes = 4 * kGroupLanes;
+  static constexpr ptrdiff_t kAhead = 4096;
 
-  static HWY_INLINE V32 widen(hn::Vec<Narrow> words) {
-    if constexpr (sizeof(Word) == 4) {
-      return words;
-    } else {
-      return hn::PromoteTo(D32(), words);
+  // SeriesHeader::context, for each word.
+  class Contexts {
+   public:
+    explicit Contexts(SeriesHeader header)
+        : mask_(hn::Set(Narrow(), static_cast<Word>((1 << header.bits) - 1))),
+          lowest_(hn::Set(Narrow(), static_cast<Word>(header.lowest))),
+          last_(hn::Set(Narrow(), static_cast<Word>(header.contexts - 1))),
+          shift_(header.shift) {
+      if (header.paired == 1) mask_ = hn::OddEven(mask_, hn::Zero(Narrow()));
+    }
+
+    HWY_INLINE V32 operator()(const std::byte* base) const {
+      const auto exponents = hn::BitCast(Narrow(), shift_down(load_bytes(D32(), base), splat(shift_))) & mask_;
+      return hn::BitCast(D32(), hn::Clamp(exponents - lowest_, hn::Zero(Narrow()), last_));
+    }
+
+   private:
+    hn::Vec<Narrow> mask_;
+    hn::Vec<Narrow> lowest_;
+    hn::Vec<Narrow> last_;
+    int shift_;
+  };
+
+  // Calls body(place) with each place in a lane as a constant.
+  template <typename Body>
+  static HWY_INLINE void for_each_place(const Body& body) {
+    body(std::integral_constant<int, 0>());
+    if constexpr (kPerLane >= 2) body(std::integral_constant<int, 1>());
+    if constexpr (kPerLane == 4) {
+      body(std::integral_constant<int, 2>());
+      body(std::integral_constant<int, 3>());
     }
   }
 
-  static HWY_INLINE void store_words(V32 words, std::byte* to) {
-    if constexpr (sizeof(Word) == 4) {
-      store_bytes(words, to);
-    } else {
-      store_bytes(hn::TruncateTo(hn::RebindToUnsigned<Narrow>(), hn::BitCast(Unsigned32(), words)), to);
-    }
+  template <int kPlace>
+  static HWY_INLINE V32 word_at(V32 lanes) {
+    return hn::ShiftRight<32 - kBits>(hn::ShiftLeft<32 - kBits*(kPlace + 1)>(lanes));
   }
 
-  static HWY_INLINE V32 difference(const std::byte* values, const std::byte* base) {
-    return widen(load_bytes(Narrow(), values) - load_bytes(Narrow(), base));
+  template <int kPlace, int kScale>
+  static HWY_INLINE V32 context_at(V32 contexts) {
+    constexpr int kUp = kScale - kBits * kPlace;
+    if constexpr (kPerLane == 1) return hn::ShiftLeft<kScale>(contexts);
+    const V32 moved = hn::ShiftRight<std::max(-kUp, 0)>(hn::ShiftLeft<std::max(kUp, 0)>(contexts));
+    return moved & splat((kMaxContexts - 1) << kScale);
   }
 
-  static HWY_INLINE V32 bins_of(const std::byte* values, const std::byte* base, const Contexts& contexts) {
-    return contexts(widen(load_bytes(Narrow(), base))) + symbols_of(difference(values, base));
+  static HWY_INLINE V32 differences(const std::byte* values, const std::byte* base) {
+    return hn::BitCast(D32(), load_bytes(Narrow(), values) - load_bytes(Narrow(), base));
   }
 
   static HWY_INLINE void prefetch_group(const std::byte* group, ptrdiff_t distance) {
@@ -173,115 +266,116 @@ struct Simd {
   }
 
   static void classify(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
-                       uint16_t* bins) {
-    const Contexts contexts(header, std::countr_zero(kContextBins));
-    for (size_t i = 0; i < groups * kLanes; i += kPerVector) {
-      const V32 found = bins_of(values + i * sizeof(Word), base + i * sizeof(Word), contexts);
-      hn::StoreU(hn::DemoteTo(Words(), found), Words(), bins + i);
+                       uint32_t* bins) {
+    const Contexts contexts_of(header);
+    for (size_t group = 0; group < groups; ++group, bins += kGroupWords) {
+      prefetch_group(base, -kAhead);
+#pragma GCC unroll 4
+      for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
+        const V32 contexts = contexts_of(base);
+        const V32 changes = differences(values, base);
+        for_each_place([&](auto place) HWY_ATTR {
+          const V32 first_bins = context_at<place, std::countr_zero(kContextBins)>(contexts);
+          store_bytes(first_bins + difference_symbols(word_at<place>(changes)), bins + place * kGroupLanes + lane);
+        });
+      }
     }
   }
 
-  static HWY_INLINE void write_raw(V32 difference, V32 count, Spares& spares, size_t lane, uint32_t*& end) {
-    const V32 bits = load_bytes(D32(), spares.bits + lane);
-    const V32 held = load_bytes(D32(), spares.held + lane);
-    const V32 raw = hn::AndNot(splat(-1) << count, difference);
-    const V32 over = (held + count) & splat(31);
-    const auto full = held > over;
-    push_raw(bits << (count - over) | shift_down(raw, over), full, end);
-    store_bytes(hn::AndNot(splat(-1) << over, bits << count | raw), spares.bits + lane);
-    store_bytes(over, spares.held + lane);
+  static void encode_raw(const std::byte* values, const std::byte* base, size_t groups, const uint32_t* entries,
+                         Spares& spares, SeriesWriter& writer) {
+    uint32_t* end = writer.raw;
+    for (size_t group = groups; group-- > 0;) {
+      prefetch_group(values + group * kGroupBytes, -kAhead);
+#pragma GCC unroll 4
+      for (size_t done = kPerVector; done <= kGroupLanes; done += kPerVector) {
+        const size_t lane = kGroupLanes - done;
+        const size_t at = group * kGroupBytes + 4 * lane;
+        const V32 changes = differences(values + at, base + at);
+        V32 raw = hn::Zero(D32());
+        V32 total = hn::Zero(D32());
+        for_each_place([&](auto place) HWY_ATTR {
+          const V32 count = load_bytes(D32(), entries + group * kGroupWords + place * kGroupLanes + lane) & splat(31);
+          const V32 bits = low_bits(hn::ShiftRight<kBits * place>(changes), count);
+          raw = place == 0 ? bits : raw | bits << total;
+          total = total + count;
+        });
+        spares.write(lane, raw, total, end);
+      }
+    }
+    writer.raw = end;
   }
 
   static void encode(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesWriter& writer) {
-    constexpr size_t kBlockGroups = 16;
-    HWY_ALIGN uint16_t bins[kBlockGroups * kLanes];
+    HWY_ALIGN uint32_t turns[kBlockWords];
     Spares spares(writer.lanes);
-    uint16_t* coded = writer.coded;
-    uint32_t* raw = writer.raw;
-    V32 states[kVectors];
-    for (size_t i = 0; i < kVectors; ++i) states[i] = load_bytes(D32(), &writer.lanes.ans[i * kPerVector]);
     while (groups > 0) {
       const size_t count = std::min(groups, kBlockGroups);
       groups -= count;
-      classify(values + groups * kGroupBytes, base + groups * kGroupBytes, count, header, bins);
-      for (size_t group = count; group-- > 0;) {
-        const size_t at = (groups + group) * kGroupBytes;
-        prefetch_group(values + at, -2 * ptrdiff_t{kAhead});
-        prefetch_group(base + at, -2 * ptrdiff_t{kAhead});
-#pragma GCC unroll 8
-        for (size_t back = 1; back <= kVectors; ++back) {
-          const size_t i = kVectors - back;
-          const V32 entries = look_up_symbols(table, bins + group * kLanes + i * kPerVector, false);
-          const V32 starts =
-              hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries) & splat((kSlots - 1) << 16);
-          states[i] = encode_step(states[i], starts | slots_in<SymbolEntry::kFrequencyShift>(entries), coded);
-          write_raw(difference(values + at + i * kVectorBytes, base + at + i * kVectorBytes),
-                    entries & splat(31), spares, i * kPerVector, raw);
-        }
-      }
+      classify(values + groups * kGroupBytes, base + groups * kGroupBytes, count, header, turns);
+      encode_symbols(turns, count, table, writer);
+      encode_raw(values + groups * kGroupBytes, base + groups * kGroupBytes, count, turns, spares, writer);
     }
-    for (size_t i = 0; i < kVectors; ++i) store_bytes(states[i], &writer.lanes.ans[i * kPerVector]);
     spares.save(writer.lanes);
-    writer.coded = coded;
-    writer.raw = raw;
   }
 
-  static HWY_INLINE V32 read_raw(V32 count, Spares& spares, size_t lane, const std::byte*& next) {
-    const V32 bits = load_bytes(D32(), spares.bits + lane);
-    const V32 held = load_bytes(D32(), spares.held + lane);
-    const auto lacking = count > held;
-    const V32 words = pull_raw(lacking, next);
-    store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(bits, count)),
-                spares.bits + lane);
-    store_bytes((held - count) & splat(31), spares.held + lane);
-    return hn::AndNot(splat(-1) << count, bits | words << held);
+  static void find_contexts(const std::byte* base, size_t groups, SeriesHeader header, uint32_t* turns) {
+    const Contexts contexts_of(header);
+    for (size_t group = 0; group < groups; ++group, turns += kGroupWords) {
+#pragma GCC unroll 8
+      for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, base += sizeof(V32)) {
+        const V32 contexts = contexts_of(base);
+        for_each_place([&](auto place) HWY_ATTR {
+          store_bytes(context_at<place, kSlotBits>(contexts), turns + place * kGroupLanes + lane);
+        });
+      }
+    }
+  }
+
+  static bool decode_raw(std::byte* values, const std::byte* base, size_t groups, const uint32_t* entries,
+                         Spares& spares, SeriesReader& reader) {
+    const std::byte* next = reader.raw;
+    const std::byte* const end = reader.raw_end;
+    for (size_t group = 0; group < groups && next <= end; ++group, entries += kGroupWords) {
+      prefetch_group(base, kAhead);
+      prefetch_group(values, kAhead);
+#pragma GCC unroll 4
+      for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
+        const auto entry = [&](int place) HWY_ATTR { return load_bytes(D32(), entries + place * kGroupLanes + lane); };
+        V32 total = hn::Zero(D32());
+        for (int place = 0; place < kPerLane; ++place) total = total + entry(place);
+        V32 raw = spares.read(lane, total & splat(31), next);
+        V32 changes = hn::Zero(D32());
+        for_each_place([&](auto place) HWY_ATTR {
+          const V32 count = entry(place) & splat(31);
+          V32 change = hn::ShiftRight<SymbolEntry::kTopShift>(entry(place)) << count | low_bits(raw, count);
+          if constexpr (place + 1 < kPerLane) change = change & splat((1 << kBits) - 1);
+          changes = changes | hn::ShiftLeft<kBits * place>(change);
+          raw = shift_down(raw, count);
+        });
+        store_bytes(load_bytes(Narrow(), base) + hn::BitCast(Narrow(), changes), values);
+      }
+    }
+    reader.raw = next;
+    return next <= end;
   }
 
   static bool decode(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesReader& reader) {
-    const Contexts contexts(header, kSlotBits);
-    const V32 coarseness = splat(header.coarseness);
+    HWY_ALIGN uint32_t turns[kBlockWords + kGroupWords];
+    std::fill_n(turns + std::min(groups, kBlockGroups) * kGroupWords, kGroupWords, 0);
     Spares spares(reader.lanes);
-    const std::byte* coded = reader.coded;
-    const std::byte* raw = reader.raw;
-    HWY_ALIGN uint32_t states[kLanes];
-    HWY_ALIGN uint32_t units[kLanes];
-    std::ranges::copy(reader.lanes.ans, states);
-    for (size_t at = 0; at < groups * kGroupBytes; at += kGroupBytes) {
-      prefetch_group(base + at, kAhead);
-      prefetch_group(values + at, kAhead);
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kVectors; ++i) {
-        const V32 slots = load_bytes(D32(), states + i * kPerVector) & splat(kSlots - 1);
-        const V32 context = contexts(widen(load_bytes(Narrow(), base + at + i * kVectorBytes)));
-        store_bytes(shift_down(context | slots, coarseness), units + i * kPerVector);
+    for (size_t first = 0; first < groups; first += kBlockGroups) {
+      const size_t count = std::min(groups - first, kBlockGroups);
+      const size_t at = first * kGroupBytes;
+      find_contexts(base + at, count, header, turns);
+      if (!decode_symbols(turns, count, header, table, reader) ||
+          !decode_raw(values + at, base + at, count, turns, spares, reader)) {
+        return false;
       }
-      // Otherwise the compiler takes each index out of its register, which is slower than a load.
-      asm volatile("" : : "r"(units) : "memory");
-      V32 entries[kVectors];
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kVectors; ++i) {
-        entries[i] = look_up(table, units + i * kPerVector);
-        V32 state = load_bytes(D32(), states + i * kPerVector);
-        state = hn::ShiftRight<kSlotBits>(state) * slots_in<SymbolEntry::kFrequencyShift>(entries[i]) +
-                ((state - hn::ShiftRight<SymbolEntry::kStartShift>(entries[i])) & splat(kSlots - 1));
-        store_bytes(pull(state, state < splat(kLowestState), coded), states + i * kPerVector);
-      }
-#pragma GCC unroll 8
-      for (size_t i = 0; i < kVectors; ++i) {
-        const V32 count = entries[i] & splat(31);
-        const V32 top = hn::ShiftRight<SymbolEntry::kTopShift>(entries[i]) << count;
-        const V32 from = widen(load_bytes(Narrow(), base + at + i * kVectorBytes));
-        store_words(from + top + read_raw(count, spares, i * kPerVector, raw),
-                    values + at + i * kVectorBytes);
-      }
-      if (coded > reader.coded_end || raw > reader.raw_end) return false;
     }
-    std::ranges::copy(states, reader.lanes.ans.begin());
     spares.save(reader.lanes);
-    reader.coded = coded;
-    reader.raw = raw;
     return true;
   }
 
@@ -290,15 +384,15 @@ struct Simd {
     const hn::CappedTag<Word, kLanes> d;
     size_t found = 0;
     size_t first = 0;
-    for (; first + kLanes <= count; first += kLanes) {
+    for (; first + kGroupWords <= count; first += kGroupWords) {
       prefetch_group(values + first * sizeof(Word), kAhead);
       prefetch_group(base + first * sizeof(Word), kAhead);
-      uint32_t same = 0;
-      for (size_t i = 0; i < kLanes; i += hn::MaxLanes(d)) {
+      uint64_t same = 0;
+      for (size_t i = 0; i < kGroupWords; i += hn::MaxLanes(d)) {
         const size_t at = (first + i) * sizeof(Word);
-        same |= bits_of(d, load_bytes(d, values + at) == load_bytes(d, base + at)) << i;
+        same |= uint64_t{bits_of(d, load_bytes(d, values + at) == load_bytes(d, base + at))} << i;
       }
-      for (uint32_t rest = ~same; rest != 0; rest &= rest - 1)
+      for (uint64_t rest = ~same; rest != 0; rest &= rest - 1)
         positions[found++] = first + std::countr_zero(rest);
     }
     for (; first < count; ++first) {
