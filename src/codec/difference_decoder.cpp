@@ -87,18 +87,21 @@ struct DifferenceDecoder::State {
     const auto header = parser.take_value<SeriesHeader>();
     parser.expect(header.suits(grid.width));
     read_tables(parser, header, grid.width);
-    const ConstBytes coded = parser.take(2 * uint64_t{header.coded_words});
-    const ConstBytes raw = parser.take(4 * uint64_t{header.raw_words});
-    SeriesReader reader{LaneStates::empty(), coded.data(), coded.data() + coded.size(),
-                        raw.data(), raw.data() + raw.size()};
-    const ConstBytes lanes = parser.take(LaneStates::stored_bytes(grid.width));
- std::memcpy(&reader.lanes, lanes.data(), lanes.size());
- for (size_t lane = 0; lane < kGroupWords; ++lane) {
-      const uint32_t state = reader.lanes.ans[lane];
-      parser.expect(state >= kLowestState && state >> 31 == 0 && reader.lanes.spare[lane] != 0);
+    CoderState state;
+    for (size_t lane = 0; lane < lanes_in_group(grid.width); ++lane) {
+      const auto marked = parser.take_value<uint32_t>();
+      parser.expect(marked != 0);
+      state.held[lane] = std::bit_width(marked) - 1;
+      state.spare[lane] = marked - std::bit_floor(marked);
     }
+    const ConstBytes raw = parser.take(4 * uint64_t{header.raw_words});
+    const ConstBytes coded = parser.take(2 * uint64_t{header.coded_words});
+    state.ans = parser.take_value<decltype(state.ans)>();
+    for (const uint32_t ans : state.ans) parser.expect(ans >= kLowestState && ans >> 31 == 0);
+
+    SeriesReader reader{state, coded.data(), coded.data() + coded.size(), raw.data() + raw.size(), raw.data(), series.lookahead(1)};
     return decode_groups(series, header, reader, data) && reader.coded == reader.coded_end &&
-           reader.raw == reader.raw_end && reader.lanes == LaneStates::empty();
+           reader.raw == reader.raw_end && reader.state == CoderState();
   }
 
   void read_tables(Parser& parser, SeriesHeader header, uint32_t width) {

@@ -6,17 +6,26 @@
 namespace tidemill::codec {
 namespace {
 
-// The room that is left in a chunk.
+// The room that is left in a chunk: `left()` bytes that it may keep, in memory that may go on further.
 class Appender {
  public:
-  explicit Appender(Bytes room) : room_(room) {}
+  Appender(Bytes memory, size_t left) : memory_(memory), left_(left) {}
 
-  size_t left() const { return room_.size(); }
+  size_t left() const { return left_; }
+  Bytes memory() const { return memory_; }
+
+  // Keeps bytes that were written to memory().
+  bool keep(size_t size) {
+    if (size > left_) return false;
+    memory_ = memory_.subspan(size);
+    left_ -= size;
+    return true;
+  }
 
   bool append(ConstBytes bytes) {
-    if (bytes.size() > left()) return false;
-    std::ranges::copy(bytes, room_.begin());
-    room_ = room_.subspan(bytes.size());
+    std::byte* const to = memory_.data();
+    if (!keep(bytes.size())) return false;
+    std::ranges::copy(bytes, to);
     return true;
   }
 
@@ -26,8 +35,17 @@ class Appender {
   }
 
  private:
-  Bytes room_;
+  Bytes memory_;
+  size_t left_;
 };
+
+bool write_tables(const SeriesModel& model, Appender& out) {
+  return std::ranges::all_of(std::span(model.codes).first(model.header.contexts), [&](const SymbolCodes& codes) {
+    const auto stored = stored_codes(codes);
+    return out.append_value(static_cast<uint8_t>(stored.data() - codes.data())) &&
+           out.append_value(static_cast<uint8_t>(stored.size())) && out.append(std::as_bytes(stored));
+  });
+}
 
 template <typename T>
 TileBytes as_row(const Scratch<T>& words) {
@@ -68,7 +86,7 @@ struct DifferenceEncoder::State {
       const size_t length = std::min(kStretch, grid.cols - first % grid.cols);
       const std::byte* values = series.at(series.values, first);
       const std::byte* base = series.at(series.base, first);
-      const size_t end = count + kernels.find_changes(values, base, length, found + count);
+      const size_t end = count + kernels.find_changes(values, base, length, series.lookahead(1), found + count);
       if (end > most) return std::nullopt;
       with_word(grid.width, [&]<typename Word>(Word) {
         for (size_t i = count; i < end; ++i) {
@@ -106,26 +124,23 @@ struct DifferenceEncoder::State {
     sample.study(series);
     if (sample.estimate(exponent) > out.left() + out.left() / 128) return false;
     SeriesModel model = sample.model();
+    make_table(model, series.grid.width);
+    std::byte* const header = out.memory().data();
+    if (!out.keep(sizeof(SeriesHeader)) || !write_tables(model, out)) return false;
+    std::byte* const spares = out.memory().data();
+    const size_t lanes = lanes_in_group(series.grid.width);
+    if (!out.keep(4 * lanes)) return false;
+
     const size_t room = series.groups() * kGroupWords + kOverrun;
     uint16_t* const coded_end = coded.reserve(room) + room;
-    const size_t raw_room = series.groups() * kGroupWords * series.grid.width / 4 + kGroupWords + kOverrun;
-    uint32_t* const raw_end = raw.reserve(raw_room) + raw_room;
-    SeriesWriter writer{LaneStates::empty(), coded_end, raw_end};
-    make_table(model, series.grid.width);
-    encode_groups(series, model.header, writer);
-
+    SeriesWriter writer{{}, coded_end, out.memory().data(), series.lookahead(-1)};
+    if (!encode_groups(series, model.header, writer, out)) return false;
     model.header.coded_words = coded_end - writer.coded;
-    model.header.raw_words = raw_end - writer.raw;
-    if (!out.append_value(model.header)) return false;
-    for (const SymbolCodes& codes : std::span(model.codes).first(model.header.contexts)) {
-      const auto stored = stored_codes(codes);
-      if (!out.append_value(static_cast<uint8_t>(stored.data() - codes.data())) ||
-          !out.append_value(static_cast<uint8_t>(stored.size())) || !out.append(std::as_bytes(stored))) {
-        return false;
-      }
-    }
-    return out.append(std::as_bytes(std::span(writer.coded, coded_end))) &&
-           out.append(std::as_bytes(std::span(writer.raw, raw_end))) && out.append(std::as_bytes(std::span(&writer.lanes, 1)).first(LaneStates::stored_bytes(series.grid.width)));
+    model.header.raw_words = (writer.raw - spares) / 4 - lanes;
+    store(header, model.header);
+    for (size_t lane = 0; lane < lanes; ++lane)
+      store(spares + 4 * lane, writer.state.spare[lane] | 1U << writer.state.held[lane]);
+    return out.append(std::as_bytes(std::span(writer.coded, coded_end))) && out.append_value(writer.state.ans);
   }
 
   void make_table(const SeriesModel& model, uint32_t width) {
@@ -142,28 +157,32 @@ struct DifferenceEncoder::State {
     }
   }
 
-  void encode_groups(const Series& series, SeriesHeader header, SeriesWriter& writer) const {
+  // The raw stream goes straight into the chunk.
+  bool encode_groups(const Series& series, SeriesHeader header, SeriesWriter& writer, Appender& out) const {
     const DifferenceKernels& kernels = best_difference_kernels(series.grid.width);
     GroupBytes values;
     GroupBytes base;
     for (size_t group = series.groups(); group > 0;) {
-      if (const size_t whole = series.groups_up_to(group - 1); whole > 0) {
+      const size_t fitting = (std::max(out.memory().size(), kOverrun) - kOverrun) / kGroupWords / series.grid.width;
+      if (fitting == 0) return false;
+      if (const size_t whole = std::min(series.groups_up_to(group - 1), fitting); whole > 0) {
         group -= whole;
-        kernels.encode(series.at(series.values, group * kGroupWords), series.at(series.base, group * kGroupWords),
-                       whole, header, table.data(), writer);
+        kernels.encode(series.at(series.values, group * kGroupWords), series.at(series.base, group * kGroupWords), whole,
+                       header, table.data(), writer);
       } else {
         --group;
         series.gather(series.values, group, values.data());
         series.gather(series.base, group, base.data());
         kernels.encode(values.data(), base.data(), 1, header, table.data(), writer);
       }
+      if (!out.keep(writer.raw - out.memory().data())) return false;
     }
+    return true;
   }
 
   SeriesSample sample;
   std::array<uint32_t, size_t{kMaxContexts} * kContextBins> table{};
   Scratch<uint16_t> coded;
-  Scratch<uint32_t> raw;
   // For each changed word, the number of unchanged ones since the last.
   Scratch<uint32_t> gaps;
   Scratch<uint32_t> zeros;
@@ -182,7 +201,7 @@ std::optional<size_t> DifferenceEncoder::encode(ChunkShape shape, TileBytes valu
   if (out.size() < room) fail("encoding {} bytes needs room for {}, not {}", grid.bytes(), room, out.size());
   if (limit <= kChunkHeaderBytes) return std::nullopt;
   const size_t most = std::min(limit - 1, room);
-  Appender payload(out.first(most).subspan(kChunkHeaderBytes));
+  Appender payload(out.first(room).subspan(kChunkHeaderBytes), most - kChunkHeaderBytes);
   if (!state_->write_payload(series_of(grid, values, base), exponent_of(grid, float_layout(shape.dtype)),
                              payload)) {
     return std::nullopt;

@@ -61,23 +61,6 @@ struct SeriesHeader {
 };
 static_assert(sizeof(SeriesHeader) == 16);
 
-// What ends a series, and what a decoder starts from.
-struct LaneStates {
-  std::array<uint32_t, kGroupWords> ans;
-  // Each lane's raw bits that fill no word, under a leading 1. Only the lanes that exist are stored.
-  std::array<uint32_t, kGroupWords> spare;
-
-  static constexpr uint32_t stored_bytes(uint32_t width) { return 4 * (kGroupWords + lanes_in_group(width)); }
-
-  static constexpr LaneStates empty() {
-    LaneStates lanes{};
-    lanes.ans.fill(kLowestState);
-    lanes.spare.fill(1);
-    return lanes;
-  }
-  bool operator==(const LaneStates&) const = default;
-};
-
 constexpr uint32_t difference_symbol(int32_t difference) {
   const auto magnitude = static_cast<uint32_t>(difference < 0 ? ~difference : difference);
   const auto raw_bits = static_cast<uint32_t>(std::bit_width(magnitude >> 2));

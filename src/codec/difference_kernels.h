@@ -7,21 +7,40 @@
 
 namespace tidemill::codec {
 
-// A series is encoded from its last group to its first, and both streams grow downwards. Below each there is
-// room for a word a value and kOverrun more.
-struct SeriesWriter {
-  LaneStates lanes;
-  uint16_t* coded;
-  uint32_t* raw;
+// Where a coder stands between groups. An encoder starts from the default, and a decoder must end there.
+struct CoderState {
+  alignas(64) std::array<uint32_t, kGroupWords> ans;
+  // For each lane, the raw bits that fill no word, and their number.
+  std::array<uint32_t, kGroupWords> spare{};
+  std::array<uint32_t, kGroupWords> held{};
+
+  CoderState() { ans.fill(kLowestState); }
+  bool operator==(const CoderState&) const = default;
 };
 
-// LaneStates::stored_bytes are readable after each stream's end, which is further than a group reads.
+// How far from a word lies one that will be needed a few kilobytes later. Only a hint, for prefetching.
+struct Lookahead {
+  ptrdiff_t values;
+  ptrdiff_t base;
+};
+
+// A series is encoded from its last group to its first. The coded stream grows downwards, with room for a word
+// a value and kOverrun more. The raw one grows upwards, with room for all that the groups hold and kOverrun.
+struct SeriesWriter {
+  CoderState state;
+  uint16_t* coded;
+  std::byte* raw;
+  Lookahead ahead;
+};
+
+// The coded stream is read upwards and the raw one downwards. Beyond each lies as much as a group can read.
 struct SeriesReader {
-  LaneStates lanes;
+  CoderState state;
   const std::byte* coded;
   const std::byte* coded_end;
   const std::byte* raw;
   const std::byte* raw_end;
+  Lookahead ahead;
 };
 
 struct DifferenceKernels {
@@ -36,7 +55,7 @@ struct DifferenceKernels {
   bool (*decode)(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                  const uint32_t* table, SeriesReader& reader);
   // Writes the positions of the words that differ, among `count`, and returns how many do.
-  size_t (*find_changes)(const std::byte* values, const std::byte* base, size_t count, uint32_t* positions);
+  size_t (*find_changes)(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead, uint32_t* positions);
 };
 
 // `width` is 1, 2 or 4.

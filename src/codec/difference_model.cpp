@@ -107,7 +107,7 @@ SeriesSample::Changes SeriesSample::changes() const {
   Changes changed{};
   for (size_t at = 0; at < groups_ * kGroupWords * width_; at += size_t{kGroupWords} * width_) {
     const size_t words =
-        kernels.find_changes(values_.data() + at, base_.data() + at, kGroupWords, positions.data());
+        kernels.find_changes(values_.data() + at, base_.data() + at, kGroupWords, {}, positions.data());
     changed.words += words;
     changed.groups += words == 0 ? 0 : 1;
   }
@@ -154,7 +154,7 @@ size_t SeriesSample::estimate(SeriesHeader exponent) {
   }
   // Where symbols cost little, a unit for each rare one would be much of the total.
   header_.coarseness = series_groups_ < 512 || cost >> 16 > words ? 2 : 1;
-  return sizeof(SeriesHeader) + table_bytes + LaneStates::stored_bytes(width_) / 2 +
+  return sizeof(SeriesHeader) + table_bytes + 2 * (kGroupWords + lanes_in_group(width_)) +
          (cost * series_groups_ / groups_ >> 19);
 }
 

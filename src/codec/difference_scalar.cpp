@@ -34,7 +34,7 @@ struct Scalar {
       for (uint32_t turn = kGroupWords; turn-- > 0;) {
         const uint32_t i = word_of_turn(turn, sizeof(Word));
         const SymbolEntry entry = entries[i] = {table[bin(values, base, first + i, header)]};
-        uint32_t& state = writer.lanes.ans[turn];
+        uint32_t& state = writer.state.ans[turn];
         if (state >= entry.frequency() << (31 - kSlotBits)) {
           *--writer.coded = static_cast<uint16_t>(state);
           state >>= 16;
@@ -43,13 +43,16 @@ struct Scalar {
       }
       for (uint32_t i = kGroupWords; i-- > 0;) {
         const uint32_t count = entries[i].raw_bits();
-        uint64_t spare = uint64_t{writer.lanes.spare[i / kPerLane]} << count |
-                         (difference(values, base, first + i) & ((1U << count) - 1));
-        if (const int over = static_cast<int>(std::bit_width(spare)) - 33; over >= 0) {
-          *--writer.raw = static_cast<uint32_t>(spare >> over);
-          spare = 1U << over | (spare & ((1U << over) - 1));
+        uint32_t& held = writer.state.held[i / kPerLane];
+        const uint64_t bits = uint64_t{writer.state.spare[i / kPerLane]} << count |
+                              (difference(values, base, first + i) & ((1U << count) - 1));
+        held += count;
+        if (held >= 32) {
+          held -= 32;
+          store(writer.raw, static_cast<uint32_t>(bits >> held));
+          writer.raw += 4;
         }
-        writer.lanes.spare[i / kPerLane] = static_cast<uint32_t>(spare);
+        writer.state.spare[i / kPerLane] = bits & ((1U << held) - 1);
       }
     }
   }
@@ -60,7 +63,7 @@ struct Scalar {
       std::array<SymbolEntry, kGroupWords> entries{};
       for (uint32_t turn = 0; turn < kGroupWords; ++turn) {
         const uint32_t i = word_of_turn(turn, sizeof(Word));
-        uint32_t& state = reader.lanes.ans[turn];
+        uint32_t& state = reader.state.ans[turn];
         const uint32_t slot = state % kSlots;
         entries[i] = {table[(header.context(at(base, first + i), i) * kSlots + slot) >> header.coarseness]};
         state = state / kSlots * entries[i].frequency() + slot - entries[i].start();
@@ -71,22 +74,24 @@ struct Scalar {
       }
       for (uint32_t i = 0; i < kGroupWords; ++i) {
         const uint32_t count = entries[i].raw_bits();
-        uint64_t spare = reader.lanes.spare[i / kPerLane];
-        if (const auto held = static_cast<uint32_t>(std::bit_width(spare)) - 1; held < count) {
-          spare = (uint64_t{1} << 32 | load<uint32_t>(reader.raw)) << held | (spare - (1U << held));
-          reader.raw += 4;
+        uint32_t& held = reader.state.held[i / kPerLane];
+        uint64_t bits = reader.state.spare[i / kPerLane];
+        if (held < count) {
+          reader.raw -= 4;
+          bits |= uint64_t{load<uint32_t>(reader.raw)} << held;
+          held += 32;
         }
-        reader.lanes.spare[i / kPerLane] = static_cast<uint32_t>(spare >> count);
-        const uint32_t change = entries[i].top() << count | (spare & ((1U << count) - 1));
+        held -= count;
+        reader.state.spare[i / kPerLane] = static_cast<uint32_t>(bits >> count);
+        const uint32_t change = entries[i].top() << count | (bits & ((1U << count) - 1));
         store(values + (first + i) * sizeof(Word), static_cast<Word>(at(base, first + i) + change));
       }
-      if (reader.coded > reader.coded_end || reader.raw > reader.raw_end) return false;
+      if (reader.coded > reader.coded_end || reader.raw < reader.raw_end) return false;
     }
     return true;
   }
 
-  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count,
-                             uint32_t* positions) {
+  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count, Lookahead /*ahead*/, uint32_t* positions) {
     size_t found = 0;
     for (size_t i = 0; i < count; ++i) {
       if (at(values, i) != at(base, i)) positions[found++] = i;

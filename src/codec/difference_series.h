@@ -24,6 +24,14 @@ struct Series {
     return side.data + offset(side.stride, position);
   }
 
+  // `direction` is 1 or -1. The hardware's own prefetch stops at each page, and cannot guess the next row.
+  Lookahead lookahead(ptrdiff_t direction) const {
+    constexpr ptrdiff_t kBytes = 4096;
+    if (grid.rows == 1) return {direction * kBytes, direction * kBytes};
+    const ptrdiff_t rows = direction * static_cast<ptrdiff_t>(ceil_div(kBytes, grid.row_bytes()));
+    return {rows * static_cast<ptrdiff_t>(values.stride), rows * static_cast<ptrdiff_t>(base.stride)};
+  }
+
   // The whole groups that lie in one row, from this group onwards or from this group back.
   size_t groups_from(size_t group) const { return (grid.cols - group * kGroupWords % grid.cols) / kGroupWords; }
   size_t groups_up_to(size_t group) const {

@@ -37,92 +37,96 @@ HWY_INLINE V32 low_bits(V32 v, V32 count) {
   return hn::AndNot(splat(-1) << count, v);
 }
 
-// As push and pull do for 16-bit words: the chosen lanes go to just before `end`, or come from `next`.
+// The chosen lanes' words go to `end`, or come from just before `next`. The first lane's lies last.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 
-HWY_INLINE void push_raw(V32 words, hn::Mask<D32> chosen, uint32_t*& end) {
-  const auto count = static_cast<uint32_t>(hn::CountTrue(D32(), chosen));
-  end -= count;
-  _mm512_mask_storeu_epi32(end, static_cast<__mmask16>(_bzhi_u32(0xFFFF, count)),
-                           _mm512_mask_compress_epi32(words.raw, chosen.raw, words.raw));
+HWY_INLINE void push_raw(V32 words, hn::Mask<D32> chosen, std::byte*& end) {
+  const auto count = static_cast<int32_t>(hn::CountTrue(D32(), chosen));
+  const __m512i packed = _mm512_mask_compress_epi32(words.raw, chosen.raw, words.raw);
+  store_bytes(V32{_mm512_permutexvar_epi32((splat(count - 1) - hn::Iota(D32(), 0)).raw, packed)}, end);
+  end += 4 * count;
 }
 
 HWY_INLINE V32 pull_raw(hn::Mask<D32> chosen, const std::byte*& next) {
-  const V32 words = load_bytes(D32(), next);
-  next += 4 * hn::CountTrue(D32(), chosen);
+  const V32 words = hn::Reverse(D32(), load_bytes(D32(), next - sizeof(V32)));
+  next -= 4 * hn::CountTrue(D32(), chosen);
   return V32{_mm512_mask_expand_epi32(words.raw, chosen.raw, words.raw)};
 }
 
 #else
 
-// kShuffles moves 16-bit words, so it also says which lane goes where.
-constexpr auto lane_orders(const Shuffles::Table& shuffles) {
-  std::array<std::array<uint8_t, kPerVector>, 1 << kPerVector> orders{};
-  for (size_t set = 0; set < orders.size(); ++set) {
-    for (size_t lane = 0; lane < kPerVector; ++lane) orders[set][lane] = shuffles[set][lane] % 256 / 2;
+// For each set of lanes, where each lane of the result comes from.
+struct RawOrders {
+  using Table = std::array<std::array<int32_t, kPerVector>, 1 << kPerVector>;
+  Table push{};
+  Table pull{};
+};
+
+alignas(64) constexpr RawOrders kRawOrders = [] {
+  RawOrders orders;
+  for (uint32_t set = 0; set < 1U << kPerVector; ++set) {
+    for (int32_t lane = 0, rank = 0; lane < int32_t{kPerVector}; ++lane) {
+      if ((set >> lane & 1) == 0) continue;
+      orders.push[set][count_ones(set >> lane) - 1] = lane;
+      orders.pull[set][lane] = int32_t{kPerVector} - ++rank;
+    }
   }
   return orders;
-}
-alignas(64) constexpr auto kGatherOrders = lane_orders(kShuffles.gather);
-alignas(64) constexpr auto kSpreadOrders = lane_orders(kShuffles.spread);
+}();
 
-HWY_INLINE V32 reorder(V32 v, const uint8_t* order) {
-  const V32 lanes = hn::PromoteTo(D32(), hn::LoadU(hn::Rebind<uint8_t, D32>(), order));
-  return hn::TableLookupLanes(v, hn::IndicesFromVec(D32(), lanes));
-}
-
-HWY_INLINE void push_raw(V32 words, hn::Mask<D32> chosen, uint32_t*& end) {
-  const uint32_t set = bits_of(D32(), chosen);
-  store_bytes(reorder(words, kGatherOrders[set].data()), end - kPerVector);
-  end -= hwy::PopCount(set);
+HWY_INLINE void push_raw(V32 words, hn::Mask<D32> chosen, std::byte*& end) {
+  const size_t set = bits_of(D32(), chosen);
+  store_bytes(hn::TableLookupLanes(words, hn::SetTableIndices(D32(), kRawOrders.push[set].data())), end);
+  end += 4 * hwy::PopCount(set);
 }
 
 HWY_INLINE V32 pull_raw(hn::Mask<D32> chosen, const std::byte*& next) {
-  const uint32_t set = bits_of(D32(), chosen);
-  const V32 words = reorder(load_bytes(D32(), next), kSpreadOrders[set].data());
-  next += 4 * hwy::PopCount(set);
-  return words;
+  const size_t set = bits_of(D32(), chosen);
+  const V32 words = load_bytes(D32(), next - sizeof(V32));
+  next -= 4 * hwy::PopCount(set);
+  return hn::TableLookupLanes(words, hn::SetTableIndices(D32(), kRawOrders.pull[set].data()));
 }
 
 #endif
 
-// The lanes' raw bits: LaneStates::spare, as the bits and their number.
-class Spares {
+HWY_INLINE void write_raw(CoderState& state, size_t lane, V32 raw, V32 count, std::byte*& end) {
+  const V32 spare = load_bytes(D32(), &state.spare[lane]);
+  const V32 held = load_bytes(D32(), &state.held[lane]);
+  const V32 over = (held + count) & splat(31);
+  push_raw(spare << (count - over) | shift_down(raw, over), held > over, end);
+  store_bytes(low_bits(spare << count | raw, over), &state.spare[lane]);
+  store_bytes(over, &state.held[lane]);
+}
+
+// Bits above `count` are unspecified.
+HWY_INLINE V32 read_raw(CoderState& state, size_t lane, V32 count, const std::byte*& next) {
+  const V32 spare = load_bytes(D32(), &state.spare[lane]);
+  const V32 held = load_bytes(D32(), &state.held[lane]);
+  const auto lacking = count > held;
+  const V32 words = pull_raw(lacking, next);
+  store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(spare, count)), &state.spare[lane]);
+  store_bytes((held - count) & splat(31), &state.held[lane]);
+  return spare | words << held;
+}
+
+// Fetches what lies ahead of a block, a little at each step of a loop that would leave memory idle.
+template <size_t kStep>
+class Fetcher {
  public:
-  explicit Spares(const LaneStates& lanes) {
-    for (size_t lane = 0; lane < kGroupWords; ++lane) {
-      held_[lane] = std::bit_width(lanes.spare[lane]) - 1;
-      bits_[lane] = lanes.spare[lane] - (1U << held_[lane]);
+  Fetcher(const std::byte* values, const std::byte* base, Lookahead ahead)
+      : values_(reinterpret_cast<uintptr_t>(values) + ahead.values),
+        base_(reinterpret_cast<uintptr_t>(base) + ahead.base) {}
+
+  HWY_INLINE void operator()(size_t step) const {
+    for (size_t line = 0; line < kStep; line += 64) {
+      __builtin_prefetch(reinterpret_cast<const void*>(values_ + step * kStep + line), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(base_ + step * kStep + line), 0, 2);
     }
   }
 
-  void save(LaneStates& lanes) const {
-    for (size_t lane = 0; lane < kGroupWords; ++lane) lanes.spare[lane] = bits_[lane] | 1U << held_[lane];
-  }
-
-  HWY_INLINE void write(size_t lane, V32 raw, V32 count, uint32_t*& end) {
-    const V32 bits = load_bytes(D32(), bits_ + lane);
-    const V32 held = load_bytes(D32(), held_ + lane);
-    const V32 over = (held + count) & splat(31);
-    push_raw(bits << (count - over) | shift_down(raw, over), held > over, end);
-    store_bytes(low_bits(bits << count | raw, over), bits_ + lane);
-    store_bytes(over, held_ + lane);
-  }
-
-  // Bits above `count` are unspecified.
-  HWY_INLINE V32 read(size_t lane, V32 count, const std::byte*& next) {
-    const V32 bits = load_bytes(D32(), bits_ + lane);
-    const V32 held = load_bytes(D32(), held_ + lane);
-    const auto lacking = count > held;
-    const V32 words = pull_raw(lacking, next);
-    store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(bits, count)), bits_ + lane);
-    store_bytes((held - count) & splat(31), held_ + lane);
-    return bits | words << held;
-  }
-
  private:
-  HWY_ALIGN uint32_t bits_[kGroupWords];
-  HWY_ALIGN uint32_t held_[kGroupWords];
+  uintptr_t values_;
+  uintptr_t base_;
 };
 
 HWY_INLINE V32 difference_symbols(V32 difference) {
@@ -145,17 +149,19 @@ constexpr size_t kBlockGroups = 8;
 constexpr size_t kBlockWords = kBlockGroups * kGroupWords;
 
 // Turns each bin into its entry.
-void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, SeriesWriter& writer) {
+template <typename Fetch>
+void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch fetch, SeriesWriter& writer) {
   uint16_t* end = writer.coded;
   for (size_t first = groups * kGroupWords; first > 0;) {
     first -= kLanes;
+ fetch(first / kLanes);
     V32 entries[kVectors];
 #pragma GCC unroll 8
     for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
 #pragma GCC unroll 8
     for (size_t back = 1; back <= kVectors; ++back) {
       const size_t i = kVectors - back;
-      uint32_t* states = &writer.lanes.ans[first % kGroupWords + i * kPerVector];
+      uint32_t* states = &writer.state.ans[first % kGroupWords + i * kPerVector];
       const V32 starts = hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries[i]) & splat((kSlots - 1) << 16);
       const V32 frequencies = slots_in<SymbolEntry::kFrequencyShift>(entries[i]);
       store_bytes(encode_step(load_bytes(D32(), states), starts | frequencies, end), states);
@@ -166,25 +172,27 @@ void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Serie
 }
 
 // Turns each context, times kSlots, into its entry. One more group's turns are overwritten.
-bool decode_symbols(uint32_t* turns, size_t groups, SeriesHeader header, const uint32_t* table,
+template <typename Fetch>
+bool decode_symbols(uint32_t* turns, size_t groups, SeriesHeader header, const uint32_t* table, Fetch fetch,
                     SeriesReader& reader) {
   const V32 coarseness = splat(header.coarseness);
   const auto find_units = [&](V32 states, uint32_t* at) HWY_ATTR {
     store_bytes(shift_down(load_bytes(D32(), at) | (states & splat(kSlots - 1)), coarseness), at);
   };
-  for (size_t i = 0; i < kGroupWords; i += kPerVector) find_units(load_bytes(D32(), &reader.lanes.ans[i]), turns + i);
+  for (size_t i = 0; i < kGroupWords; i += kPerVector) find_units(load_bytes(D32(), &reader.state.ans[i]), turns + i);
   // GCC compares with a constant that it can see in two instructions.
   int32_t lowest = kLowestState;
   asm("" : "+r"(lowest));
   const std::byte* next = reader.coded;
   const std::byte* const end = reader.coded_end;
   for (size_t first = 0; first < groups * kGroupWords && next <= end; first += kLanes) {
+ fetch(first / kLanes);
     V32 entries[kVectors];
 #pragma GCC unroll 8
     for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
 #pragma GCC unroll 8
     for (size_t i = 0; i < kVectors; ++i) {
-      uint32_t* states = &reader.lanes.ans[first % kGroupWords + i * kPerVector];
+      uint32_t* states = &reader.state.ans[first % kGroupWords + i * kPerVector];
       V32 state = load_bytes(D32(), states);
       state = hn::ShiftRight<kSlotBits>(state) * slots_in<SymbolEntry::kFrequencyShift>(entries[i]) +
               ((state - hn::ShiftRight<SymbolEntry::kStartShift>(entries[i])) & splat(kSlots - 1));
@@ -206,7 +214,7 @@ struct Simd {
   static constexpr int kPerLane = 32 / kBits;
   static constexpr size_t kGroupLanes = lanes_in_group(sizeof(Word));
   static constexpr size_t kGroupBytes = 4 * kGroupLanes;
-  static constexpr ptrdiff_t kAhead = 4096;
+  using Fetch = Fetcher<kLanes * sizeof(Word)>;
 
   // SeriesHeader::context, for each word.
   class Contexts {
@@ -259,17 +267,10 @@ struct Simd {
     return hn::BitCast(D32(), load_bytes(Narrow(), values) - load_bytes(Narrow(), base));
   }
 
-  static HWY_INLINE void prefetch_group(const std::byte* group, ptrdiff_t distance) {
-    for (size_t line = 0; line < kGroupBytes; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(group) + distance + line));
-    }
-  }
-
   static void classify(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                        uint32_t* bins) {
     const Contexts contexts_of(header);
     for (size_t group = 0; group < groups; ++group, bins += kGroupWords) {
-      prefetch_group(base, -kAhead);
 #pragma GCC unroll 4
       for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
         const V32 contexts = contexts_of(base);
@@ -283,10 +284,9 @@ struct Simd {
   }
 
   static void encode_raw(const std::byte* values, const std::byte* base, size_t groups, const uint32_t* entries,
-                         Spares& spares, SeriesWriter& writer) {
-    uint32_t* end = writer.raw;
+                         SeriesWriter& writer) {
+    std::byte* end = writer.raw;
     for (size_t group = groups; group-- > 0;) {
-      prefetch_group(values + group * kGroupBytes, -kAhead);
 #pragma GCC unroll 4
       for (size_t done = kPerVector; done <= kGroupLanes; done += kPerVector) {
         const size_t lane = kGroupLanes - done;
@@ -300,7 +300,7 @@ struct Simd {
           raw = place == 0 ? bits : raw | bits << total;
           total = total + count;
         });
-        spares.write(lane, raw, total, end);
+        write_raw(writer.state, lane, raw, total, end);
       }
     }
     writer.raw = end;
@@ -309,15 +309,14 @@ struct Simd {
   static void encode(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesWriter& writer) {
     HWY_ALIGN uint32_t turns[kBlockWords];
-    Spares spares(writer.lanes);
     while (groups > 0) {
       const size_t count = std::min(groups, kBlockGroups);
       groups -= count;
-      classify(values + groups * kGroupBytes, base + groups * kGroupBytes, count, header, turns);
-      encode_symbols(turns, count, table, writer);
-      encode_raw(values + groups * kGroupBytes, base + groups * kGroupBytes, count, turns, spares, writer);
+      const size_t at = groups * kGroupBytes;
+      classify(values + at, base + at, count, header, turns);
+      encode_symbols(turns, count, table, Fetch(values + at, base + at, writer.ahead), writer);
+      encode_raw(values + at, base + at, count, turns, writer);
     }
-    spares.save(writer.lanes);
   }
 
   static void find_contexts(const std::byte* base, size_t groups, SeriesHeader header, uint32_t* turns) {
@@ -334,18 +333,16 @@ struct Simd {
   }
 
   static bool decode_raw(std::byte* values, const std::byte* base, size_t groups, const uint32_t* entries,
-                         Spares& spares, SeriesReader& reader) {
+                         SeriesReader& reader) {
     const std::byte* next = reader.raw;
     const std::byte* const end = reader.raw_end;
-    for (size_t group = 0; group < groups && next <= end; ++group, entries += kGroupWords) {
-      prefetch_group(base, kAhead);
-      prefetch_group(values, kAhead);
+    for (size_t group = 0; group < groups && next >= end; ++group, entries += kGroupWords) {
 #pragma GCC unroll 4
       for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
         const auto entry = [&](int place) HWY_ATTR { return load_bytes(D32(), entries + place * kGroupLanes + lane); };
         V32 total = hn::Zero(D32());
         for (int place = 0; place < kPerLane; ++place) total = total + entry(place);
-        V32 raw = spares.read(lane, total & splat(31), next);
+        V32 raw = read_raw(reader.state, lane, total & splat(31), next);
         V32 changes = hn::Zero(D32());
         for_each_place([&](auto place) HWY_ATTR {
           const V32 count = entry(place) & splat(31);
@@ -358,35 +355,32 @@ struct Simd {
       }
     }
     reader.raw = next;
-    return next <= end;
+ return next >= end;
   }
 
   static bool decode(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                      const uint32_t* table, SeriesReader& reader) {
     HWY_ALIGN uint32_t turns[kBlockWords + kGroupWords];
     std::fill_n(turns + std::min(groups, kBlockGroups) * kGroupWords, kGroupWords, 0);
-    Spares spares(reader.lanes);
     for (size_t first = 0; first < groups; first += kBlockGroups) {
       const size_t count = std::min(groups - first, kBlockGroups);
       const size_t at = first * kGroupBytes;
       find_contexts(base + at, count, header, turns);
-      if (!decode_symbols(turns, count, header, table, reader) ||
-          !decode_raw(values + at, base + at, count, turns, spares, reader)) {
+      if (!decode_symbols(turns, count, header, table, Fetch(values + at, base + at, reader.ahead), reader) ||
+          !decode_raw(values + at, base + at, count, turns, reader)) {
         return false;
       }
     }
-    spares.save(reader.lanes);
     return true;
   }
 
-  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count,
-                             uint32_t* positions) {
+  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead, uint32_t* positions) {
     const hn::CappedTag<Word, kLanes> d;
+ const Fetcher<kGroupBytes> fetch(values, base, ahead);
     size_t found = 0;
     size_t first = 0;
     for (; first + kGroupWords <= count; first += kGroupWords) {
-      prefetch_group(values + first * sizeof(Word), kAhead);
-      prefetch_group(base + first * sizeof(Word), kAhead);
+      fetch(first / kGroupWords);
       uint64_t same = 0;
       for (size_t i = 0; i < kGroupWords; i += hn::MaxLanes(d)) {
         const size_t at = (first + i) * sizeof(Word);
