@@ -23,6 +23,7 @@ const DifferenceKernels* difference_kernels(uint32_t width) {
 #else
 
 using Unsigned32 = hn::RebindToUnsigned<D32>;
+using Floats = hn::RebindToFloat<D32>;
 
 HWY_INLINE V32 splat(int32_t value) {
   return hn::Set(D32(), value);
@@ -129,15 +130,13 @@ class Fetcher {
   uintptr_t base_;
 };
 
-HWY_INLINE V32 difference_symbols(V32 difference) {
-  const V32 sign = hn::ShiftRight<31>(difference);
-  const V32 magnitude = difference ^ sign;
-  // With the second bit cleared, no rounding carries into the float's exponent.
-  const V32 leading = hn::AndNot(hn::ShiftRight<1>(magnitude), magnitude) | splat(2);
-  const V32 as_float = hn::BitCast(D32(), hn::ConvertTo(hn::RebindToFloat<D32>(), leading));
-  const V32 raw_bits = hn::ShiftRight<23>(as_float) - splat(128);
-  const V32 key = raw_bits + raw_bits + shift_down(magnitude, raw_bits);
-  return key + key - sign;
+// The symbol of a difference d, from the float (d + 1/2) * 2^kScale or its magnitude, and -1 if d is negative.
+// The float's exponent and next bit count the symbols, except that nothing lies between 1/2 and 3/2.
+template <int kScale>
+HWY_INLINE V32 symbols_from(hn::Vec<Floats> halves, V32 sign) {
+  const hn::ScalableTag<uint16_t> d;
+  const V32 keys = hn::ShiftRight<21>(hn::BitCast(D32(), halves)) & splat(0x3FE);
+  return hn::BitCast(D32(), hn::SaturatedSub(hn::BitCast(d, keys), hn::Set(d, 4 * (127 + kScale)))) - sign;
 }
 
 template <int kShift>
@@ -251,8 +250,18 @@ struct Simd {
   }
 
   template <int kPlace>
-  static HWY_INLINE V32 word_at(V32 lanes) {
-    return hn::ShiftRight<32 - kBits>(hn::ShiftLeft<32 - kBits*(kPlace + 1)>(lanes));
+  static HWY_INLINE V32 symbols_at(V32 changes) {
+    if constexpr (kPerLane == 1) {
+      const V32 sign = hn::ShiftRight<31>(changes);
+      const V32 magnitude = changes ^ sign;
+      // With the third bit from the top cleared, no rounding carries into the first two.
+      const V32 leading = hn::AndNot(hn::ShiftRight<2>(magnitude), magnitude);
+      return symbols_from<0>(hn::ConvertTo(Floats(), leading) + hn::Set(Floats(), 0.5F), sign);
+    } else {
+      V32 top = hn::ShiftLeft<32 - kBits * (kPlace + 1)>(changes);
+      if constexpr (kPlace > 0) top = top & splat(-(1 << (32 - kBits)));
+      return symbols_from<32 - kBits>(hn::ConvertTo(Floats(), top | splat(1 << (31 - kBits))), hn::ShiftRight<31>(top));
+    }
   }
 
   template <int kPlace, int kScale>
@@ -277,7 +286,7 @@ struct Simd {
         const V32 changes = differences(values, base);
         for_each_place([&](auto place) HWY_ATTR {
           const V32 first_bins = context_at<place, std::countr_zero(kContextBins)>(contexts);
-          store_bytes(first_bins + difference_symbols(word_at<place>(changes)), bins + place * kGroupLanes + lane);
+          store_bytes(first_bins + symbols_at<place>(changes), bins + place * kGroupLanes + lane);
         });
       }
     }
