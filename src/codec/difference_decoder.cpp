@@ -99,7 +99,8 @@ struct DifferenceDecoder::State {
     state.ans = parser.take_value<decltype(state.ans)>();
     for (const uint32_t ans : state.ans) parser.expect(ans >= kLowestState && ans >> 31 == 0);
 
-    SeriesReader reader{state, coded.data(), coded.data() + coded.size(), raw.data() + raw.size(), raw.data(), series.lookahead(1)};
+    SeriesReader reader{state,      coded.data(),       coded.data() + coded.size(), raw.data() + raw.size(),
+                        raw.data(), series.lookahead(1)};
     return decode_groups(series, header, reader, data) && reader.coded == reader.coded_end &&
            reader.raw == reader.raw_end && reader.state == CoderState();
   }
@@ -124,7 +125,8 @@ struct DifferenceDecoder::State {
     for (size_t group = 0; group < series.groups();) {
       if (const size_t whole = series.groups_from(group); whole > 0) {
         std::byte* to = data + series.offset(series.values.stride, group * kGroupWords);
-        if (!kernels.decode(to, series.at(series.base, group * kGroupWords), whole, header, table.data(), reader))
+        if (!kernels.decode(to, series.at(series.base, group * kGroupWords), whole, header, table.data(),
+                            reader))
           return false;
         group += whole;
       } else {

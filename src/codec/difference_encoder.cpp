@@ -40,11 +40,12 @@ class Appender {
 };
 
 bool write_tables(const SeriesModel& model, Appender& out) {
-  return std::ranges::all_of(std::span(model.codes).first(model.header.contexts), [&](const SymbolCodes& codes) {
-    const auto stored = stored_codes(codes);
-    return out.append_value(static_cast<uint8_t>(stored.data() - codes.data())) &&
-           out.append_value(static_cast<uint8_t>(stored.size())) && out.append(std::as_bytes(stored));
-  });
+  return std::ranges::all_of(
+      std::span(model.codes).first(model.header.contexts), [&](const SymbolCodes& codes) {
+        const auto stored = stored_codes(codes);
+        return out.append_value(static_cast<uint8_t>(stored.data() - codes.data())) &&
+               out.append_value(static_cast<uint8_t>(stored.size())) && out.append(std::as_bytes(stored));
+      });
 }
 
 template <typename T>
@@ -86,7 +87,8 @@ struct DifferenceEncoder::State {
       const size_t length = std::min(kStretch, grid.cols - first % grid.cols);
       const std::byte* values = series.at(series.values, first);
       const std::byte* base = series.at(series.base, first);
-      const size_t end = count + kernels.find_changes(values, base, length, series.lookahead(1), found + count);
+      const size_t end =
+          count + kernels.find_changes(values, base, length, series.lookahead(1), found + count);
       if (end > most) return std::nullopt;
       with_word(grid.width, [&]<typename Word>(Word) {
         for (size_t i = count; i < end; ++i) {
@@ -140,7 +142,8 @@ struct DifferenceEncoder::State {
     store(header, model.header);
     for (size_t lane = 0; lane < lanes; ++lane)
       store(spares + 4 * lane, writer.state.spare[lane] | 1U << writer.state.held[lane]);
-    return out.append(std::as_bytes(std::span(writer.coded, coded_end))) && out.append_value(writer.state.ans);
+    return out.append(std::as_bytes(std::span(writer.coded, coded_end))) &&
+           out.append_value(writer.state.ans);
   }
 
   void make_table(const SeriesModel& model, uint32_t width) {
@@ -163,12 +166,13 @@ struct DifferenceEncoder::State {
     GroupBytes values;
     GroupBytes base;
     for (size_t group = series.groups(); group > 0;) {
-      const size_t fitting = (std::max(out.memory().size(), kOverrun) - kOverrun) / kGroupWords / series.grid.width;
+      const size_t fitting =
+          (std::max(out.memory().size(), kOverrun) - kOverrun) / kGroupWords / series.grid.width;
       if (fitting == 0) return false;
       if (const size_t whole = std::min(series.groups_up_to(group - 1), fitting); whole > 0) {
         group -= whole;
-        kernels.encode(series.at(series.values, group * kGroupWords), series.at(series.base, group * kGroupWords), whole,
-                       header, table.data(), writer);
+        kernels.encode(series.at(series.values, group * kGroupWords),
+                       series.at(series.base, group * kGroupWords), whole, header, table.data(), writer);
       } else {
         --group;
         series.gather(series.values, group, values.data());

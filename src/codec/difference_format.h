@@ -55,8 +55,8 @@ struct SeriesHeader {
     return std::clamp(static_cast<int>(exponent(base)) - lowest, 0, contexts - 1);
   }
   constexpr bool suits(uint32_t width) const {
-    return bits <= 15 && lowest >> bits == 0 && shift + bits < 8 * width && contexts >= 1 && contexts <= kMaxContexts &&
-           coarseness <= kMaxCoarseness && paired <= width / 4 && reserved == 0;
+    return bits <= 15 && lowest >> bits == 0 && shift + bits < 8 * width && contexts >= 1 &&
+           contexts <= kMaxContexts && coarseness <= kMaxCoarseness && paired <= width / 4 && reserved == 0;
   }
 };
 static_assert(sizeof(SeriesHeader) == 16);

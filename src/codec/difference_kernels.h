@@ -24,8 +24,9 @@ struct Lookahead {
   ptrdiff_t base;
 };
 
-// A series is encoded from its last group to its first. The coded stream grows downwards, with room for a word
-// a value and kOverrun more. The raw one grows upwards, with room for all that the groups hold and kOverrun.
+// A series is encoded from its last group to its first. The coded stream grows downwards, with room for a
+// word a value and kOverrun more. The raw one grows upwards, with room for all that the groups hold and
+// kOverrun.
 struct SeriesWriter {
   CoderState state;
   uint16_t* coded;
@@ -55,7 +56,8 @@ struct DifferenceKernels {
   bool (*decode)(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                  const uint32_t* table, SeriesReader& reader);
   // Writes the positions of the words that differ, among `count`, and returns how many do.
-  size_t (*find_changes)(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead, uint32_t* positions);
+  size_t (*find_changes)(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead,
+                         uint32_t* positions);
 };
 
 // `width` is 1, 2 or 4.

@@ -96,7 +96,8 @@ void SeriesSample::take(const Series& series, size_t groups) {
     group = chosen(i);
     for (const TileBytes side : {series.values, series.base}) {
       const auto start = reinterpret_cast<uintptr_t>(series.at(side, size_t{group} * kGroupWords));
-      for (size_t at = 0; at <= group_bytes; at += 64) __builtin_prefetch(reinterpret_cast<const void*>(start + at));
+      for (size_t at = 0; at <= group_bytes; at += 64)
+        __builtin_prefetch(reinterpret_cast<const void*>(start + at));
     }
   }
 }

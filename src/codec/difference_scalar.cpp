@@ -91,7 +91,8 @@ struct Scalar {
     return true;
   }
 
-  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count, Lookahead /*ahead*/, uint32_t* positions) {
+  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count,
+                             Lookahead /*ahead*/, uint32_t* positions) {
     size_t found = 0;
     for (size_t i = 0; i < count; ++i) {
       if (at(values, i) != at(base, i)) positions[found++] = i;

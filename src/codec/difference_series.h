@@ -33,7 +33,9 @@ struct Series {
   }
 
   // The whole groups that lie in one row, from this group onwards or from this group back.
-  size_t groups_from(size_t group) const { return (grid.cols - group * kGroupWords % grid.cols) / kGroupWords; }
+  size_t groups_from(size_t group) const {
+    return (grid.cols - group * kGroupWords % grid.cols) / kGroupWords;
+  }
   size_t groups_up_to(size_t group) const {
     return groups_from(group) == 0 ? 0 : group * kGroupWords % grid.cols / kGroupWords + 1;
   }

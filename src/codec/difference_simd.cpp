@@ -105,7 +105,8 @@ HWY_INLINE V32 read_raw(CoderState& state, size_t lane, V32 count, const std::by
   const V32 held = load_bytes(D32(), &state.held[lane]);
   const auto lacking = count > held;
   const V32 words = pull_raw(lacking, next);
-  store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(spare, count)), &state.spare[lane]);
+  store_bytes(hn::IfThenElse(lacking, shift_down(words, count - held), shift_down(spare, count)),
+              &state.spare[lane]);
   store_bytes((held - count) & splat(31), &state.held[lane]);
   return spare | words << held;
 }
@@ -130,8 +131,9 @@ class Fetcher {
   uintptr_t base_;
 };
 
-// The symbol of a difference d, from the float (d + 1/2) * 2^kScale or its magnitude, and -1 if d is negative.
-// The float's exponent and next bit count the symbols, except that nothing lies between 1/2 and 3/2.
+// The symbol of a difference d, from the float (d + 1/2) * 2^kScale or its magnitude, and -1 if d is
+// negative. The float's exponent and next bit count the symbols, except that nothing lies between 1/2 and
+// 3/2.
 template <int kScale>
 HWY_INLINE V32 symbols_from(hn::Vec<Floats> halves, V32 sign) {
   const hn::ScalableTag<uint16_t> d;
@@ -149,11 +151,12 @@ constexpr size_t kBlockWords = kBlockGroups * kGroupWords;
 
 // Turns each bin into its entry.
 template <typename Fetch>
-void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch fetch, SeriesWriter& writer) {
+void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch fetch,
+                    SeriesWriter& writer) {
   uint16_t* end = writer.coded;
   for (size_t first = groups * kGroupWords; first > 0;) {
     first -= kLanes;
- fetch(first / kLanes);
+    fetch(first / kLanes);
     V32 entries[kVectors];
 #pragma GCC unroll 8
     for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
@@ -161,7 +164,8 @@ void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch
     for (size_t back = 1; back <= kVectors; ++back) {
       const size_t i = kVectors - back;
       uint32_t* states = &writer.state.ans[first % kGroupWords + i * kPerVector];
-      const V32 starts = hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries[i]) & splat((kSlots - 1) << 16);
+      const V32 starts =
+          hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries[i]) & splat((kSlots - 1) << 16);
       const V32 frequencies = slots_in<SymbolEntry::kFrequencyShift>(entries[i]);
       store_bytes(encode_step(load_bytes(D32(), states), starts | frequencies, end), states);
       store_bytes(entries[i], turns + first + i * kPerVector);
@@ -178,14 +182,15 @@ bool decode_symbols(uint32_t* turns, size_t groups, SeriesHeader header, const u
   const auto find_units = [&](V32 states, uint32_t* at) HWY_ATTR {
     store_bytes(shift_down(load_bytes(D32(), at) | (states & splat(kSlots - 1)), coarseness), at);
   };
-  for (size_t i = 0; i < kGroupWords; i += kPerVector) find_units(load_bytes(D32(), &reader.state.ans[i]), turns + i);
+  for (size_t i = 0; i < kGroupWords; i += kPerVector)
+    find_units(load_bytes(D32(), &reader.state.ans[i]), turns + i);
   // GCC compares with a constant that it can see in two instructions.
   int32_t lowest = kLowestState;
   asm("" : "+r"(lowest));
   const std::byte* next = reader.coded;
   const std::byte* const end = reader.coded_end;
   for (size_t first = 0; first < groups * kGroupWords && next <= end; first += kLanes) {
- fetch(first / kLanes);
+    fetch(first / kLanes);
     V32 entries[kVectors];
 #pragma GCC unroll 8
     for (size_t i = 0; i < kVectors; ++i) entries[i] = look_up(table, turns + first + i * kPerVector);
@@ -227,7 +232,8 @@ struct Simd {
     }
 
     HWY_INLINE V32 operator()(const std::byte* base) const {
-      const auto exponents = hn::BitCast(Narrow(), shift_down(load_bytes(D32(), base), splat(shift_))) & mask_;
+      const auto exponents =
+          hn::BitCast(Narrow(), shift_down(load_bytes(D32(), base), splat(shift_))) & mask_;
       return hn::BitCast(D32(), hn::Clamp(exponents - lowest_, hn::Zero(Narrow()), last_));
     }
 
@@ -258,9 +264,10 @@ struct Simd {
       const V32 leading = hn::AndNot(hn::ShiftRight<2>(magnitude), magnitude);
       return symbols_from<0>(hn::ConvertTo(Floats(), leading) + hn::Set(Floats(), 0.5F), sign);
     } else {
-      V32 top = hn::ShiftLeft<32 - kBits * (kPlace + 1)>(changes);
+      V32 top = hn::ShiftLeft<32 - kBits*(kPlace + 1)>(changes);
       if constexpr (kPlace > 0) top = top & splat(-(1 << (32 - kBits)));
-      return symbols_from<32 - kBits>(hn::ConvertTo(Floats(), top | splat(1 << (31 - kBits))), hn::ShiftRight<31>(top));
+      return symbols_from<32 - kBits>(hn::ConvertTo(Floats(), top | splat(1 << (31 - kBits))),
+                                      hn::ShiftRight<31>(top));
     }
   }
 
@@ -281,7 +288,8 @@ struct Simd {
     const Contexts contexts_of(header);
     for (size_t group = 0; group < groups; ++group, bins += kGroupWords) {
 #pragma GCC unroll 4
-      for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
+      for (size_t lane = 0; lane < kGroupLanes;
+           lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
         const V32 contexts = contexts_of(base);
         const V32 changes = differences(values, base);
         for_each_place([&](auto place) HWY_ATTR {
@@ -292,8 +300,8 @@ struct Simd {
     }
   }
 
-  static void encode_raw(const std::byte* values, const std::byte* base, size_t groups, const uint32_t* entries,
-                         SeriesWriter& writer) {
+  static void encode_raw(const std::byte* values, const std::byte* base, size_t groups,
+                         const uint32_t* entries, SeriesWriter& writer) {
     std::byte* end = writer.raw;
     for (size_t group = groups; group-- > 0;) {
 #pragma GCC unroll 4
@@ -304,7 +312,8 @@ struct Simd {
         V32 raw = hn::Zero(D32());
         V32 total = hn::Zero(D32());
         for_each_place([&](auto place) HWY_ATTR {
-          const V32 count = load_bytes(D32(), entries + group * kGroupWords + place * kGroupLanes + lane) & splat(31);
+          const V32 count =
+              load_bytes(D32(), entries + group * kGroupWords + place * kGroupLanes + lane) & splat(31);
           const V32 bits = low_bits(hn::ShiftRight<kBits * place>(changes), count);
           raw = place == 0 ? bits : raw | bits << total;
           total = total + count;
@@ -347,8 +356,10 @@ struct Simd {
     const std::byte* const end = reader.raw_end;
     for (size_t group = 0; group < groups && next >= end; ++group, entries += kGroupWords) {
 #pragma GCC unroll 4
-      for (size_t lane = 0; lane < kGroupLanes; lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
-        const auto entry = [&](int place) HWY_ATTR { return load_bytes(D32(), entries + place * kGroupLanes + lane); };
+      for (size_t lane = 0; lane < kGroupLanes;
+           lane += kPerVector, values += sizeof(V32), base += sizeof(V32)) {
+        const auto entry = [&](int place)
+                               HWY_ATTR { return load_bytes(D32(), entries + place * kGroupLanes + lane); };
         V32 total = hn::Zero(D32());
         for (int place = 0; place < kPerLane; ++place) total = total + entry(place);
         V32 raw = read_raw(reader.state, lane, total & splat(31), next);
@@ -364,7 +375,7 @@ struct Simd {
       }
     }
     reader.raw = next;
- return next >= end;
+    return next >= end;
   }
 
   static bool decode(std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
@@ -383,9 +394,10 @@ struct Simd {
     return true;
   }
 
-  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead, uint32_t* positions) {
+  static size_t find_changes(const std::byte* values, const std::byte* base, size_t count, Lookahead ahead,
+                             uint32_t* positions) {
     const hn::CappedTag<Word, kLanes> d;
- const Fetcher<kGroupBytes> fetch(values, base, ahead);
+    const Fetcher<kGroupBytes> fetch(values, base, ahead);
     size_t found = 0;
     size_t first = 0;
     for (; first + kGroupWords <= count; first += kGroupWords) {
