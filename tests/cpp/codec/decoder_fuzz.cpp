@@ -29,20 +29,6 @@ std::vector<Seed> make_seeds() {
   return seeds;
 }
 
-// Each edit is a 16-bit position and a byte; the last position cuts instead.
-Chunk edit(Chunk bytes, ConstBytes edits) {
-  for (; edits.size() >= 3 && !bytes.empty(); edits = edits.subspan(3)) {
-    const auto position = load<uint16_t>(edits.data());
-    if (position == 0xFFFF) {
-      bytes.resize(bytes.size() * static_cast<size_t>(edits[2]) / 256);
-    } else {
-      bytes[position % bytes.size()] = edits[2];
-    }
-  }
-  bytes.shrink_to_fit();
-  return bytes;
-}
-
 void read_chunk(Chunk chunk, const TestTile& tile) {
   reseal(chunk);
   TestTile restored = tile.blank();

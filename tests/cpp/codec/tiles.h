@@ -177,6 +177,20 @@ inline Chunk mangle(Chunk chunk, std::mt19937_64& random) {
   return chunk;
 }
 
+// Each edit is a 16-bit position and a byte; the last position cuts instead.
+inline Chunk edit(Chunk bytes, ConstBytes edits) {
+  for (; edits.size() >= 3 && !bytes.empty(); edits = edits.subspan(3)) {
+    const auto position = load<uint16_t>(edits.data());
+    if (position == 0xFFFF) {
+      bytes.resize(bytes.size() * static_cast<size_t>(edits[2]) / 256);
+    } else {
+      bytes[position % bytes.size()] = edits[2];
+    }
+  }
+  bytes.shrink_to_fit();
+  return bytes;
+}
+
 class InstructionSet {
  public:
   explicit InstructionSet(const std::string& name) { use_instruction_set(name); }

@@ -1,6 +1,7 @@
-"""A reader written from docs/format.md alone, slow and plain. It shares no code with the core."""
+"""A plain reader, written from docs/format.md and format-differences.md alone, without the core."""
 
 import struct
+from itertools import accumulate
 
 MASK = (1 << 64) - 1
 
@@ -94,14 +95,76 @@ def read_ans(chunk, rows, cols, width):
     return [b"".join(value.to_bytes(width, "little") for value in row) for row in tile]
 
 
-def read_chunk(chunk, rows, cols, width):
-    """The tile's rows, for any method but zstd."""
+def read_difference_table(reader, coarseness):
+    first, count = reader.take("BB")
+    codes = dict(enumerate(reader.take("B", count), first)) | {124: 1, 125: 1}
+    units = {symbol: c if c < 64 else 32 + c % 32 << c // 32 - 1 for symbol, c in codes.items() if c != 255}
+    (rest,) = codes.keys() - units.keys()
+    units[rest] = (4096 >> coarseness) - sum(units.values())
+    frequencies = sorted((symbol, count << coarseness) for symbol, count in units.items())
+    return [(symbol, count, offset) for symbol, count in frequencies for offset in range(count)]
+
+
+def read_series(reader, base, size):
+    """The words of `size` bytes that follow from those of `base`."""
+    modulus, per_lane, lanes = 1 << 8 * size, 4 // size, 16 * size
+    if len(base) <= 160:
+        return [(old + reader.take(" BH I"[size])[0]) % modulus for old in base]
+    coded_words, raw_words, lowest, shift, bits, contexts, coarseness, paired, _ = reader.take("IIHBBBBBB")
+    tables = [read_difference_table(reader, coarseness) for _ in range(contexts)]
+    # Each lane's bits, the lowest first.
+    queues = [f"{spare:b}"[:0:-1] for spare in reader.take("I", lanes)]
+    raw, coded, states = reader.take("I", raw_words), reader.take("H", coded_words), reader.take("I", 64)
+
+    words = base + [0] * (-len(base) % 64)
+    for first in range(0, len(words), 64):
+        symbols = {}
+        for turn, state in enumerate(states):
+            i = turn % lanes * per_lane + turn // lanes
+            exponent = 0 if paired and i % 2 == 0 else (words[first + i] >> shift) % (1 << bits)
+            symbols[i], frequency, offset = tables[min(max(exponent - lowest, 0), contexts - 1)][state % 4096]
+            state = frequency * (state // 4096) + offset
+            states[turn] = state << 16 | coded.pop(0) if state < 1 << 15 else state
+        for i, symbol in sorted(symbols.items()):
+            count = 8 * size - 1 if symbol >= 124 else max(symbol // 4 - 1, 0)
+            top = 0 if symbol >= 124 else symbol // 2 - 2 * count
+            queue = queues[i // per_lane]
+            queue += f"{raw.pop():032b}"[::-1] if len(queue) < count else ""
+            low, queues[i // per_lane] = int("0" + queue[:count][::-1], 2), queue[count:]
+            words[first + i] += ((-1 - top if symbol % 2 else top) << count) + low
+    assert not raw and not coded and not any(queues) and set(states) == {1 << 15}
+    return [word % modulus for word in words[: len(base)]]
+
+
+def read_difference(chunk, base, width):
+    size = min(width, 4)
+    words = [int.from_bytes(base[at : at + size], "little") for at in range(0, len(base), size)]
+    reader = Reader(chunk, 16)
+    (changed,) = reader.take("I")
+    positions = range(len(words))
+    if changed != 0xFFFFFFFF:
+        gaps = read_series(reader, [0] * changed, 4)
+        positions = [skipped + i for i, skipped in enumerate(accumulate(gaps))]
+    for position, word in zip(
+        positions, read_series(reader, [words[p] for p in positions], size), strict=True
+    ):
+        words[position] = word
+    assert reader.at == len(chunk)
+    return b"".join(word.to_bytes(size, "little") for word in words)
+
+
+def read_chunk(chunk, rows, cols, width, base=None):
+    """The tile's rows, for any method but zstd. `base` is the bytes of the base's rows."""
     stored, word = struct.unpack_from("<QQ", chunk)
     assert stored == checksum(chunk[8:])
     if word & 255 == 3:
         tile = read_ans(chunk, rows, cols, width)
     else:
-        data = {0: chunk[16:], 1: chunk[16:] * (rows * cols)}[word & 255]
+        data = {
+            0: lambda: chunk[16:],
+            1: lambda: chunk[16:] * (rows * cols),
+            4: lambda: read_difference(chunk, base, width),
+        }[word & 255]()
         tile = [data[row * cols * width : (row + 1) * cols * width] for row in range(rows)]
     assert checksum(*tile) >> 8 == word >> 8
     return tile

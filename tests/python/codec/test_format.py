@@ -46,12 +46,52 @@ def test_a_reader_written_from_the_page_agrees(tensor, method):
     assert b"".join(tile) == tensor.view(torch.uint8).numpy().tobytes()
 
 
+def changed(base, every, spread):
+    """The base with every so many bytes moved a little, and a few moved far."""
+    generator = torch.Generator().manual_seed(1)
+    data = base.clone().view(torch.uint8).view(-1)
+    data[::every] += torch.randint(spread, data[::every].shape, dtype=torch.uint8, generator=generator) - 2
+    data[5::1777] ^= 0xD5
+    return data.view(base.dtype).view(base.shape), base
+
+
+EVERY_WORD = 0xFFFFFFFF
+DIFFERENCES = {
+    "bytes": (changed(scaled(20, 259).to(torch.float8_e5m2), 1, 9), [EVERY_WORD]),
+    "halves, with escapes": (changed(scaled(40, 259).bfloat16(), 2, 40), [EVERY_WORD]),
+    "whole words": (changed(scaled(20, 161), 4, 256), [EVERY_WORD]),
+    "pairs": (changed(scaled(20, 65).double(), 4, 20), [EVERY_WORD]),
+    "a short list": (changed(scaled(20, 65), 400, 256), range(1, 161)),
+    "a coded list": (changed(scaled(130, 259).half(), 302, 256), range(161, 1000)),
+    "unchanged": ((scaled(7, 65), scaled(7, 65)), [0]),
+}
+
+
+@pytest.mark.parametrize(("pair", "changes"), DIFFERENCES.values(), ids=DIFFERENCES)
+def test_a_reader_written_from_the_page_on_differences_agrees(pair, changes):
+    tensor, base = pair
+    _, shape, _, (chunk,) = spec_reader.read_blob(tidemill.compress(tensor, base=base))
+    assert chunk[8] == 4 and int.from_bytes(chunk[16:20], "little") in changes
+    new, old = (part.view(torch.uint8).numpy().tobytes() for part in pair)
+    assert b"".join(spec_reader.read_chunk(chunk, *shape, tensor.itemsize, old)) == new
+
+
+def example_blob(page):
+    text = (Path(__file__).parents[3] / "docs" / page).read_text()
+    listing = text.partition("# Example blob")[2].split("```")[1]
+    lines = re.findall(r"^((?:[0-9a-f]{2} )+)(?:x(\d+))?", listing, re.MULTILINE)
+    return b"".join(bytes.fromhex(digits) * int(times or 1) for digits, times in lines)
+
+
+def test_the_example_of_a_difference_stays_readable():
+    base = torch.ones(192, dtype=torch.bfloat16)
+    expected = torch.tensor([1.0390625, 0.99609375] * 96, dtype=torch.bfloat16)
+    assert torch.equal(tidemill.decompress(example_blob("format-differences.md"), base=base), expected)
+
+
 @pytest.mark.encodes_nothing
 def test_the_pages_example_stays_readable(device):
-    page = (Path(__file__).parents[3] / "docs" / "format.md").read_text()
-    listing = page.partition("### Example blob")[2].split("```")[1]
-    lines = re.findall(r"^((?:[0-9a-f]{2} )+)(?:x(\d+))?", listing, re.MULTILINE)
-    blob = b"".join(bytes.fromhex(digits) * int(times or 1) for digits, times in lines)
+    blob = example_blob("format.md")
     expected = torch.tensor([[1.0, -2.0] * 16, [0.0] * 32], dtype=torch.bfloat16)
     assert torch.equal(tidemill.decompress(blob, device=device).cpu(), expected)
 
