@@ -155,6 +155,9 @@ HWY_INLINE void with_planes(uint32_t mask, const Body& body) {
 }
 
 void pack(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes) {
+#if HWY_TARGET == HWY_AVX2
+  return avx2::pack(limbs, groups, mask, planes);
+#endif
   with_planes(mask, [=](auto count, const V16* bits) HWY_ATTR {
     for (size_t group = 0; group < groups; ++group) {
       for (size_t i = 0; i < kLanes; i += kStep) {
@@ -185,6 +188,9 @@ HWY_INLINE V16 spread_plane(const std::byte* plane, size_t first, V16 bit) {
 }
 
 void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs) {
+#if HWY_TARGET == HWY_AVX2
+  if (avx2::unpacks(mask)) return avx2::unpack(planes, groups, mask, limbs);
+#endif
   with_planes(mask, [=](auto count, const V16* bits) HWY_ATTR {
     for (size_t group = 0; group < groups; ++group) {
       for (size_t i = 0; i < kLanes; i += kStep) {

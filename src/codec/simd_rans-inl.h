@@ -15,6 +15,8 @@
 
 #if HWY_TARGET == HWY_AVX3_DL
 #include "codec/simd_search.h"
+#elif HWY_TARGET == HWY_AVX2
+#include "codec/simd_avx2.h"
 #endif
 
 #if HWY_TARGET != HWY_SCALAR
@@ -87,7 +89,27 @@ HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, b
   return hn::IfThenElse(index > hn::Set(D32(), 31), among_32(table + 32), among_32(table));
 }
 
+#elif HWY_TARGET == HWY_AVX2
+
+HWY_INLINE V32 push(V32 states, hn::Mask<D32> chosen, uint16_t*& end) {
+  return V32{avx2::push(states.raw, chosen.raw, end)};
+}
+
+HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
+  return V32{avx2::pull(states.raw, chosen.raw, next)};
+}
+
+HWY_INLINE V32 look_up(const uint32_t* table, const uint32_t* index) {
+  return V32{avx2::look_up(table, index)};
+}
+
+HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, bool /*few*/) {
+  return V32{avx2::look_up(table, symbols)};
+}
+
 #else
+
+static_assert(kPerVector == 4);
 
 // For each set of lanes, the byte shuffles that gather their words at the top and spread them from the
 // bottom.
@@ -126,16 +148,14 @@ HWY_INLINE V32 pull(V32 states, hn::Mask<D32> chosen, const std::byte*& next) {
   return hn::IfThenElse(chosen, hn::ShiftLeft<16>(states) | hn::PromoteTo(D32(), words), states);
 }
 
-// Broadcast loads and blends: twice as fast as the gather instruction on AMD's cores, and NEON has none.
+// Broadcast loads and blends, since neither SSE4 nor NEON has a gather.
 template <typename Index>
 HWY_INLINE V32 look_up(const uint32_t* table, const Index* index) {
   const auto pair = [&](size_t i) HWY_ATTR {
     const auto both = hn::OddEven(hn::Set(D32(), table[index[i + 1]]), hn::Set(D32(), table[index[i]]));
     return hn::BitCast(hn::ScalableTag<uint64_t>(), both);
   };
-  const V32 low = hn::BitCast(D32(), hn::OddEven(pair(2), pair(0)));
-  if constexpr (kPerVector == 4) return low;
-  return hn::ConcatUpperLower(D32(), hn::BitCast(D32(), hn::OddEven(pair(6), pair(4))), low);
+  return hn::BitCast(D32(), hn::OddEven(pair(2), pair(0)));
 }
 
 HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, bool /*few*/) {
@@ -152,6 +172,17 @@ HWY_INLINE V32 whole_part(hn::Vec<hn::RebindToFloat<D32>> small) {
   return V32{_mm256_cvttps_epi32(small.raw)};
 #else
   return hn::ConvertTo(D32(), small);
+#endif
+}
+
+// The symbols of two vectors of entries.
+HWY_INLINE auto symbols_of(V32 low, V32 high) {
+  const hn::ScalableTag<uint16_t> d;
+#if HWY_TARGET == HWY_AVX2
+  const V32 byte = hn::Set(D32(), 0xFF);
+  return hn::Vec<decltype(d)>{_mm256_permute4x64_epi64(_mm256_packus_epi32((low & byte).raw, (high & byte).raw), 0xD8)};
+#else
+  return hn::ConcatEven(d, hn::BitCast(d, high), hn::BitCast(d, low)) & hn::Set(d, 0xFF);
 #endif
 }
 
@@ -207,13 +238,13 @@ inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t g
 }
 
 // Advances the states, and leaves in `slots` what the next step looks up.
-HWY_INLINE void decode_step(V32 entry, uint32_t* states, uint32_t* slots, const std::byte*& next) {
+HWY_INLINE void decode_step(V32 entry, V32 lowest, uint32_t* states, uint32_t* slots, const std::byte*& next) {
   const D32 d;
   const hn::RebindToUnsigned<D32> du;
   const auto frequency = hn::ShiftRight<20>(hn::BitCast(du, entry));
   const auto scaled = frequency * hn::ShiftRight<kSlotBits>(load_bytes(du, states));
   V32 state = hn::BitCast(d, scaled) + (hn::ShiftRight<8>(entry) & hn::Set(d, 0xFFF));
-  state = pull(state, state < hn::Set(d, kLowestState), next);
+  state = pull(state, state < lowest, next);
   store_bytes(state, states);
   store_bytes(state & hn::Set(d, kSlots - 1), slots);
 }
@@ -222,6 +253,10 @@ HWY_INLINE void decode_step(V32 entry, uint32_t* states, uint32_t* slots, const 
 inline void decode_by_look_up(std::span<Cursor> cursors, size_t groups, uint32_t escape,
                               const uint32_t* table) {
   const hn::ScalableTag<uint16_t> d16;
+  // GCC compares with a constant that it can see in two instructions.
+  uint32_t hidden = kLowestState;
+  asm("" : "+r"(hidden));
+  const V32 lowest = hn::Set(D32(), hidden);
   HWY_ALIGN uint32_t slots[kMaxCursors][kLanes];
   for (size_t stream = 0; stream < cursors.size(); ++stream) {
     for (size_t lane = 0; lane < kLanes; ++lane) slots[stream][lane] = cursors[stream].states[lane] % kSlots;
@@ -238,15 +273,13 @@ inline void decode_by_look_up(std::span<Cursor> cursors, size_t groups, uint32_t
       auto escapes = hn::FirstN(d16, 0);
 #pragma GCC unroll 4
       for (size_t i = 0; i < kVectors; i += 2) {
-        const auto both =
-            hn::ConcatEven(d16, hn::BitCast(d16, entries[i + 1]), hn::BitCast(d16, entries[i])) &
-            hn::Set(d16, 0xFF);
+        const auto both = symbols_of(entries[i], entries[i + 1]);
         hn::StoreU(both, d16, symbols + i * kPerVector);
         escapes = hn::Or(escapes, both == hn::Set(d16, escape));
       }
 #pragma GCC unroll 8
       for (size_t i = 0; i < kVectors; ++i) {
-        decode_step(entries[i], &cursor.states[i * kPerVector], &slots[stream][i * kPerVector], next);
+        decode_step(entries[i], lowest, &cursor.states[i * kPerVector], &slots[stream][i * kPerVector], next);
       }
       if (HWY_UNLIKELY(!hn::AllFalse(d16, escapes)))
         next = read_escapes(lanes_equal(symbols, escape), next, symbols);
