@@ -7,33 +7,39 @@
 namespace tidemill::codec {
 namespace {
 
-// Values pass through every stage in blocks that stay in the first-level cache.
-constexpr size_t kBlock = 2048;
 constexpr size_t kBlockReach = kBlock / kLanes * kGroupReach;
 
 }  // namespace
 
-bool AnsDecoder::decode(ConstBytes chunk, Grid grid, std::byte* data, size_t stride) {
-  if (chunk.size() < kRowMapOffset) return false;
+std::optional<uint64_t> AnsDecoder::decode(ConstBytes chunk, Grid grid, std::byte* data, size_t stride) {
   chunk_ = chunk;
   data_ = data;
   stride_ = stride;
   grid_ = grid;
-  header_ = load<AnsHeader>(&chunk[kChunkHeaderBytes]);
-  if (!header_.suits(grid) || !read_row_map() || !read_side_data()) return false;
+  terms_ = 0;
+  if (!read_payload()) return std::nullopt;
+  // The runs leave out rows of zeros, and may start within a word unless rows are whole words.
+  if (assembles() && !header_.has(kHasRowMap) && grid.row_bytes() % 8 == 0) return mix(grid.bytes()) + terms_;
+  return kernels_.digest({data, grid.row_bytes(), grid.rows, stride}).checksum;
+}
+
+bool AnsDecoder::read_payload() {
+  if (chunk_.size() < kRowMapOffset) return false;
+  header_ = load<AnsHeader>(&chunk_[kChunkHeaderBytes]);
+  if (!header_.suits(grid_) || !read_row_map() || !read_side_data()) return false;
 
   std::array<Stream, kMaxStreams> streams{};
   size_t next = at_.streams;
   for (size_t i = 0; i < at_.stream_count; ++i) {
-    const size_t words = load<uint16_t>(&chunk[at_.directory + 2 * i]);
+    const size_t words = load<uint16_t>(&chunk_[at_.directory + 2 * i]);
     if (words < kStateWords) return false;
     const size_t first = i * at_.stream_values;
     streams[i] = {next, next + 2 * words, first, std::min<size_t>(at_.stream_values, at_.values - first)};
     next += 2 * words;
   }
-  if (next != chunk.size()) return false;
+  if (next != chunk_.size()) return false;
 
-  const ConstBytes tail = chunk.last(std::min(chunk.size(), kBlockReach));
+  const ConstBytes tail = chunk_.last(std::min(chunk_.size(), kBlockReach));
   std::memcpy(tail_.reserve(2 * kBlockReach), tail.data(), tail.size());
   // Batches of even size, because a stream alone is slow.
   std::span<Stream> rest(streams.data(), at_.stream_count);
@@ -112,28 +118,38 @@ bool AnsDecoder::read_streams(std::span<Stream> streams) {
 
 void AnsDecoder::write_values(const uint16_t* symbols, size_t first, size_t count) {
   const size_t groups = ceil_div(count, kLanes);
-  uint16_t* heads = limbs_[header_.limb].reserve(kBlock);
-  for_each_run(first, count, grid_.cols, [&](size_t row, size_t col, size_t offset, size_t length) {
-    uint16_t base = header_.base;
-    if (header_.has(kHasRowTerms)) base += load<uint16_t>(&chunk_[at_.row_terms + 2 * row]);
-    const int16_t* col_terms = header_.has(kHasColTerms) ? col_terms_.data() + col : nullptr;
-    kernels_.to_heads(symbols + offset, length, header_, base, col_terms, heads + offset);
-  });
-
   std::array<const std::byte*, 4> limbs{};
   for (uint32_t limb = 0; limb < grid_.limbs(); ++limb) {
     const uint32_t plain = header_.plain_in(limb);
     limbs[limb] = &chunk_[at_.plane(header_, limb) + first / kLanes * 4 * count_ones(plain)];
     if (plain == 0xFFFF) continue;
     uint16_t* unpacked = limbs_[limb].reserve(kBlock);
-    if (limb != header_.limb) std::fill_n(unpacked, groups * kLanes, 0);
-    if (plain != 0) kernels_.unpack(limbs[limb], groups, plain, unpacked);
+    kernels_.unpack(limbs[limb], groups, plain, unpacked);
     limbs[limb] = reinterpret_cast<const std::byte*>(unpacked);
   }
-  for_each_run(first, count, grid_.cols, [&](size_t row, size_t col, size_t /*offset*/, size_t length) {
-    kernels_.join(limbs.data(), length, grid_.width, address(row, col));
-    for (uint32_t limb = 0; limb < grid_.limbs(); ++limb) limbs[limb] += 2 * length;
+
+  runs_.clear();
+  for_each_run(first, count, grid_.cols, [&](size_t row, size_t col, size_t offset, size_t length) {
+    Run& run = runs_.emplace_back();
+    run.values = address(row, col);
+    run.first_word = (first + offset) * grid_.width / 8;
+    run.col_terms = header_.has(kHasColTerms) ? col_terms_.data() + col : nullptr;
+    run.count = length;
+    run.base = header_.base + (header_.has(kHasRowTerms) ? load<uint16_t>(&chunk_[at_.row_terms + 2 * row]) : 0);
   });
+
+  uint16_t* heads = limbs_[header_.limb].data();
+  if (assembles()) {
+    terms_ += kernels_.assemble(runs_, header_, symbols, heads, grid_.width == 4 ? limbs[0] : nullptr);
+    return;
+  }
+  for (const Run& run : runs_) {
+    kernels_.to_heads(symbols, run.count, header_, run.base, run.col_terms, heads);
+    kernels_.join(limbs.data(), run.count, grid_.width, run.values);
+    symbols += run.count;
+    heads += run.count;
+    for (uint32_t limb = 0; limb < grid_.limbs(); ++limb) limbs[limb] += 2 * run.count;
+  }
 }
 
 }  // namespace tidemill::codec

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <vector>
 
 #include "codec/kernels.h"
@@ -12,8 +13,8 @@ class AnsDecoder {
  public:
   explicit AnsDecoder(const Kernels& kernels) : kernels_(kernels) {}
 
-  // Whether the payload is well formed. It trusts no field.
-  bool decode(ConstBytes chunk, Grid grid, std::byte* data, size_t stride);
+  // The checksum of the values that it wrote, unless the payload is malformed. It trusts no field.
+  std::optional<uint64_t> decode(ConstBytes chunk, Grid grid, std::byte* data, size_t stride);
 
  private:
   // One stream: its unread bytes, as offsets into the chunk, and the values that it has yet to give.
@@ -27,6 +28,9 @@ class AnsDecoder {
   std::byte* address(size_t live_row, size_t col) const {
     return data_ + (header_.has(kHasRowMap) ? live_[live_row] : live_row) * stride_ + col * grid_.width;
   }
+  // Whether Kernels::assemble takes these values.
+  bool assembles() const { return (grid_.width == 2 || grid_.width == 4) && header_.limb + 1U == grid_.limbs(); }
+  bool read_payload();
   bool read_row_map();
   bool read_side_data();
   bool read_streams(std::span<Stream> streams);
@@ -39,6 +43,9 @@ class AnsDecoder {
   Grid grid_{};
   AnsHeader header_{};
   AnsLayout at_{};
+  // The sum of the checksum's terms that `assemble` has returned.
+  uint64_t terms_ = 0;
+  std::vector<Run> runs_;
   // Filled only when the chunk has a row map.
   std::vector<uint16_t> live_;
   // The chunk's last bytes, with room after them for the kernels to read on.

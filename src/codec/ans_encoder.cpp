@@ -19,6 +19,36 @@ std::byte* as_bytes(uint16_t* limbs) {
 
 }  // namespace
 
+uint64_t AnsEncoder::start(Grid grid, FloatLayout layout, Rows rows, std::byte* chunk) {
+  // A float's key is known beforehand, whereas an integer's depends on the bits that the tile uses.
+  scanned_ = layout.is_float() && (grid.width == 2 || grid.width == 4) && grid.cols >= kLanes;
+  const Digest digest = scanned_ ? Digest{} : kernels_.digest(rows);
+  survey(grid, layout, rows, digest.used);
+  return scanned_ ? scan(chunk) : digest.checksum;
+}
+
+// Reads the tile once, for its checksum, its limbs and its terms. It expects a low limb to use all its bits.
+uint64_t AnsEncoder::scan(std::byte* chunk) {
+  const Grid grid = survey_.grid;
+  const AnsHeader fine = survey_.open(kFineKey, 0);
+  // A row of zeros is written where the next live row will be, or after the last.
+  uint16_t* heads = heads_.reserve(round_up(grid.rows * grid.cols, kLanes));
+  std::byte* plane = chunk + planes_offset(grid, fine);
+  uint64_t checksum = mix(grid.bytes());
+  uint64_t used = 0;
+  start_terms();
+  for (uint32_t row = 0, live = 0; row < grid.rows; ++row) {
+    const size_t first = size_t{live} * grid.cols;
+    const Scan found = kernels_.scan(rows_.data + row * rows_.stride, grid.cols, row * ceil_div(rows_.row_bytes, 8),
+                                     rows_.prefetch_distance(), fine, heads + first, grid.width == 4 ? plane + 2 * first : nullptr);
+    checksum += found.terms;
+    used |= found.used;
+    if (live_.empty() || (live < live_.size() && live_[live] == row)) add_terms(live++, fine, found.keys);
+  }
+  survey_.used = Survey::fold(used, grid.width);
+  return checksum;
+}
+
 void AnsEncoder::survey(Grid grid, FloatLayout layout, Rows rows, uint64_t used) {
   rows_ = rows;
   live_.clear();
@@ -33,11 +63,19 @@ bool AnsEncoder::finds_repeats() const {
   const RepeatProbe probe{survey_.live_rows, survey_.grid.row_bytes() / 8};
   std::bitset<32 * RepeatProbe::kSetWords> seen;
   uint32_t collisions = 0;
-  for (uint32_t i = 0; i < probe.count(); ++i) {
-    const Position at = probe.word(i);
-    const uint32_t bit = RepeatProbe::bit(load<uint64_t>(live_row(at.row) + 8 * at.col));
-    collisions += seen[bit];
-    seen[bit] = true;
+  // A batch's words are all read before any is counted, so that their cache misses overlap.
+  std::array<uint64_t, 64> words{};
+  for (uint32_t first = 0; first < probe.count(); first += words.size()) {
+    const uint32_t batch = lesser(probe.count() - first, words.size());
+    for (uint32_t i = 0; i < batch; ++i) {
+      const Position at = probe.word(first + i);
+      words[i] = load<uint64_t>(live_row(at.row) + 8 * at.col);
+    }
+    for (uint32_t i = 0; i < batch; ++i) {
+      const uint32_t bit = RepeatProbe::bit(words[i]);
+      collisions += seen[bit];
+      seen[bit] = true;
+    }
   }
   return probe.found(collisions);
 }
@@ -49,7 +87,13 @@ std::optional<size_t> AnsEncoder::encode(std::byte* chunk) {
   const AnsLayout early = AnsLayout::of(grid, fine, survey_.live_rows);
   if (early.plane(fine, fine.limb) >= grid.bytes()) return std::nullopt;
   split_limbs(fine, early, chunk);
-  find_terms(fine);
+  if (!scanned_ && survey_.candidates() > kByRow) {
+    start_terms();
+    for (uint32_t row = 0; row < survey_.live_rows; ++row) {
+      add_terms(row, fine, kernels_.sum_keys(heads_.data() + row * grid.cols, grid.cols, fine));
+    }
+  }
+  finish_terms();
 
   Starts starts;
   const Fit best = choose_model(fine, starts);
@@ -70,6 +114,7 @@ void AnsEncoder::split_limbs(const AnsHeader& header, const AnsLayout& at, std::
   };
 
   std::array<std::byte*, 4> whole{};
+  bool split_already = scanned_;
   for (uint32_t limb = 0; limb < header.limb; ++limb) {
     std::byte* plane = chunk + at.plane(header, limb);
     if (header.plain_in(limb) == 0xFFFF) {
@@ -78,9 +123,10 @@ void AnsEncoder::split_limbs(const AnsHeader& header, const AnsLayout& at, std::
     } else if (header.plain_in(limb) != 0) {
       for (size_t row = 0; row < survey_.live_rows; ++row) split(row, limb, as_bytes(heads));
       kernels_.pack(heads, at.groups, header.plain_in(limb), plane);
+      split_already = false;
     }
   }
-  for (size_t row = 0; row < survey_.live_rows; ++row) {
+  for (size_t row = 0; !split_already && row < survey_.live_rows; ++row) {
     for (uint32_t limb = 0; limb < header.limb; ++limb) {
       if (whole[limb] != nullptr) split(row, limb, whole[limb]);
     }
@@ -88,35 +134,38 @@ void AnsEncoder::split_limbs(const AnsHeader& header, const AnsLayout& at, std::
   }
 }
 
-void AnsEncoder::find_terms(const AnsHeader& fine) {
-  if (survey_.candidates() <= kByRow) return;
+void AnsEncoder::start_terms() {
+  sampled_ = 0;
+  if (survey_.candidates() > kByRow) row_terms_.reserve(survey_.live_rows);
   const size_t cols = survey_.grid.cols;
-  const bool by_column = survey_.candidates() > kByRowAndColumn;
-  const uint32_t column_sample = by_column ? survey_.column_sample() : 0;
-  uint16_t* row_terms = row_terms_.reserve(survey_.live_rows);
-  int16_t* sums = col_terms_.reserve(by_column ? cols : 0);
-  if (by_column) std::fill_n(sums, cols + kOverrun, 0);
+  if (survey_.candidates() > kByRowAndColumn) std::fill_n(col_terms_.reserve(cols), cols + kOverrun, 0);
+}
 
-  for (uint32_t row = 0, sampled = 0; row < survey_.live_rows; ++row) {
-    const uint16_t* heads = heads_.data() + row * cols;
-    const KeySum keys = kernels_.sum_keys(heads, cols, fine);
-    row_terms[row] = rounded_mean(keys.sum, keys.nonzero);
-    if (sampled < column_sample && survey_.column_sample_row(sampled) == row) {
-      kernels_.add_deviations(heads, cols, fine, row_terms[row], sums);
-      ++sampled;
-    }
+// Takes the live rows in order, once their heads are in heads_.
+void AnsEncoder::add_terms(uint32_t row, const AnsHeader& fine, KeySum keys) {
+  if (survey_.candidates() <= kByRow) return;
+  const uint16_t mean = row_terms_.data()[row] = rounded_mean(keys.sum, keys.nonzero);
+  if (survey_.candidates() > kByRowAndColumn && survey_.column_sample_row(sampled_) == row) {
+    const size_t cols = survey_.grid.cols;
+    kernels_.add_deviations(heads_.data() + row * cols, cols, fine, mean, col_terms_.data());
+    ++sampled_;
   }
+}
+
+void AnsEncoder::finish_terms() {
+  if (survey_.candidates() <= kByRowAndColumn) return;
+  int16_t* sums = col_terms_.data();
   // NOLINTNEXTLINE(bugprone-signed-char-misuse): a term is a number.
-  for (size_t col = 0; by_column && col < cols; ++col) sums[col] = column_term(sums[col], column_sample);
+  for (size_t col = 0; col < survey_.grid.cols; ++col) sums[col] = column_term(sums[col], sampled_);
 }
 
 Fit AnsEncoder::choose_model(const AnsHeader& fine, Starts& starts) {
   const Survey survey = survey_;
   const uint32_t samples = survey.samples();
   const uint32_t candidates = survey.candidates();
-  // The sample's heads, its row terms, its whole terms, and its symbols under one candidate.
+  // The sample's heads, its row terms, its whole terms, and its symbols under each candidate.
   const size_t room = samples + kOverrun;
-  uint16_t* heads = symbols_.reserve(4 * room);
+  uint16_t* heads = symbols_.reserve((3 + kCandidates) * room);
   auto* by_row = reinterpret_cast<int16_t*>(heads + room);
   auto* by_both = reinterpret_cast<int16_t*>(heads + 2 * room);
   uint16_t* bins = heads + 3 * room;
@@ -132,11 +181,17 @@ Fit AnsEncoder::choose_model(const AnsHeader& fine, Starts& starts) {
   std::array<Fit, kCandidates> fits{};
   Histogram counts[kCandidates] = {};
   const std::array<const int16_t*, kCandidates> terms{nullptr, nullptr, by_row, by_both};
+  const auto open = [&](uint32_t candidate) { return survey.open(candidate, rounded_mean(keys.sum, keys.nonzero)); };
   for (uint32_t candidate = 0; candidate < candidates; ++candidate) {
-    const AnsHeader open = survey.open(candidate, rounded_mean(keys.sum, keys.nonzero));
-    kernels_.to_symbols(heads, samples, open, open.base, terms[candidate], bins);
-    for (uint32_t i = 0; i < samples; ++i) ++counts[candidate][bins[i]];
-    fits[candidate] = fit(survey, open, counts[candidate]);
+    const AnsHeader header = open(candidate);
+    kernels_.to_symbols(heads, samples, header, header.base, terms[candidate], bins + candidate * room);
+  }
+  // The candidates take turns, because counting the same bin twice running has to wait.
+  for (uint32_t i = 0; i < samples; ++i) {
+    for (uint32_t candidate = 0; candidate < candidates; ++candidate) ++counts[candidate][bins[candidate * room + i]];
+  }
+  for (uint32_t candidate = 0; candidate < candidates; ++candidate) {
+    fits[candidate] = fit(survey, open(candidate), counts[candidate]);
   }
   const uint32_t best = smallest(fits.data(), candidates);
   share_slots(counts[best], fits[best].header.symbols(), samples, starts);

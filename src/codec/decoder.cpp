@@ -17,6 +17,11 @@ void fill_rows(ConstBytes value, Grid grid, std::byte* data, size_t stride) {
   for (size_t row = 1; row < grid.rows; ++row) std::memcpy(data + row * stride, data, grid.row_bytes());
 }
 
+Verdict check_original(ConstBytes chunk, uint64_t original) {
+  const bool same = method_word(method_of(chunk), original) == load<uint64_t>(&chunk[8]);
+  return same ? Verdict::kIntact : Verdict::kOriginalMismatch;
+}
+
 }  // namespace
 
 struct Decoder::State {
@@ -50,15 +55,14 @@ struct Decoder::State {
       case Method::kZstd:
         if (!read_zstd(payload, grid, data, stride)) return Verdict::kMalformed;
         break;
-      case Method::kAns:
-        if (!ans.decode(chunk, grid, data, stride)) return Verdict::kMalformed;
-        break;
+      case Method::kAns: {
+        const std::optional<uint64_t> original = ans.decode(chunk, grid, data, stride);
+        return original ? check_original(chunk, *original) : Verdict::kMalformed;
+      }
       default:
         return Verdict::kUnknownMethod;
     }
-    const uint64_t original = kernels.digest({data, grid.row_bytes(), grid.rows, stride}).checksum;
-    return method_word(method, original) == load<uint64_t>(&chunk[8]) ? Verdict::kIntact
-                                                                      : Verdict::kOriginalMismatch;
+    return check_original(chunk, kernels.digest({data, grid.row_bytes(), grid.rows, stride}).checksum);
   }
 
   const Kernels& kernels = best_kernels();

@@ -38,9 +38,10 @@ struct Encoder::State {
     return size < limit ? std::optional(size) : std::nullopt;
   }
 
-  // Writes the payload, and returns its method and the size of the chunk.
-  std::pair<Method, size_t> write_payload(Grid grid, FloatLayout layout, Rows rows, uint64_t used,
-                                          Bytes out) {
+  // Writes the payload, and returns its method and the size of the chunk. Sets `original` to the tile's
+  // checksum if that came at no cost.
+  std::pair<Method, size_t> write_payload(Grid grid, FloatLayout layout, Rows rows, Bytes out,
+                                          std::optional<uint64_t>& original) {
     std::byte* payload = &out[kChunkHeaderBytes];
     const bool automatic = options.codec == Codec::kAuto;
     bool wants_zstd = options.codec == Codec::kZstd || (automatic && always_try_zstd(grid, layout));
@@ -51,7 +52,7 @@ struct Encoder::State {
         return {Method::kConstant, kChunkHeaderBytes + grid.width};
       }
       if (grid.bytes() >= kMinAnsBytes) {
-        ans.survey(grid, layout, rows, used);
+        original = ans.start(grid, layout, rows, out.data());
         coded = ans.encode(out.data());
         wants_zstd = wants_zstd || (automatic && ans.finds_repeats());
       }
@@ -88,10 +89,9 @@ size_t Encoder::encode(ChunkShape shape, const std::byte* data, size_t stride, B
          out.size());
   }
   const Rows rows{data, grid.row_bytes(), grid.rows, stride};
-  const Digest original = state_->kernels.digest(rows);
-  const auto [method, size] =
-      state_->write_payload(grid, float_layout(shape.dtype), rows, original.used, out);
-  seal(out.first(size), method, original.checksum);
+  std::optional<uint64_t> original;
+  const auto [method, size] = state_->write_payload(grid, float_layout(shape.dtype), rows, out, original);
+  seal(out.first(size), method, original ? *original : state_->kernels.digest(rows).checksum);
   return size;
 }
 

@@ -18,6 +18,8 @@
 namespace tidemill::codec {
 
 inline constexpr size_t kOverrun = 64;
+// The decoder takes this many values of a stream through every stage before the next, so they stay in cache.
+inline constexpr size_t kBlock = 4096;
 // Marks a decoded symbol that is an escaped key itself.
 inline constexpr uint16_t kEscaped = 0x8000;
 
@@ -26,6 +28,9 @@ struct Rows {
   size_t row_bytes;
   size_t count = 1;
   size_t stride = 0;
+
+  // The hardware's own prefetch stops at each page, and cannot guess where the next row starts.
+  size_t prefetch_distance() const { return count > 1 && stride != row_bytes ? stride : 4096; }
 };
 
 struct Digest {
@@ -39,6 +44,24 @@ struct KeySum {
   uint32_t nonzero;
 };
 
+// What one pass over a row tells the encoder. `terms` is the row's part of the tile's checksum.
+struct Scan {
+  uint64_t terms;
+  uint64_t used;
+  KeySum keys;
+};
+
+// Values within one row, and what `assemble` needs to know of it.
+struct Run {
+  std::byte* values;
+  // The index of their first 8-byte word, for the checksum.
+  uint64_t first_word;
+  // May be null.
+  const int16_t* col_terms;
+  uint32_t count;
+  uint16_t base;
+};
+
 // A stream that is being decoded.
 struct Cursor {
   std::array<uint32_t, kLanes> states;
@@ -48,6 +71,16 @@ struct Cursor {
   uintptr_t destination;
   size_t group_bytes;
 };
+
+// The address need not be valid.
+inline void prefetch(const std::byte* data, size_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + ahead));
+}
+
+// Only as far as the second-level cache.
+inline void prefetch_later(const std::byte* data, size_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + ahead), 0, 2);
+}
 
 inline void prefetch_destination(Cursor& cursor) {
   cursor.destination += cursor.group_bytes;
@@ -64,11 +97,20 @@ inline constexpr size_t kGroupReach = 4 * kLanes;
 struct Kernels {
   Digest (*digest)(Rows rows);
 
+  // For values of 2 bytes, or of 4 when `low` is not null: `digest`, `split` and `sum_keys` in one pass. It
+  // prefetches from `ahead` bytes further on.
+  Scan (*scan)(const std::byte* values, size_t count, uint64_t first_word, size_t ahead, AnsHeader header,
+               uint16_t* heads, std::byte* low);
+  // Its inverse, for runs that follow one another in `symbols`, `plain` and `low`: `to_heads`, `join` and
+  // `digest` in one pass. `plain` has the heads' other bits. Returns the sum of the checksum's terms.
+  uint64_t (*assemble)(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols,
+                       const uint16_t* plain, const std::byte* low);
+
   // One limb of each value, and back from all limbs. Both sides are exact in size.
   void (*split)(const std::byte* values, size_t count, uint32_t width, uint32_t limb, std::byte* limbs);
   void (*join)(const std::byte* const* limbs, size_t count, uint32_t width, std::byte* values);
 
-  // The bits of `mask` as planes, and back, where they are ORed in.
+  // The bits of `mask` as planes, and back, where the other bits are zero.
   void (*pack)(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes);
   void (*unpack)(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs);
 
@@ -79,6 +121,7 @@ struct Kernels {
   // The prediction is `base` plus the column's term. `col_terms` may be null.
   void (*to_symbols)(const uint16_t* heads, size_t count, AnsHeader header, uint16_t base,
                      const int16_t* col_terms, uint16_t* symbols);
+  // ORs the keys in.
   void (*to_heads)(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t base,
                    const int16_t* col_terms, uint16_t* heads);
 

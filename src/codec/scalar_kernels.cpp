@@ -25,6 +25,12 @@ Digest digest(Rows rows) {
   return result;
 }
 
+uint64_t sum_terms(const std::byte* data, size_t bytes, uint64_t first_word) {
+  uint64_t terms = 0;
+  for (size_t at = 0; at < bytes; at += 8) terms += checksum_term(load_word(data + at, bytes - at), first_word + at / 8);
+  return terms;
+}
+
 void split(const std::byte* values, size_t count, uint32_t width, uint32_t limb, std::byte* limbs) {
   for (size_t i = 0; i < count; ++i) {
     limbs[2 * i] = values[i * width + 2 * limb];
@@ -51,6 +57,7 @@ void pack(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes
 
 void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* limbs) {
   for (size_t group = 0; group < groups; ++group, limbs += kLanes) {
+    std::fill_n(limbs, kLanes, 0);
     for (uint32_t rest = mask; rest != 0; rest &= rest - 1, planes += 4) {
       const int bit = std::countr_zero(rest);
       const auto plane = load<uint32_t>(planes);
@@ -84,8 +91,32 @@ void to_heads(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t 
   for (size_t i = 0; i < count; ++i) {
     uint32_t key = symbols[i];
     if (key != 0 && key < kEscaped) key += base + (col_terms ? col_terms[i] : 0) - 1;
-    heads[i] = (key & header.key_mask()) << header.shift;
+    heads[i] |= (key & header.key_mask()) << header.shift;
   }
+}
+
+Scan scan(const std::byte* values, size_t count, uint64_t first_word, size_t /*ahead*/, AnsHeader header,
+          uint16_t* heads, std::byte* low) {
+  const uint32_t width = low ? 4 : 2;
+  if (low) split(values, count, width, 0, low);
+  split(values, count, width, width / 2 - 1, reinterpret_cast<std::byte*>(heads));
+  return {sum_terms(values, count * width, first_word), digest({values, count * width}).used, sum_keys(heads, count, header)};
+}
+
+uint64_t assemble(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols, const uint16_t* plain,
+                  const std::byte* low) {
+  uint64_t terms = 0;
+  for (const Run& run : runs) {
+    std::byte* to = run.values;
+    for (size_t i = 0; i < run.count; ++i, to += 2) {
+      if (low) store(std::exchange(to, to + 2), load<uint16_t>(std::exchange(low, low + 2)));
+      uint16_t head = *plain++;
+      to_heads(symbols++, 1, header, run.base, run.col_terms ? run.col_terms + i : nullptr, &head);
+      store(to, head);
+    }
+    terms += sum_terms(run.values, to - run.values, run.first_word);
+  }
+  return terms;
 }
 
 // The decoder's steps undone, last first.
@@ -142,7 +173,7 @@ void decode(std::span<Cursor> cursors, size_t groups, AnsHeader header, const ui
 }  // namespace
 
 const Kernels& scalar_kernels() {
-  static constexpr Kernels kKernels{digest,
+  static constexpr Kernels kKernels{digest, scan, assemble,
                                     split,
                                     join,
                                     pack,

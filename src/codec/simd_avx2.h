@@ -140,16 +140,15 @@ inline void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16
   const __m256i nibble = _mm256_set1_epi8(0x0F);
   const __m256i wanted = _mm256_set1_epi16(mask);
   for (size_t group = 0; group < groups; ++group, planes += group_bytes, limbs += kLanes) {
+    prefetch_later(planes, groups * group_bytes);
     const __m256i upper = _mm256_shuffle_epi8(load_twice(planes), upper_rows);
     const __m256i lower = _mm256_shuffle_epi8(load_twice(planes + group_bytes - 16), lower_rows);
     __m256i bytes =
         _mm256_or_si256(_mm256_and_si256(nibble, _mm256_srlv_epi32(upper, _mm256_set1_epi64x(4LL << 32))),
                         _mm256_andnot_si256(nibble, _mm256_sllv_epi32(lower, _mm256_set1_epi64x(4))));
     bytes = exchange(exchange(bytes, 0x0000CCCC, 14), 0x00AA00AA, 7);
-    const __m256i low = _mm256_and_si256(_mm256_unpacklo_epi8(bytes, bytes), wanted);
-    const __m256i high = _mm256_and_si256(_mm256_unpackhi_epi8(bytes, bytes), wanted);
-    store_vector(limbs, _mm256_or_si256(low, load_vector(limbs)));
-    store_vector(limbs + 16, _mm256_or_si256(high, load_vector(limbs + 16)));
+    store_vector(limbs, _mm256_and_si256(_mm256_unpacklo_epi8(bytes, bytes), wanted));
+    store_vector(limbs + 16, _mm256_and_si256(_mm256_unpackhi_epi8(bytes, bytes), wanted));
   }
 }
 

@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
+#include "codec/simd_digest-inl.h"
 #include "codec/simd_rans-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,57 +29,7 @@ const Kernels* kernels() {
 using D16 = hn::ScalableTag<uint16_t>;
 using V16 = hn::Vec<D16>;
 using Signed16 = hn::ScalableTag<int16_t>;
-using D64 = hn::ScalableTag<uint64_t>;
-using V64 = hn::Vec<D64>;
 constexpr size_t kStep = hn::MaxLanes(D16());
-
-HWY_INLINE V64 mix_round(V64 x, uint32_t factor) {
-  const hn::ScalableTag<uint32_t> halves;
-  return x ^ hn::MulEven(hn::BitCast(halves, x), hn::Set(halves, factor));
-}
-
-HWY_INLINE V64 swap_halves(V64 x) {
-  return hn::BitCast(D64(), hn::Shuffle2301(hn::BitCast(hn::ScalableTag<uint32_t>(), x)));
-}
-
-Digest digest(Rows rows) {
-  const D64 d;
-  constexpr size_t kWords = hn::MaxLanes(D64());
-  Digest result{mix(rows.row_bytes * rows.count), 0};
-  if (rows.stride == rows.row_bytes && rows.row_bytes % 8 == 0)
-    rows = {rows.data, rows.row_bytes * rows.count};
-
-  std::array<uint64_t, kWords> lanes{};
-  for (size_t i = 0; i < kWords; ++i) lanes[i] = (i + 1) * kChecksumStep;
-  const V64 first_keys = hn::LoadU(d, lanes.data());
-  V64 sums = hn::Zero(d);
-  V64 used = hn::Zero(d);
-  for (size_t row = 0; row < rows.count; ++row) {
-    const std::byte* data = rows.data + row * rows.stride;
-    // The hardware's own prefetch stops at each page, and cannot guess where the next row starts.
-    const size_t ahead = rows.count > 1 ? rows.stride : 4096;
-    const uint64_t first = row * ceil_div(rows.row_bytes, 8);
-    V64 keys = first_keys + hn::Set(d, first * kChecksumStep);
-    size_t at = 0;
-    for (; at + 8 * kWords <= rows.row_bytes; at += 8 * kWords) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + at + ahead));
-      const V64 words = load_bytes(d, data + at);
-      used = used | words;
-      const V64 mixed = swap_halves(mix_round(swap_halves(mix_round(words ^ keys, kMixFirst)), kMixSecond));
-      sums = sums + mix_round(mixed, kMixThird);
-      keys = keys + hn::Set(d, kWords * kChecksumStep);
-    }
-    for (; at < rows.row_bytes; at += 8) {
-      const uint64_t word = load_word(data + at, rows.row_bytes - at);
-      result.checksum += checksum_term(word, first + at / 8);
-      result.used |= word;
-    }
-  }
-  result.checksum += hn::GetLane(hn::SumOfLanes(d, sums));
-  hn::StoreU(used, d, lanes.data());
-  for (const uint64_t lane : lanes) result.used |= lane;
-  return result;
-}
 
 // The even or the odd limbs of two vectors.
 HWY_INLINE V16 alternate(V16 low, V16 high, bool odd) {
@@ -194,7 +145,7 @@ void unpack(const std::byte* planes, size_t groups, uint32_t mask, uint16_t* lim
   with_planes(mask, [=](auto count, const V16* bits) HWY_ATTR {
     for (size_t group = 0; group < groups; ++group) {
       for (size_t i = 0; i < kLanes; i += kStep) {
-        V16 values = hn::LoadU(D16(), limbs + group * kLanes + i);
+        V16 values = hn::Zero(D16());
         for (size_t plane = 0; plane < count; ++plane) {
           values = values | spread_plane(planes + 4 * (group * count + plane), i, bits[plane]);
         }
@@ -212,12 +163,18 @@ HWY_INLINE V16 predict(uint16_t base, const int16_t* col_terms, size_t i) {
   return col_terms ? hn::Set(D16(), base) + load_bytes(D16(), col_terms + i) : hn::Set(D16(), base);
 }
 
+// The sums of neighbouring lanes, in twice the width.
+HWY_INLINE V32 widen(V16 v) {
+  const hn::RebindToUnsigned<D32> d;
+  return hn::BitCast(D32(), (hn::BitCast(d, v) & hn::Set(d, 0xFFFF)) + hn::ShiftRight<16>(hn::BitCast(d, v)));
+}
+
+HWY_INLINE uint32_t sum_of_lanes(V32 v) {
+  return hn::GetLane(hn::SumOfLanes(D32(), v));
+}
+
 KeySum sum_keys(const uint16_t* heads, size_t count, AnsHeader header) {
-  const hn::ScalableTag<uint32_t> d32;
-  const auto widen = [&](V16 v) HWY_ATTR {
-    return (hn::BitCast(d32, v) & hn::Set(d32, 0xFFFF)) + hn::ShiftRight<16>(hn::BitCast(d32, v));
-  };
-  auto sums = hn::Zero(d32);
+  V32 sums = hn::Zero(D32());
   // Only tiles of two rows or more have row terms, so a lane sees at most 2^16 values; one is left to the
   // tail.
   V16 nonzero = hn::Zero(D16());
@@ -228,8 +185,7 @@ KeySum sum_keys(const uint16_t* heads, size_t count, AnsHeader header) {
     nonzero = nonzero + hn::Min(keys, hn::Set(D16(), 1));
   }
   const KeySum tail = scalar_kernels().sum_keys(heads + whole, count - whole, header);
-  return {tail.sum + hn::GetLane(hn::SumOfLanes(d32, sums)),
-          tail.nonzero + hn::GetLane(hn::SumOfLanes(d32, widen(nonzero)))};
+  return {tail.sum + sum_of_lanes(sums), tail.nonzero + sum_of_lanes(widen(nonzero))};
 }
 
 void add_deviations(const uint16_t* heads, size_t count, AnsHeader header, uint16_t mean, int16_t* sums) {
@@ -252,19 +208,123 @@ void to_symbols(const uint16_t* heads, size_t count, AnsHeader header, uint16_t 
   }
 }
 
+// The keys, in their place in the heads. `below` is one less than the prediction.
+HWY_INLINE V16 place_keys(V16 symbols, V16 below, AnsHeader header) {
+  const D16 d;
+  const auto predicted = hn::RebindMask(d, hn::BitCast(Signed16(), symbols) > hn::Zero(Signed16()));
+  const V16 keys = symbols + hn::IfThenElseZero(predicted, below);
+  return hn::ShiftLeftSame(keys & hn::Set(d, header.key_mask()), header.shift);
+}
+
 void to_heads(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t base,
               const int16_t* col_terms, uint16_t* heads) {
   const D16 d;
-  for (size_t i = 0; i < count; i += kStep) {
-    const V16 symbol = hn::LoadU(d, symbols + i);
-    const auto predicted = hn::RebindMask(d, hn::BitCast(Signed16(), symbol) > hn::Zero(Signed16()));
-    const V16 keys = symbol + hn::IfThenElseZero(predicted, predict(base - 1, col_terms, i));
-    hn::StoreU(hn::ShiftLeftSame(keys & hn::Set(d, header.key_mask()), header.shift), d, heads + i);
+  const size_t whole = count - count % kStep;
+  for (size_t i = 0; i < whole; i += kStep) {
+    const V16 keys = place_keys(hn::LoadU(d, symbols + i), predict(base - 1, col_terms, i), header);
+    hn::StoreU(keys | hn::LoadU(d, heads + i), d, heads + i);
   }
+  scalar_kernels().to_heads(symbols + whole, count - whole, header, base,
+                            col_terms ? col_terms + whole : nullptr, heads + whole);
+}
+
+template <size_t Width>
+Scan scan_as(const std::byte* values, size_t count, uint64_t first_word, size_t ahead, AnsHeader header,
+             uint16_t* heads, std::byte* low) {
+  const D16 d;
+  TermSums terms;
+  terms.seek(first_word);
+  V16 used = hn::Zero(d);
+  const auto read = [&](const std::byte* from) HWY_ATTR {
+    const V16 limbs = load_bytes(d, from);
+    terms.add(limbs);
+    used = used | limbs;
+    return limbs;
+  };
+  V32 sums = hn::Zero(D32());
+  V32 nonzero = hn::Zero(D32());
+  const size_t whole = count - count % kStep;
+  for (size_t i = 0; i < whole;) {
+    // No more keys than sum within 16 bits.
+    const size_t stop = std::min(whole, i + (kStep << (16 - header.bits)));
+    V16 narrow_sums = hn::Zero(d);
+    V16 narrow_nonzero = hn::Zero(d);
+    for (; i < stop; i += kStep) {
+      prefetch(values + i * Width, ahead);
+      V16 head = read(values + i * Width);
+      if constexpr (Width == 4) {
+        if constexpr (sizeof(V16) == 64) prefetch(values + i * Width, ahead + 64);
+        const V16 second = read(values + i * Width + sizeof(V16));
+        store_bytes(alternate(head, second, false), low + 2 * i);
+        head = alternate(head, second, true);
+      }
+      hn::StoreU(head, d, heads + i);
+      const V16 keys = hn::ShiftRightSame(head, header.shift) & hn::Set(d, header.key_mask());
+      narrow_sums = narrow_sums + keys;
+      narrow_nonzero = narrow_nonzero + hn::Min(keys, hn::Set(d, 1));
+    }
+    sums = sums + widen(narrow_sums);
+    nonzero = nonzero + widen(narrow_nonzero);
+  }
+  const Scan body{terms.total(), or_of_lanes(hn::BitCast(D64(), used)), {sum_of_lanes(sums), sum_of_lanes(nonzero)}};
+  if (whole == count) return body;
+  const Scan tail = scalar_kernels().scan(values + whole * Width, count - whole, first_word + whole * Width / 8,
+                                          ahead, header, heads + whole, Width == 4 ? low + 2 * whole : nullptr);
+  return {body.terms + tail.terms, body.used | tail.used,
+          {body.keys.sum + tail.keys.sum, body.keys.nonzero + tail.keys.nonzero}};
+}
+
+Scan scan(const std::byte* values, size_t count, uint64_t first_word, size_t ahead, AnsHeader header,
+          uint16_t* heads, std::byte* low) {
+  return (low ? scan_as<4> : scan_as<2>)(values, count, first_word, ahead, header, heads, low);
+}
+
+template <size_t Width>
+uint64_t assemble_as(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols, const uint16_t* plain,
+                     const std::byte* low) {
+  const D16 d;
+  TermSums terms;
+  uint64_t tails = 0;
+  for (const Run run : runs) {
+    const auto write = [&](V16 limbs, size_t offset) HWY_ATTR {
+      store_bytes(limbs, run.values + offset);
+      terms.add(limbs);
+    };
+    terms.seek(run.first_word);
+    const size_t whole = run.count - run.count % kStep;
+    for (size_t i = 0; i < whole; i += kStep) {
+      const V16 head = place_keys(hn::LoadU(d, symbols + i), predict(run.base - 1, run.col_terms, i), header) |
+                       hn::LoadU(d, plain + i);
+      if constexpr (Width == 4) {
+        prefetch_later(low + 2 * i, 2 * kBlock);
+        HWY_ALIGN uint16_t both[2 * kStep];
+        hn::StoreInterleaved2(load_bytes(d, low + 2 * i), head, d, both);
+        write(hn::Load(d, both), 4 * i);
+        write(hn::Load(d, both + kStep), 4 * i + sizeof(V16));
+      } else {
+        write(head, 2 * i);
+      }
+    }
+    if (HWY_UNLIKELY(whole < run.count)) {
+      const Run tail{run.values + whole * Width, run.first_word + whole * Width / 8,
+                     run.col_terms ? run.col_terms + whole : nullptr, static_cast<uint32_t>(run.count - whole), run.base};
+      tails += scalar_kernels().assemble({&tail, 1}, header, symbols + whole, plain + whole,
+                                         Width == 4 ? low + 2 * whole : nullptr);
+    }
+    symbols += run.count;
+    plain += run.count;
+    if constexpr (Width == 4) low += 2 * run.count;
+  }
+  return terms.total() + tails;
+}
+
+uint64_t assemble(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols, const uint16_t* plain,
+                  const std::byte* low) {
+  return (low ? assemble_as<4> : assemble_as<2>)(runs, header, symbols, plain, low);
 }
 
 const Kernels* kernels() {
-  static constexpr Kernels kKernels{digest,
+  static constexpr Kernels kKernels{digest, scan, assemble,
                                     split,
                                     join,
                                     pack,

@@ -53,6 +53,28 @@ HWY_INLINE uint32_t bits_of(D d, hn::Mask<D> mask) {
   return set;
 }
 
+#if !HWY_ARCH_X86 || HWY_TARGET > HWY_AVX3
+// For each set of lanes, the byte shuffles that gather their words at the top and spread them from the
+// bottom.
+struct Shuffles {
+  using Table = std::array<std::array<uint16_t, kPerVector>, 1 << kPerVector>;
+  Table gather{};
+  Table spread{};
+};
+
+alignas(64) inline constexpr Shuffles kShuffles = [] {
+  Shuffles shuffles;
+  for (uint32_t set = 0; set < 1U << kPerVector; ++set) {
+    for (uint32_t lane = 0, rank = 0; lane < kPerVector; ++lane) {
+      if ((set >> lane & 1) == 0) continue;
+      shuffles.gather[set][kPerVector - count_ones(set) + rank] = 0x0100 + 0x0202 * lane;
+      shuffles.spread[set][lane] = 0x0100 + 0x0202 * rank++;
+    }
+  }
+  return shuffles;
+}();
+#endif
+
 // push moves the low halves of the chosen states to just before `end`; pull shifts words into them.
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
 
@@ -110,26 +132,6 @@ HWY_INLINE V32 look_up_symbols(const uint32_t* table, const uint16_t* symbols, b
 #else
 
 static_assert(kPerVector == 4);
-
-// For each set of lanes, the byte shuffles that gather their words at the top and spread them from the
-// bottom.
-struct Shuffles {
-  using Table = std::array<std::array<uint16_t, kPerVector>, 1 << kPerVector>;
-  Table gather{};
-  Table spread{};
-};
-
-alignas(64) inline constexpr Shuffles kShuffles = [] {
-  Shuffles shuffles;
-  for (uint32_t set = 0; set < 1U << kPerVector; ++set) {
-    for (uint32_t lane = 0, rank = 0; lane < kPerVector; ++lane) {
-      if ((set >> lane & 1) == 0) continue;
-      shuffles.gather[set][kPerVector - count_ones(set) + rank] = 0x0100 + 0x0202 * lane;
-      shuffles.spread[set][lane] = 0x0100 + 0x0202 * rank++;
-    }
-  }
-  return shuffles;
-}();
 
 HWY_INLINE V32 push(V32 states, hn::Mask<D32> chosen, uint16_t*& end) {
   const uint32_t set = bits_of(D32(), chosen);
