@@ -135,7 +135,8 @@ void AnsDecoder::write_values(const uint16_t* symbols, size_t first, size_t coun
     run.first_word = (first + offset) * grid_.width / 8;
     run.col_terms = header_.has(kHasColTerms) ? col_terms_.data() + col : nullptr;
     run.count = length;
-    run.base = header_.base + (header_.has(kHasRowTerms) ? load<uint16_t>(&chunk_[at_.row_terms + 2 * row]) : 0);
+    run.base =
+        header_.base + (header_.has(kHasRowTerms) ? load<uint16_t>(&chunk_[at_.row_terms + 2 * row]) : 0);
   });
 
   uint16_t* heads = limbs_[header_.limb].data();

@@ -39,8 +39,9 @@ uint64_t AnsEncoder::scan(std::byte* chunk) {
   start_terms();
   for (uint32_t row = 0, live = 0; row < grid.rows; ++row) {
     const size_t first = size_t{live} * grid.cols;
-    const Scan found = kernels_.scan(rows_.data + row * rows_.stride, grid.cols, row * ceil_div(rows_.row_bytes, 8),
-                                     rows_.prefetch_distance(), fine, heads + first, grid.width == 4 ? plane + 2 * first : nullptr);
+    const Scan found = kernels_.scan(rows_.data + row * rows_.stride, grid.cols,
+                                     row * ceil_div(rows_.row_bytes, 8), rows_.prefetch_distance(), fine,
+                                     heads + first, grid.width == 4 ? plane + 2 * first : nullptr);
     checksum += found.terms;
     used |= found.used;
     if (live_.empty() || (live < live_.size() && live_[live] == row)) add_terms(live++, fine, found.keys);
@@ -181,14 +182,17 @@ Fit AnsEncoder::choose_model(const AnsHeader& fine, Starts& starts) {
   std::array<Fit, kCandidates> fits{};
   Histogram counts[kCandidates] = {};
   const std::array<const int16_t*, kCandidates> terms{nullptr, nullptr, by_row, by_both};
-  const auto open = [&](uint32_t candidate) { return survey.open(candidate, rounded_mean(keys.sum, keys.nonzero)); };
+  const auto open = [&](uint32_t candidate) {
+    return survey.open(candidate, rounded_mean(keys.sum, keys.nonzero));
+  };
   for (uint32_t candidate = 0; candidate < candidates; ++candidate) {
     const AnsHeader header = open(candidate);
     kernels_.to_symbols(heads, samples, header, header.base, terms[candidate], bins + candidate * room);
   }
   // The candidates take turns, because counting the same bin twice running has to wait.
   for (uint32_t i = 0; i < samples; ++i) {
-    for (uint32_t candidate = 0; candidate < candidates; ++candidate) ++counts[candidate][bins[candidate * room + i]];
+    for (uint32_t candidate = 0; candidate < candidates; ++candidate)
+      ++counts[candidate][bins[candidate * room + i]];
   }
   for (uint32_t candidate = 0; candidate < candidates; ++candidate) {
     fits[candidate] = fit(survey, open(candidate), counts[candidate]);

@@ -27,7 +27,8 @@ Digest digest(Rows rows) {
 
 uint64_t sum_terms(const std::byte* data, size_t bytes, uint64_t first_word) {
   uint64_t terms = 0;
-  for (size_t at = 0; at < bytes; at += 8) terms += checksum_term(load_word(data + at, bytes - at), first_word + at / 8);
+  for (size_t at = 0; at < bytes; at += 8)
+    terms += checksum_term(load_word(data + at, bytes - at), first_word + at / 8);
   return terms;
 }
 
@@ -100,7 +101,8 @@ Scan scan(const std::byte* values, size_t count, uint64_t first_word, size_t /*a
   const uint32_t width = low ? 4 : 2;
   if (low) split(values, count, width, 0, low);
   split(values, count, width, width / 2 - 1, reinterpret_cast<std::byte*>(heads));
-  return {sum_terms(values, count * width, first_word), digest({values, count * width}).used, sum_keys(heads, count, header)};
+  return {sum_terms(values, count * width, first_word), digest({values, count * width}).used,
+          sum_keys(heads, count, header)};
 }
 
 uint64_t assemble(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols, const uint16_t* plain,
@@ -173,18 +175,9 @@ void decode(std::span<Cursor> cursors, size_t groups, AnsHeader header, const ui
 }  // namespace
 
 const Kernels& scalar_kernels() {
-  static constexpr Kernels kKernels{digest, scan, assemble,
-                                    split,
-                                    join,
-                                    pack,
-                                    unpack,
-                                    sum_keys,
-                                    add_deviations,
-                                    to_symbols,
-                                    to_heads,
-                                    encode,
-                                    make_decode_table,
-                                    decode};
+  static constexpr Kernels kKernels{digest,   scan,   assemble,          split,          join,
+                                    pack,     unpack, sum_keys,          add_deviations, to_symbols,
+                                    to_heads, encode, make_decode_table, decode};
   return kKernels;
 }
 

@@ -1,5 +1,5 @@
-// Steps of the rANS loops, and the bit planes, in AVX2's own instructions: Highway's portable forms need up to
-// half as many again. Only simd_rans-inl.h includes this, for that one target.
+// Steps of the rANS loops, and the bit planes, in AVX2's own instructions: Highway's portable forms need up
+// to half as many again. Only simd_rans-inl.h includes this, for that one target.
 #pragma once
 
 #include <hwy/highway.h>
@@ -49,8 +49,8 @@ alignas(64) inline constexpr Shuffles kShuffles = [] {
   return shuffles;
 }();
 
-// Two and a half loads a cycle set the pace, so indices are read in pairs. This is nearly twice as fast as the
-// gather instruction on AMD's cores.
+// Two and a half loads a cycle set the pace, so indices are read in pairs. This is nearly twice as fast as
+// the gather instruction on AMD's cores.
 template <typename Index>
 HWY_INLINE __m256i look_up(const uint32_t* table, const Index* index) {
   using Pair = hwy::UnsignedFromSize<2 * sizeof(Index)>;
@@ -90,7 +90,8 @@ HWY_INLINE __m256i pull(__m256i states, __m256i chosen, const std::byte*& next) 
 HWY_INLINE void pack_bytes(const uint16_t* limbs, size_t groups, uint32_t mask, std::byte* planes) {
   const __m256i apart = _mm256_broadcastsi128_si256(_mm_set_epi64x(0x0F0D0B0907050301, 0x0E0C0A0806040200));
   for (const uint16_t* const end = limbs + groups * kLanes; limbs != end; limbs += kLanes) {
-    const __m256i first = _mm256_shuffle_epi8(_mm256_set_m128i(load_half(limbs + 16), load_half(limbs)), apart);
+    const __m256i first =
+        _mm256_shuffle_epi8(_mm256_set_m128i(load_half(limbs + 16), load_half(limbs)), apart);
     const __m256i second =
         _mm256_shuffle_epi8(_mm256_set_m128i(load_half(limbs + 24), load_half(limbs + 8)), apart);
     const __m256i bytes[2] = {_mm256_unpacklo_epi64(first, second), _mm256_unpackhi_epi64(first, second)};

@@ -266,11 +266,14 @@ Scan scan_as(const std::byte* values, size_t count, uint64_t first_word, size_t 
     sums = sums + widen(narrow_sums);
     nonzero = nonzero + widen(narrow_nonzero);
   }
-  const Scan body{terms.total(), or_of_lanes(hn::BitCast(D64(), used)), {sum_of_lanes(sums), sum_of_lanes(nonzero)}};
+  const Scan body{
+      terms.total(), or_of_lanes(hn::BitCast(D64(), used)), {sum_of_lanes(sums), sum_of_lanes(nonzero)}};
   if (whole == count) return body;
-  const Scan tail = scalar_kernels().scan(values + whole * Width, count - whole, first_word + whole * Width / 8,
-                                          ahead, header, heads + whole, Width == 4 ? low + 2 * whole : nullptr);
-  return {body.terms + tail.terms, body.used | tail.used,
+  const Scan tail =
+      scalar_kernels().scan(values + whole * Width, count - whole, first_word + whole * Width / 8, ahead,
+                            header, heads + whole, Width == 4 ? low + 2 * whole : nullptr);
+  return {body.terms + tail.terms,
+          body.used | tail.used,
           {body.keys.sum + tail.keys.sum, body.keys.nonzero + tail.keys.nonzero}};
 }
 
@@ -280,8 +283,8 @@ Scan scan(const std::byte* values, size_t count, uint64_t first_word, size_t ahe
 }
 
 template <size_t Width>
-uint64_t assemble_as(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols, const uint16_t* plain,
-                     const std::byte* low) {
+uint64_t assemble_as(std::span<const Run> runs, AnsHeader header, const uint16_t* symbols,
+                     const uint16_t* plain, const std::byte* low) {
   const D16 d;
   TermSums terms;
   uint64_t tails = 0;
@@ -293,8 +296,9 @@ uint64_t assemble_as(std::span<const Run> runs, AnsHeader header, const uint16_t
     terms.seek(run.first_word);
     const size_t whole = run.count - run.count % kStep;
     for (size_t i = 0; i < whole; i += kStep) {
-      const V16 head = place_keys(hn::LoadU(d, symbols + i), predict(run.base - 1, run.col_terms, i), header) |
-                       hn::LoadU(d, plain + i);
+      const V16 head =
+          place_keys(hn::LoadU(d, symbols + i), predict(run.base - 1, run.col_terms, i), header) |
+          hn::LoadU(d, plain + i);
       if constexpr (Width == 4) {
         prefetch_later(low + 2 * i, 2 * kBlock);
         HWY_ALIGN uint16_t both[2 * kStep];
@@ -307,7 +311,8 @@ uint64_t assemble_as(std::span<const Run> runs, AnsHeader header, const uint16_t
     }
     if (HWY_UNLIKELY(whole < run.count)) {
       const Run tail{run.values + whole * Width, run.first_word + whole * Width / 8,
-                     run.col_terms ? run.col_terms + whole : nullptr, static_cast<uint32_t>(run.count - whole), run.base};
+                     run.col_terms ? run.col_terms + whole : nullptr,
+                     static_cast<uint32_t>(run.count - whole), run.base};
       tails += scalar_kernels().assemble({&tail, 1}, header, symbols + whole, plain + whole,
                                          Width == 4 ? low + 2 * whole : nullptr);
     }
@@ -324,18 +329,9 @@ uint64_t assemble(std::span<const Run> runs, AnsHeader header, const uint16_t* s
 }
 
 const Kernels* kernels() {
-  static constexpr Kernels kKernels{digest, scan, assemble,
-                                    split,
-                                    join,
-                                    pack,
-                                    unpack,
-                                    sum_keys,
-                                    add_deviations,
-                                    to_symbols,
-                                    to_heads,
-                                    encode,
-                                    make_decode_table,
-                                    decode};
+  static constexpr Kernels kKernels{digest,   scan,   assemble,          split,          join,
+                                    pack,     unpack, sum_keys,          add_deviations, to_symbols,
+                                    to_heads, encode, make_decode_table, decode};
   return &kKernels;
 }
 

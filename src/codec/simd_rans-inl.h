@@ -182,7 +182,8 @@ HWY_INLINE auto symbols_of(V32 low, V32 high) {
   const hn::ScalableTag<uint16_t> d;
 #if HWY_TARGET == HWY_AVX2
   const V32 byte = hn::Set(D32(), 0xFF);
-  return hn::Vec<decltype(d)>{_mm256_permute4x64_epi64(_mm256_packus_epi32((low & byte).raw, (high & byte).raw), 0xD8)};
+  return hn::Vec<decltype(d)>{
+      _mm256_permute4x64_epi64(_mm256_packus_epi32((low & byte).raw, (high & byte).raw), 0xD8)};
 #else
   return hn::ConcatEven(d, hn::BitCast(d, high), hn::BitCast(d, low)) & hn::Set(d, 0xFF);
 #endif
@@ -240,7 +241,8 @@ inline uint16_t* encode(const uint16_t* symbols, const uint16_t* heads, size_t g
 }
 
 // Advances the states, and leaves in `slots` what the next step looks up.
-HWY_INLINE void decode_step(V32 entry, V32 lowest, uint32_t* states, uint32_t* slots, const std::byte*& next) {
+HWY_INLINE void decode_step(V32 entry, V32 lowest, uint32_t* states, uint32_t* slots,
+                            const std::byte*& next) {
   const D32 d;
   const hn::RebindToUnsigned<D32> du;
   const auto frequency = hn::ShiftRight<20>(hn::BitCast(du, entry));

@@ -4,6 +4,7 @@
 
 #include <cfenv>
 #include <set>
+#include <tuple>
 
 #include "codec/tiles.h"
 
@@ -60,6 +61,66 @@ TEST(Chunk, EveryInstructionSetWritesAndReadsTheReferencesBytes) {
   EXPECT_EQ(methods.size(), 4);
   EXPECT_EQ(flags, (std::set{0, 1, 2, 3, 6, 7}));
   EXPECT_EQ(few_symbols.size(), 2);
+}
+
+// Tiles reach only a few masks, whereas the fast kernels choose their path by the mask.
+TEST(Kernels, EveryInstructionSetPacksAndUnpacksAnyPlanes) {
+  constexpr size_t kGroups = 3;
+  std::mt19937_64 random(1);
+  std::vector<uint16_t> limbs(kGroups * kLanes + kOverrun);
+  std::generate(limbs.begin(), limbs.end(), random);
+  for (uint32_t trial = 0; trial < 300; ++trial) {
+    const uint32_t mask = trial < 256 ? trial % 128 | trial / 128 << 15 : random() % 0xFFFF;
+    Chunk expected(4 * kGroups * count_ones(mask));
+    scalar_kernels().pack(limbs.data(), kGroups, mask, expected.data());
+    for (const std::string& name : instruction_sets()) {
+      const InstructionSet chosen(name);
+      Chunk planes(expected.size());
+      best_kernels().pack(limbs.data(), kGroups, mask, planes.data());
+      ASSERT_TRUE(planes == expected) << name << ", mask " << mask;
+      std::vector<uint16_t> back(limbs.size(), 0xFFFF);
+      best_kernels().unpack(planes.data(), kGroups, mask, back.data());
+      for (size_t i = 0; i < kGroups * kLanes; ++i)
+        ASSERT_EQ(back[i], limbs[i] & mask) << name << ", mask " << mask;
+    }
+  }
+}
+
+TEST(Kernels, AScanFindsWhatTheSeparatePassesDo) {
+  const AnsHeader header{
+      .plain = 0, .base = 0, .limb = 0, .shift = 5, .bits = 10, .window = 0, .flags = 0, .reserved = 0};
+  const Kernels& reference = scalar_kernels();
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat32}) {
+    for (const uint32_t count : {1, 32, 77, 5003}) {
+      // The largest keys, for long enough to overflow a narrow sum, and then some of every kind.
+      TestTile tile = make_tile(Kind::kSparse, {dtype, 1, count});
+      std::fill_n(tile.bytes.begin(), tile.bytes.size() * 2 / 3, std::byte{0xFF});
+      const std::byte* values = tile.bytes.data();
+      const uint32_t width = element_size(dtype);
+      std::vector<uint16_t> expected_heads(count + kOverrun);
+      Chunk expected_low(2 * size_t{count});
+      reference.split(values, count, width, width / 2 - 1,
+                      reinterpret_cast<std::byte*>(expected_heads.data()));
+      if (width == 4) reference.split(values, count, width, 0, expected_low.data());
+      const Digest digest = reference.digest({values, tile.bytes.size()});
+      const KeySum keys = reference.sum_keys(expected_heads.data(), count, header);
+
+      for (const std::string& name : instruction_sets()) {
+        const InstructionSet chosen(name);
+        std::vector<uint16_t> heads(expected_heads.size());
+        Chunk low(expected_low.size());
+        const Scan found =
+            best_kernels().scan(values, count, 0, 0, header, heads.data(), width == 4 ? low.data() : nullptr);
+        EXPECT_EQ(
+            std::tuple(mix(tile.bytes.size()) + found.terms, found.used, found.keys.sum, found.keys.nonzero),
+            std::tuple(digest.checksum, digest.used, keys.sum, keys.nonzero))
+            << name << ", " << count;
+        EXPECT_TRUE(std::equal(heads.begin(), heads.begin() + count, expected_heads.begin()) &&
+                    low == expected_low)
+            << name << ", " << count;
+      }
+    }
+  }
 }
 
 TEST(Chunk, TheBytesDoNotDependOnTheRoundingMode) {
