@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "rewrite/rewriter.h"
 #include "store/sink.h"
 
 namespace tidemill::bindings {
@@ -18,6 +19,13 @@ struct FolderHandle {
 
 struct GroupHandle {
   std::shared_ptr<store::Group> get;
+};
+
+struct RewriterHandle {
+  std::shared_ptr<rewrite::Rewriter> get;
+  pid_t process;
+
+  ~RewriterHandle();
 };
 
 struct SinkHandle {

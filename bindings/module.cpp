@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_codec(module);
   bind_store(module);
   bind_snapshot(module);
+  bind_rewrite(module);
   bind_archive(module);
   bind_engine(module);
 }

@@ -206,4 +206,10 @@ std::function<std::string()> python_check(nb::object function) {
   };
 }
 
+std::function<std::vector<std::string>(const std::string&)> python_names(nb::object function) {
+  return [callee = std::make_shared<Callee>(std::move(function))](const std::string& text) {
+    return callee->call([&](nb::handle names) { return nb::cast<std::vector<std::string>>(names(text)); });
+  };
+}
+
 }  // namespace tidemill::bindings

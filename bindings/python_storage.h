@@ -19,4 +19,7 @@ std::shared_ptr<store::Group> python_group(const nb::object& implementation);
 // save's.
 std::function<std::string()> python_check(nb::object function);
 
+// Calls a Python function from a text to a list of them. For the core's own threads.
+std::function<std::vector<std::string>(const std::string&)> python_names(nb::object function);
+
 }  // namespace tidemill::bindings

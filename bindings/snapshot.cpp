@@ -164,7 +164,7 @@ void bind_snapshot(nb::module_& module) {
   module.def(
       "verify",
       [](store::Reader& reader, size_t rank, const std::function<void(uint64_t)>& progress) {
-        return verify(reader.rank_file(rank), progress);
+        return verify(reader, rank, progress);
       },
       "reader"_a, "rank"_a, "progress"_a, ReleaseGil());
 

@@ -29,6 +29,14 @@ struct AttachmentHandle {
   std::shared_ptr<const Attachment> get;
 };
 
+struct ExtrasHandle {
+  CheckpointExtras get;
+};
+
+Best order_of(bool highest) {
+  return highest ? Best::kHighest : Best::kLowest;
+}
+
 void bind_folder(nb::module_& module) {
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_ro("step", &Checkpoint::step)
@@ -37,16 +45,30 @@ void bind_folder(nb::module_& module) {
   nb::class_<RetentionHandle>(module, "Retention")
       .def(
           "__init__",
-          [](RetentionHandle* self, size_t keep, int64_t every, std::vector<int64_t> best) {
-            new (self) RetentionHandle{either(keep_newest(keep, std::move(best)), keep_every(every))};
+          [](RetentionHandle* self, size_t keep, int64_t every, std::vector<int64_t> named_best, size_t best,
+             bool highest, size_t weights) {
+            const Retention whole = either(keep_newest(keep, std::move(named_best)), keep_every(every));
+            new (self) RetentionHandle{
+                either(whole, either(keep_best(best, order_of(highest)), keep_weights(weights)))};
           },
-          "keep"_a, "keep_every"_a = 0, "best"_a = std::vector<int64_t>());
+          "keep"_a, "keep_every"_a = 0, "best"_a = std::vector<int64_t>(), "keep_best"_a = 0,
+          "highest"_a = false, "keep_weights"_a = 0);
 
   nb::class_<AttachmentHandle>(module, "Attachment")
       .def("__init__", [](AttachmentHandle* self, std::string name, const nb::bytes& contents) {
         new (self) AttachmentHandle{
             std::make_shared<Attachment>(Attachment{std::move(name), {contents.c_str(), contents.size()}})};
       });
+
+  nb::class_<ExtrasHandle>(module, "Extras")
+      .def(
+          "__init__",
+          [](ExtrasHandle* self, const std::vector<AttachmentHandle>& attachments,
+             std::optional<double> metric, const RewriterHandle& rewriter) {
+            new (self) ExtrasHandle{{{}, metric, rewriter.get}};
+            for (const AttachmentHandle& each : attachments) self->get.attachments.push_back(each.get);
+          },
+          "attachments"_a, "metric"_a.none(), "rewriter"_a);
 
   module.attr("TRAINER_STATE_NAME") = kTrainerStateName;
 
@@ -62,6 +84,9 @@ void bind_folder(nb::module_& module) {
           "checkpoints", [](FolderHandle& self) { return self.get->list(); }, ReleaseGil())
       .def(
           "steps", [](FolderHandle& self) { return self.get->steps(); }, ReleaseGil())
+      .def(
+          "ranking", [](FolderHandle& self, bool highest) { return self.get->ranking(order_of(highest)); },
+          "highest"_a, ReleaseGil())
       .def(
           "lock", [](FolderHandle& self) { self.get->lock(); }, ReleaseGil())
       .def(
@@ -144,6 +169,36 @@ void bind_reader(nb::module_& module) {
       .def_prop_ro("path", &Reader::path)
       .def_prop_ro("step", &Reader::step)
       .def_prop_ro("ranks", &Reader::ranks)
+      .def_prop_ro("metric",
+                   [](const Reader& self) {
+                     const auto& manifest = self.manifest();
+                     return manifest ? manifest->metric : std::nullopt;
+                   })
+      .def_prop_ro("thinned",
+                   [](const Reader& self) {
+                     const auto& manifest = self.manifest();
+                     return manifest && manifest->thinned;
+                   })
+      .def_prop_ro("base_name",
+                   [](const Reader& self) -> std::optional<std::string> {
+                     const auto& manifest = self.manifest();
+                     if (manifest && manifest->base) return manifest->base->name;
+                     return std::nullopt;
+                   })
+      .def("base", &Reader::base, nb::rv_policy::reference_internal, ReleaseGil(),
+           nb::sig("def base(self) -> Reader | None"))
+      .def(
+          "dropped",
+          [](Reader& self, size_t rank) {
+            std::vector<std::string> names;
+            const auto& manifest = self.manifest();
+            if (!manifest || !manifest->thinned) return names;
+            for (const TensorPieces& tensor : self.list(rank)) {
+              if (self.is_dropped(tensor, rank)) names.push_back(tensor.name);
+            }
+            return names;
+          },
+          "rank"_a, "Those of the rank's tensors that thinning has left without values.", ReleaseGil())
       .def(
           "metadata", [](Reader& self, size_t rank) { return self.rank_file(rank).index.metadata; }, "rank"_a,
           ReleaseGil())
@@ -231,14 +286,11 @@ void bind_store(nb::module_& module) {
       .def_static(
           "checkpoint",
           [](const FolderHandle& folder, int64_t step, const RetentionHandle& retention,
-             const GroupHandle* group, const std::vector<AttachmentHandle>& given) {
-            Attachments attachments;
-            for (const AttachmentHandle& each : given) attachments.push_back(each.get);
+             const GroupHandle* group, const ExtrasHandle& extras) {
             return SinkHandle{checkpoint_sink(folder.get, step, retention.get,
-                                              group != nullptr ? group->get : nullptr,
-                                              std::move(attachments))};
+                                              group != nullptr ? group->get : nullptr, extras.get)};
           },
-          "folder"_a, "step"_a, "retention"_a, "group"_a.none(), "attachments"_a);
+          "folder"_a, "step"_a, "retention"_a, "group"_a.none(), "extras"_a);
   bind_rank_part(module);
 }
 

@@ -34,6 +34,8 @@ struct Tiling {
   // 0 for an empty tensor.
   uint64_t count() const;
   Tile tile(uint64_t index) const;
+
+  bool operator==(const Tiling&) const = default;
 };
 
 }  // namespace tidemill::codec

@@ -33,7 +33,7 @@ std::byte* DeviceWriter::take(size_t bytes) {
 void DeviceWriter::add(const ChunkRead& chunk, const codec::TileView& tile) {
   chunk.check_identity();
   const size_t row_bytes = tile.shape.row_bytes();
-  if (!codec_ || !codec_->decodes(chunk.bytes)) {
+  if (!codec_ || chunk.is_difference() || !codec_->decodes(chunk.bytes)) {
     stream_->upload({tile.data, decode_on_host(chunk), row_bytes, tile.shape.rows, tile.stride, row_bytes});
     return;
   }
@@ -47,7 +47,7 @@ void DeviceWriter::add(const ChunkRead& chunk, const codec::TileView& tile) {
 const std::byte* DeviceWriter::decode_on_host(const ChunkRead& chunk) {
   const codec::ChunkShape shape = chunk.entry->shape_of(chunk.tile());
   std::byte* values = take(shape.bytes());
-  chunk.decode(decoder_, values, shape.row_bytes());
+  reader_.decode(chunk, values, shape.row_bytes());
   return values;
 }
 
@@ -60,7 +60,7 @@ void DeviceWriter::flush() {
   } catch (const Error&) {
     // To name the file and the tensor.
     for (const ChunkRead* chunk : reads)
-      chunk->decode(decoder_, memory_.data(), chunk->entry->shape_of(chunk->tile()).row_bytes());
+      reader_.decode(*chunk, memory_.data(), chunk->entry->shape_of(chunk->tile()).row_bytes());
     throw;
   }
 }

@@ -29,7 +29,7 @@ class DeviceWriter {
   const device::Memory pinning_;
   const std::unique_ptr<device::Stream> stream_;
   const std::unique_ptr<codec::DeviceCodec> codec_;
-  codec::Decoder decoder_;
+  TileReader reader_;
   size_t used_ = 0;
   // What the device has yet to decode.
   std::vector<const ChunkRead*> reads_;

@@ -7,23 +7,63 @@
 #include "snapshot/threads.h"
 
 namespace tidemill::snapshot {
+namespace {
+
+template <typename Decode>
+void decode_naming_errors(const ChunkRead& chunk, const Decode& decode) {
+  chunk.check_identity();
+  try {
+    decode();
+  } catch (const CorruptionError& error) {
+    fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged ({})", chunk.file->path,
+                          chunk.tile_index, chunk.entry->name, error.what());
+  } catch (const Error& error) {
+    fail<store::Unreadable>("cannot read {} in {}: {}", chunk.entry->name, chunk.file->path, error.what());
+  }
+}
+
+}  // namespace
+
+ChunkRead ChunkRead::in(std::span<const store::Layer> layers, uint64_t tile_index, size_t tag) {
+  std::optional<uint64_t> expected;
+  for (; layers[0].entry->chunks[tile_index].form == store::ChunkForm::kSame; layers = layers.subspan(1)) {
+    if (!expected) expected = layers[0].entry->chunks[tile_index].checksum;
+  }
+  return {layers[0].file, layers[0].entry, tile_index, tag, {}, layers.subspan(1), expected};
+}
 
 void ChunkRead::check_identity() const {
-  if (codec::chunk_checksum(bytes) != stored().checksum) {
+  if (codec::chunk_checksum(bytes) != stored().checksum ||
+      (expected && codec::content_checksum(bytes) != *expected)) {
     fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged", file->path, tile_index, entry->name);
   }
 }
 
 void ChunkRead::decode(codec::Decoder& decoder, std::byte* data, size_t stride) const {
-  check_identity();
-  try {
-    decoder.decode(bytes, entry->shape_of(tile()), data, stride);
-  } catch (const CorruptionError& error) {
-    fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged ({})", file->path, tile_index,
-                          entry->name, error.what());
-  } catch (const Error& error) {
-    fail<store::Unreadable>("cannot read {} in {}: {}", entry->name, file->path, error.what());
-  }
+  decode_naming_errors(*this, [&] { decoder.decode(bytes, entry->shape_of(tile()), data, stride); });
+}
+
+void ChunkRead::decode(codec::DifferenceDecoder& decoder, std::byte* data, size_t stride) const {
+  decode_naming_errors(*this, [&] {
+    decoder.decode(bytes, entry->shape_of(tile()), {data, stride}, data, stride);
+  });
+}
+
+void TileReader::decode(const ChunkRead& chunk, std::byte* data, size_t stride) {
+  if (chunk.is_difference()) read(ChunkRead::in(chunk.below, chunk.tile_index), data, stride);
+  decode_one(chunk, data, stride);
+}
+
+void TileReader::read(ChunkRead chunk, std::byte* data, size_t stride) {
+  if (chunk.is_difference()) read(ChunkRead::in(chunk.below, chunk.tile_index), data, stride);
+  // As large as any chunk, so that it is allocated once.
+  if (scratch_.size() == 0) scratch_ = Buffer(codec::kMaxTileBytes + 3 * store::kDirectAlignment);
+  chunk.bytes = chunk.file->file->read(chunk.stored().offset, chunk.stored().size, scratch_);
+  decode_one(chunk, data, stride);
+}
+
+void TileReader::decode_one(const ChunkRead& chunk, std::byte* data, size_t stride) {
+  chunk.is_difference() ? chunk.decode(differences_, data, stride) : chunk.decode(decoder_, data, stride);
 }
 
 void read_chunks(std::vector<ChunkRead> chunks, size_t threads,

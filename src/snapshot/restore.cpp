@@ -55,7 +55,7 @@ struct Plan {
         found.push_back(std::move(*common));
         transfers.push_back({&target, std::nullopt});
         if (piece.box != wanted) transfers.back().mapping.emplace(piece.box, wanted);
-        add_chunks(reader.rank_file(piece.rank), reader.entry_of(stored, piece));
+        add_chunks(reader.layers(piece.rank, reader.entry_of(stored, piece)));
       }
     }
     if (!store::covers_exactly(wanted, found)) {
@@ -64,13 +64,14 @@ struct Plan {
     }
   }
 
-  void add_chunks(const store::RankFile& file, const store::TensorEntry& entry) {
+  void add_chunks(std::span<const store::Layer> layers) {
+    const store::TensorEntry& entry = *layers[0].entry;
     const Transfer& transfer = transfers.back();
     for (uint64_t index = 0; index < entry.chunks.size(); ++index) {
       bool needed = !transfer.mapping;
       if (!needed)
         transfer.for_each_run(entry.tiling, entry.tiling.tile(index), [&](auto...) { needed = true; });
-      if (needed) chunks.push_back({&file, &entry, index, transfers.size() - 1, {}});
+      if (needed) chunks.push_back(ChunkRead::in(layers, index, transfers.size() - 1));
     }
   }
 };
@@ -90,14 +91,14 @@ class Worker {
         continue;
       }
       const codec::TileView tile = codec::view_tile(tensor.view, chunk.entry->tiling, chunk.tile_index);
-      writer != nullptr ? writer->add(chunk, tile) : chunk.decode(decoder_, tile.data, tile.stride);
+      writer != nullptr ? writer->add(chunk, tile) : reader_.decode(chunk, tile.data, tile.stride);
     }
     for (auto& [index, writer] : writers_) writer.flush();
   }
 
   const std::byte* decode_aside(const ChunkRead& chunk) {
     if (tile_.size() == 0) tile_ = Buffer(codec::kMaxTileBytes);
-    chunk.decode(decoder_, tile_.data(), chunk.entry->shape_of(chunk.tile()).row_bytes());
+    reader_.decode(chunk, tile_.data(), chunk.entry->shape_of(chunk.tile()).row_bytes());
     return tile_.data();
   }
 
@@ -117,7 +118,7 @@ class Worker {
     });
   }
 
-  codec::Decoder decoder_;
+  TileReader reader_;
   Buffer tile_;
   std::map<DeviceIndex, DeviceWriter> writers_;
 };
@@ -154,26 +155,31 @@ std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& re
   return warnings;
 }
 
-std::vector<std::string> verify(const store::RankFile& file, const std::function<void(uint64_t)>& progress) {
-  std::vector<ChunkRead> all;
-  for (const store::TensorEntry& entry : file.index.tensors) {
+std::vector<std::string> verify(store::Reader& reader, size_t rank,
+                                const std::function<void(uint64_t)>& progress) {
+  const store::RankFile& file = reader.rank_file(rank);
+  std::vector<ChunkRead> all;  // Tagged with their entries' positions.
+  for (size_t position = 0; position < file.index.tensors.size(); ++position) {
+    const store::TensorEntry& entry = file.index.tensors[position];
+    if (entry.dropped) continue;
+    const std::span<const store::Layer> layers = reader.layers(rank, entry);
     for (uint64_t index = 0; index < entry.chunks.size(); ++index)
-      all.push_back({&file, &entry, index, 0, {}});
+      all.push_back(ChunkRead::in(layers, index, position));
   }
   struct {
     Mutex mutex;
-    std::map<const store::TensorEntry*, std::string> by_tensor GUARDED_BY(mutex);
+    std::map<size_t, std::string> by_tensor GUARDED_BY(mutex);
   } damage;
   std::vector<Worker> workers(reading_threads(0));
   read_chunks(std::move(all), workers.size(), [&](std::span<const ChunkRead> chunks, size_t worker) {
     uint64_t bytes = 0;
     for (const ChunkRead& chunk : chunks) {
-      bytes += chunk.bytes.size();
+      if (chunk.file == &file) bytes += chunk.bytes.size();
       try {
         workers[worker].decode_aside(chunk);
       } catch (const CorruptionError& error) {
         const MutexLock lock(damage.mutex);
-        damage.by_tensor.emplace(chunk.entry, error.what());
+        damage.by_tensor.emplace(chunk.tag, error.what());
       }
     }
     if (progress) progress(bytes);

@@ -35,9 +35,9 @@ struct RestoreOptions {
 std::vector<std::string> restore(store::Reader& reader, const RestoreRequest& request,
                                  const RestoreOptions& options = {});
 
-// Decodes every chunk of one rank's file, and returns a message for each tensor that is damaged.
-// `progress` is given stored bytes as they are done, on any thread.
-std::vector<std::string> verify(const store::RankFile& file,
+// Decodes every chunk of one rank's file, with those that it needs of its bases, and returns a message for
+// each tensor that is damaged. `progress` is given stored bytes as they are done, on any thread.
+std::vector<std::string> verify(store::Reader& reader, size_t rank,
                                 const std::function<void(uint64_t)>& progress = nullptr);
 
 }  // namespace tidemill::snapshot

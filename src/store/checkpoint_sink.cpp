@@ -1,5 +1,6 @@
 // Every save takes every rank through the same three exchanges, whatever fails, so that they stay in step:
-// rank 0 names the draft folder, each rank reports its file, and rank 0 gives the verdict.
+// rank 0 names the draft folder, each rank reports its file, and rank 0 gives the verdict. A verdict may
+// announce a fourth, in which rank 0 shares out the upkeep of older checkpoints.
 #include "base/fail.h"
 #include "store/names.h"
 #include "store/sink.h"
@@ -9,6 +10,7 @@ namespace {
 
 // The first byte of a message. The rest is a result, or the text of an error.
 constexpr char kFine = '+';
+constexpr char kFineWithUpkeep = '*';
 constexpr char kFailed = '-';
 constexpr char kDiscarded = '~';
 
@@ -23,7 +25,7 @@ std::string failure_message(const std::exception_ptr& cause, const std::string& 
 }
 
 std::string result_of(const std::string& message) {
-  if (message.starts_with(kFine)) return message.substr(1);
+  if (message.starts_with(kFine) || message.starts_with(kFineWithUpkeep)) return message.substr(1);
   if (message.starts_with(kDiscarded)) throw Discarded(message.substr(1));
   throw Error(message.substr(1));
 }
@@ -38,13 +40,14 @@ class Alone : public Group {
 class CheckpointSink : public Sink {
  public:
   CheckpointSink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
-                 std::shared_ptr<Group> group, Attachments attachments)
+                 std::shared_ptr<Group> group, CheckpointExtras extras)
       : folder_(std::move(folder)),
         step_(step),
         retention_(std::move(retention)),
         group_(std::move(group)),
-        attachments_(std::move(attachments)),
-        leads_(group_->rank() == 0) {}
+        extras_(std::move(extras)),
+        leads_(group_->rank() == 0),
+        pause_(extras_.upkeep ? extras_.upkeep->pause() : nullptr) {}
 
   std::unique_ptr<WriteFile> open() override {
     // Only the name travels, since hosts may mount the folder in different places.
@@ -66,7 +69,21 @@ class CheckpointSink : public Sink {
   }
 
   void tidy() noexcept override {
-    if (leads_) folder_->prune(retention_);
+    std::string plan;
+    try {
+      if (leads_) {
+        const std::vector<Standing> left = folder_->prune(retention_);
+        if (extras_.upkeep) plan = extras_.upkeep->plan(left, retention_, shares_upkeep_ ? ranks_ : 1);
+      }
+    } catch (const std::exception& error) {
+      folder_->warn(formatted("older checkpoints stay as they are until the next save: {}", error.what()));
+    }
+    try {
+      if (shares_upkeep_) plan = group_->broadcast(plan);
+      if (extras_.upkeep) extras_.upkeep->start(plan);
+    } catch (const std::exception& error) {
+      folder_->warn(formatted("older checkpoints stay as they are until the next save: {}", error.what()));
+    }
   }
 
  private:
@@ -75,17 +92,21 @@ class CheckpointSink : public Sink {
   std::string decide(const Produce& produce) {
     std::string message;
     try {
-      if (leads_) message = formatted("{}{}", kFine, produce().substr(folder_->path().size()));
+      const char fine = extras_.upkeep && extras_.upkeep->is_shared() ? kFineWithUpkeep : kFine;
+      if (leads_) message = formatted("{}{}", fine, produce().substr(folder_->path().size()));
     } catch (const std::exception&) {
       message = failure_message(std::current_exception());
     }
-    return result_of(group_->broadcast(message));
+    message = group_->broadcast(message);
+    shares_upkeep_ = message.starts_with(kFineWithUpkeep);
+    return result_of(message);
   }
 
   std::string conclude(const std::string& message) {
     std::vector<std::string> reports;
     try {
       reports = group_->gather(message);
+      ranks_ = reports.size();
     } catch (...) {
       if (leads_) folder_->abandon(draft_);
       throw;
@@ -93,7 +114,7 @@ class CheckpointSink : public Sink {
     return folder_->path() + decide([&] {
              try {
                for (std::string& report : reports) report = result_of(report);
-               return commit_reports(*folder_, draft_, reports, attachments_);
+               return commit_reports(*folder_, draft_, reports, extras_);
              } catch (...) {
                folder_->abandon(draft_);
                throw;
@@ -105,8 +126,11 @@ class CheckpointSink : public Sink {
   int64_t step_;
   Retention retention_;
   std::shared_ptr<Group> group_;
-  Attachments attachments_;
+  CheckpointExtras extras_;
   bool leads_;
+  std::shared_ptr<void> pause_;
+  bool shares_upkeep_ = false;
+  size_t ranks_ = 1;
   std::string draft_;
 };
 
@@ -138,8 +162,9 @@ std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part) {
 }
 
 std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports,
-                           const Attachments& attachments) {
-  const Manifest manifest = merge_reports(reports);
+                           const CheckpointExtras& extras) {
+  Manifest manifest = merge_reports(reports);
+  manifest.metric = extras.metric;
   // Catches a folder that is not really shared, and files that were removed while they were written.
   std::set<std::string> names;
   for (const Listed& file : folder.storage()->list(draft)) names.insert(file.name);
@@ -147,15 +172,15 @@ std::string commit_reports(Folder& folder, const std::string& draft, std::span<c
     // A network file system's listing can lag; opening the file asks the server.
     if (!names.contains(rank_file_name(rank))) folder.storage()->open(join(draft, rank_file_name(rank)));
   }
-  return folder.commit(draft, manifest, attachments);
+  return folder.commit(draft, manifest, extras.attachments);
 }
 
 std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
-                                      std::shared_ptr<Group> group, Attachments attachments) {
+                                      std::shared_ptr<Group> group, CheckpointExtras extras) {
   if (step < 0) fail("cannot save step {}: steps start at 0", step);
   if (!group) group = std::make_shared<Alone>();
   return std::make_unique<CheckpointSink>(std::move(folder), step, std::move(retention), std::move(group),
-                                          std::move(attachments));
+                                          std::move(extras));
 }
 
 }  // namespace tidemill::store

@@ -1,16 +1,9 @@
 #include "store/folder.h"
 
-#include <array>
-
 #include "store/names.h"
-#include "store/reader.h"
 
 namespace tidemill::store {
 namespace {
-
-// A prune examines this many of the checkpoints that count towards a limit, and as many of those that it had
-// to leave before. It takes the rest as they were last seen, so that its cost does not grow with the folder.
-constexpr size_t kMostExamined = 64;
 
 // Other programs may change a folder all the time.
 constexpr int kMostRescans = 8;
@@ -26,18 +19,6 @@ Health Folder::look(const std::string& path, const std::vector<Listed>& files) c
   const MutexLock guard(mutex_);
   if (unreadable_.contains(path)) return Health::kUnreadable;
   return has(files, kDamageNote) || damaged_.contains(path) ? Health::kDamaged : Health::kGood;
-}
-
-// Also reads the manifest and compares the files' sizes, but reads no chunk.
-Health Folder::examine(const std::string& path) const {
-  try {
-    const std::vector<Listed> files = storage()->list(path);
-    if (const Health health = look(path, files); health != Health::kGood) return health;
-    if (!has(files, kManifestName)) return Health::kGood;  // Another program's, which the strategy accepts.
-    return looks_whole(*storage(), path, files) ? Health::kGood : Health::kDamaged;
-  } catch (const Error&) {
-    return Health::kUnreadable;
-  }
 }
 
 // A large folder is listed in parts and in no order, so a listing can miss both a checkpoint that is
@@ -122,6 +103,7 @@ void Folder::lock() {
   strategy_->prepare();
   strategy_->recover([&] { lock->check(); });
   catalog_.forget();
+  known_.clear();
   const MutexLock guard(mutex_);
   lock_ = std::move(lock);
 }
@@ -179,6 +161,7 @@ void Folder::write_damage_notes() noexcept {
 std::string Folder::begin(int64_t step) {
   lock();
   const MutexLock writing(writing_);
+  last_save_is_durable_ = false;
   strategy_->recover([&] { check_lock(); });
   CommitStrategy::Scan& found = catalog_.current();
   remove_leftovers(found);
@@ -192,6 +175,7 @@ std::string Folder::begin(int64_t step) {
   last_commit_.clear();
   noted_.erase(begun_.path);
   doubtful_.erase(begun_.path);
+  known_.erase(begun_.path);
   const MutexLock guard(mutex_);
   damaged_.erase(begun_.path);
   unreadable_.erase(begun_.path);
@@ -231,8 +215,7 @@ std::string Folder::commit(const std::string& draft, const Manifest& manifest,
   catalog_.change([&] {
     path = strategy_->commit(draft, [&] {
       check_lock();
-      const Trailer trailer = make_trailer(encode_manifest(manifest), kHeaderBytes);
-      write_whole(*storage(), join(draft, kManifestName), make_header(FileKind::kManifest) + trailer.bytes);
+      write_whole(*storage(), join(draft, kManifestName), manifest_file(manifest));
     });
   });
   // A writer that took over meanwhile may have taken this for a leftover, so it must not be reported as
@@ -240,6 +223,7 @@ std::string Folder::commit(const std::string& draft, const Manifest& manifest,
   last_commit_ = draft;
   check_lock();
   catalog_.add(begun_);
+  last_save_is_durable_ = true;
   return path;
 }
 
@@ -259,54 +243,6 @@ void Folder::abandon(const std::string& draft) noexcept {
     }
   } catch (const std::exception& error) {
     warn(formatted("an unfinished checkpoint stays until the next save: {}", error.what()));
-  }
-}
-
-std::vector<std::string> Folder::choose_to_remove(const Retention& retention) {
-  const std::vector<Checkpoint>& named = catalog_.current().named;
-  Census census;
-  census.copies.reserve(named.size());
-  census.kept.reserve(named.size());
-  for (const Checkpoint& checkpoint : named) ++census.copies[checkpoint.step];
-  std::vector<std::string> chosen;
-  std::array<size_t, 2> retried{};  // Of those that stay, and of those that should go.
-  for (auto it = named.rbegin(); it != named.rend(); ++it) {
-    const Keep keep = census.kept.contains(it->step) ? Keep::kNo : retention(it->step, census);
-    const bool only_copy = census.copies[it->step] == 1;
-    // Nothing depends on the health of these.
-    if ((keep == Keep::kYes && only_copy) || (keep == Keep::kNo && it->is_link)) continue;
-    const bool doubtful = doubtful_.contains(it->path);
-    if (doubtful && ++retried[keep == Keep::kNo ? 1 : 0] > kMostExamined) continue;
-    if (keep == Keep::kCounted && only_copy && !doubtful && census.kept.size() >= kMostExamined) {
-      census.kept.insert(it->step);
-      continue;
-    }
-
-    const Health health = examine(it->path);
-    if (health == Health::kGood) {
-      doubtful_.erase(it->path);
-    } else {
-      doubtful_.insert(it->path);
-    }
-    if (health == Health::kNotOurs || health == Health::kUnreadable) continue;
-    if (keep != Keep::kNo && health == Health::kGood) census.kept.insert(it->step);
-    if (!it->is_link && (keep == Keep::kNo || !is_committed(health))) chosen.push_back(it->path);
-  }
-  return chosen;
-}
-
-void Folder::prune(const Retention& retention) noexcept {
-  const MutexLock writing(writing_);
-  write_damage_notes();
-  try {
-    for (const std::string& path : choose_to_remove(retention)) {
-      check_lock();
-      catalog_.change([&] { strategy_->remove(path, [&] { check_lock(); }); });
-      catalog_.remove(path);
-      doubtful_.erase(path);
-    }
-  } catch (const std::exception& error) {
-    warn(formatted("old checkpoints stay until the next save: {}", error.what()));
   }
 }
 

@@ -16,6 +16,7 @@
 #include "store/catalog.h"
 #include "store/commit.h"
 #include "store/manifest.h"
+#include "store/replace.h"
 #include "store/retention.h"
 #include "store/writer_lock.h"
 
@@ -27,6 +28,25 @@ struct Attachment {
   std::string contents;
 };
 using Attachments = std::vector<std::shared_ptr<const Attachment>>;
+
+// What a checkpoint's listing and manifest tell. Only the health and the files are known unless it is good.
+struct Summary {
+  Health health = Health::kGood;
+  std::vector<Listed> files;  // The pins, at least.
+  std::optional<double> metric;
+  FileIdentity origin;
+  std::optional<Base> base;
+  bool thinned = false;
+  bool has_strays = false;  // A rewrite is running, or was cut off.
+};
+
+// A checkpoint that a prune has left.
+struct Standing {
+  std::string path;
+  Keep keep = Keep::kYes;
+  bool is_link = false;
+  bool is_needed = false;  // It would have gone, but is another's base.
+};
 
 class Folder {
  public:
@@ -42,6 +62,8 @@ class Folder {
   std::vector<Checkpoint> list() const;
   // Each step once, in commit order, without those known to be damaged.
   std::vector<int64_t> steps() const;
+  // The steps that have a metric and are not damaged, the best first.
+  std::vector<int64_t> ranking(Best best) const;
 
   // For a reader: it holds the checkpoint that was the newest when the call began, or a newer one.
   CommitStrategy::Scan scan() const;
@@ -68,22 +90,42 @@ class Folder {
   // The ranks' files are durable. Returns the checkpoint's final path, once that is durable too.
   std::string commit(const std::string& draft, const Manifest& manifest, const Attachments& attachments = {});
   void abandon(const std::string& draft) noexcept;
-  // Removes what the policy does not keep, and the older copies of a step. The newest checkpoint is already
-  // safe, so trouble here is only a warning.
-  void prune(const Retention& retention) noexcept;
+  // Removes what the policy does not keep, and the older copies of a step, but never another's base. Returns
+  // what is left, oldest first. The newest checkpoint is already safe, so trouble here is only a warning.
+  std::vector<Standing> prune(const Retention& retention) noexcept;
+  // For another thread than the one that saves. Does nothing unless the last save that began has committed.
+  void prune_between_saves(const Retention& retention) noexcept;
+
+  // For the writer, which remembers what it has seen.
+  Summary summary(const std::string& path);
+  // As Replacer's.
+  bool replace(const std::string& path, const Manifest& next);
+  void settle(const std::string& path);
 
   void warn(std::string message);
   std::vector<std::string> take_warnings();
 
  private:
+  struct Choice {
+    Standing standing;
+    bool remove = false;
+    std::vector<Listed> files = {};
+  };
+
   Health look(const std::string& path, const std::vector<Listed>& files) const;
-  Health examine(const std::string& path) const;
   void attach(const std::string& draft, const Attachment& attachment);
   void check_lock();
   bool holds_lock();
   void remove_leftovers(CommitStrategy::Scan& found) REQUIRES(writing_);
   void write_damage_notes() noexcept REQUIRES(writing_);
-  std::vector<std::string> choose_to_remove(const Retention& retention) REQUIRES(writing_);
+
+  // In pruning.cpp.
+  Summary examine(const std::string& path) const;
+  Summary refresh(const std::string& path) REQUIRES(writing_);
+  Summary recall(const std::string& path) REQUIRES(writing_);
+  Replacer replacer();
+  std::vector<Choice> choose(const Retention& retention) REQUIRES(writing_);
+  std::vector<Standing> remove_unwanted(const Retention& retention) noexcept REQUIRES(writing_);
 
   const std::unique_ptr<CommitStrategy> strategy_;
 
@@ -93,9 +135,11 @@ class Folder {
   Catalog catalog_ GUARDED_BY(writing_);
   uint64_t last_leftover_ GUARDED_BY(writing_) = 0;  // A sequence number.
   Checkpoint begun_ GUARDED_BY(writing_);
-  std::string last_commit_ GUARDED_BY(writing_);         // Its draft.
-  std::set<std::string> noted_ GUARDED_BY(writing_);     // The damaged ones that need no note any more.
-  std::set<std::string> doubtful_ GUARDED_BY(writing_);  // Those that were not good when last examined.
+  std::string last_commit_ GUARDED_BY(writing_);               // Its draft.
+  std::set<std::string> noted_ GUARDED_BY(writing_);           // The damaged ones that need no note any more.
+  std::set<std::string> doubtful_ GUARDED_BY(writing_);        // Those that were not good when last examined.
+  std::map<std::string, Summary> known_ GUARDED_BY(writing_);  // Those that were.
+  bool last_save_is_durable_ GUARDED_BY(writing_) = false;
 
   mutable Mutex mutex_;
   std::shared_ptr<WriterLock> lock_ GUARDED_BY(mutex_);

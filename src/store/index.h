@@ -12,10 +12,19 @@
 
 namespace tidemill::store {
 
+enum class ChunkForm : uint8_t {
+  kOwn,
+  kDifference,  // From the same tile of the base.
+  kSame,        // As that tile. Nothing is stored, and `checksum` is the tile's codec::content_checksum.
+};
+
 struct ChunkEntry {
   uint64_t offset = 0;
   uint32_t size = 0;
   uint64_t checksum = 0;
+  ChunkForm form = ChunkForm::kOwn;
+  // For writers: what the longest chain that passes through this chunk has cost so far.
+  uint8_t load = 0;
 };
 
 struct TensorEntry {
@@ -27,9 +36,12 @@ struct TensorEntry {
   bool shared = false;
   codec::Tiling tiling;
   std::vector<ChunkEntry> chunks;
+  // Its checkpoint was thinned, and it has no chunks.
+  bool dropped = false;
 
   codec::ChunkShape shape_of(const codec::Tile& tile) const { return {dtype, tile.rows, tile.cols}; }
   uint64_t stored_bytes() const;
+  bool needs_base() const;
 };
 
 struct Index {

@@ -3,6 +3,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "store/names.h"
 #include "store/required_features.h"
 #include "store/wire.h"
 
@@ -76,9 +77,18 @@ Box read_box(WireReader& in) {
 
 }  // namespace
 
+std::string manifest_file(const Manifest& manifest) {
+  return make_header(FileKind::kManifest) + make_trailer(encode_manifest(manifest), kHeaderBytes).bytes;
+}
+
 std::string encode_manifest(const Manifest& manifest) {
+  Features features;
+  if (manifest.metric) features.insert(kMetricFeature);
+  if (!manifest.token.empty()) features.insert(kRewrittenFeature);
+  if (manifest.base) features.insert(kDifferencesFeature);
+  if (manifest.thinned) features.insert(kThinnedFeature);
   WireWriter out;
-  write_features(out);
+  write_features(out, features);
   out.number(manifest.step);
   out.number(manifest.files.size());
   for (const FileIdentity& file : manifest.files) write_identity(out, file);
@@ -94,12 +104,22 @@ std::string encode_manifest(const Manifest& manifest) {
       write_box(out, piece.box);
     }
   }
+  if (manifest.metric) out.word(std::bit_cast<uint64_t>(*manifest.metric));
+  if (!manifest.token.empty()) {
+    out.text(manifest.token);
+    write_identity(out, manifest.origin);
+  }
+  if (manifest.base) {
+    out.text(manifest.base->name);
+    write_identity(out, manifest.base->origin);
+  }
   return out.take();
 }
 
 Manifest decode_manifest(std::string_view bytes) {
   WireReader in(bytes);
-  read_features(in);
+  const Features features =
+      read_features(in, {kMetricFeature, kRewrittenFeature, kDifferencesFeature, kThinnedFeature});
   Manifest manifest;
   manifest.step = in.number();
   manifest.files.resize(in.count(9));
@@ -115,6 +135,19 @@ Manifest decode_manifest(std::string_view bytes) {
     if (!possible) fail<CorruptionError>("the manifest gives a tensor an impossible shape");
     manifest.shared.push_back(std::move(tensor));
   }
+  if (features.contains(kMetricFeature)) manifest.metric = std::bit_cast<double>(in.word());
+  if (features.contains(kRewrittenFeature)) {
+    manifest.token = in.text();
+    manifest.origin = read_identity(in);
+    if (!is_token(manifest.token)) fail<CorruptionError>("the manifest gives its files impossible names");
+  }
+  if (features.contains(kDifferencesFeature)) {
+    manifest.base = {std::string(in.text()), read_identity(in)};
+    if (!parse_checkpoint_name(manifest.base->name)) {
+      fail<CorruptionError>("the manifest gives its base an impossible name");
+    }
+  }
+  manifest.thinned = features.contains(kThinnedFeature);
   in.expect_end();
   return manifest;
 }

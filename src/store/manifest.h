@@ -27,11 +27,29 @@ struct TensorPieces {
   std::vector<Piece> pieces;
 };
 
+// The newer checkpoint that another one's differences are from.
+struct Base {
+  std::string name;  // Of its folder, when the differences were made. It is known by its origin.
+  FileIdentity origin;
+
+  bool operator==(const Base&) const = default;
+};
+
 struct Manifest {
   int64_t step = 0;
   std::vector<FileIdentity> files;  // By rank.
   std::vector<TensorPieces> shared;
+  std::optional<double> metric;
+  // Set by the last rewrite, whose files have it in their names. Empty for a checkpoint as it was saved.
+  std::string token;
+  // The identity of the manifest that was first committed. decode_manifest knows it only if there is a token.
+  FileIdentity origin;
+  std::optional<Base> base;
+  bool thinned = false;
 };
+
+// The whole file.
+std::string manifest_file(const Manifest& manifest);
 
 std::string encode_manifest(const Manifest& manifest);
 Manifest decode_manifest(std::string_view bytes);

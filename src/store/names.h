@@ -28,6 +28,8 @@ inline constexpr std::string_view kByManifestName = ".commit-by-manifest";
 // Starts the name of a file that is being written, and of a folder that tests the file system.
 inline constexpr std::string_view kScratchPrefix = ".tidemill-";
 inline constexpr std::string_view kProbePrefix = ".tidemill-probe-";
+// With a checkpoint's name after it, an empty file that says that that checkpoint may need this one.
+inline constexpr std::string_view kPinPrefix = "base-of-";
 
 // In the output folder of a Hugging Face Trainer.
 inline constexpr std::string_view kTrainerPrefix = "checkpoint-";
@@ -72,8 +74,29 @@ inline bool is_offload_file(const Listed& file) {
          file.name.substr(digits_end) == kOffloadSuffix;
 }
 
-inline std::string rank_file_name(size_t rank) {
-  return formatted("rank-{}.tide", rank);
+// What random_digits gives. Each rewrite of a checkpoint has one in the names of its files.
+inline bool is_token(std::string_view text) {
+  return text.size() == 16 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+inline std::string rank_file_name(size_t rank, std::string_view token = "") {
+  return token.empty() ? formatted("rank-{}.tide", rank) : formatted("rank-{}.{}.tide", rank, token);
+}
+
+// The manifest of a rewrite, until it takes the place of the checkpoint's own.
+inline std::string next_manifest_name(std::string_view token) {
+  return formatted("manifest.{}.tide", token);
+}
+
+// Tells rank 0 why there will be no such rank's file.
+inline std::string failure_note_name(size_t rank, std::string_view token) {
+  return formatted("rank-{}.{}.failed", rank, token);
+}
+
+// The token that a name like those three would hold, or nothing.
+inline std::string_view token_in(std::string_view name) {
+  const std::string_view token = name.substr(name.find('.') + 1, 16);
+  return is_token(token) ? token : "";
 }
 
 // The sequence gives the order of commits, which after a rollback is not the order of steps, and lets a step
@@ -97,11 +120,31 @@ inline std::optional<std::pair<uint64_t, int64_t>> parse_checkpoint_name(std::st
   return name == checkpoint_name(parsed.first, parsed.second) ? std::optional(parsed) : std::nullopt;
 }
 
+inline bool is_next_manifest(const Listed& file) {
+  return !file.is_folder && !token_in(file.name).empty() &&
+         file.name == next_manifest_name(token_in(file.name));
+}
+
+// A rank's file of any rewrite, or of none, whether finished, unfinished or failed.
+inline bool is_rank_file(const Listed& file) {
+  std::string_view name = file.name;
+  const std::string_view token = token_in(name);
+  if (!token.empty() && name.ends_with(kDraftSuffix)) name.remove_suffix(kDraftSuffix.size());
+  const int64_t rank = number_after(name, "rank-");
+  return !file.is_folder &&
+         (name == rank_file_name(rank, token) || (!token.empty() && name == failure_note_name(rank, token)));
+}
+
+inline bool is_pin(const Listed& file) {
+  return !file.is_folder && file.name.starts_with(kPinPrefix) &&
+         parse_checkpoint_name(std::string_view(file.name).substr(kPinPrefix.size()));
+}
+
 // Whether this is one of the files that make up a checkpoint.
 inline bool is_ours(const Listed& file) {
-  return !file.is_folder &&
-         (file.name == kManifestName || file.name == kDamageNote || file.name == kClaimName ||
-          file.name == rank_file_name(number_after(file.name, "rank-")));
+  return is_rank_file(file) || is_next_manifest(file) || is_pin(file) ||
+         (!file.is_folder &&
+          (file.name == kManifestName || file.name == kDamageNote || file.name == kClaimName));
 }
 
 inline const Listed* find_named(const std::vector<Listed>& files, std::string_view name) {

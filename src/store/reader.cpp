@@ -29,12 +29,15 @@ std::unique_ptr<ReadFile> open_member(Storage& storage, const std::string& path)
   }
 }
 
-std::pair<Manifest, FileIdentity> parse_manifest(Storage& storage, const std::string& folder) {
-  const std::string path = join(folder, kManifestName);
+std::pair<Manifest, FileIdentity> parse_manifest(Storage& storage, const std::string& folder,
+                                                 std::string_view name = kManifestName) {
+  const std::string path = join(folder, name);
   const auto file = open_member(storage, path);
   return naming(path, [&] {
     const Container container = read_container(*file, FileKind::kManifest);
-    return std::pair(decode_manifest(container.index), container.identity);
+    Manifest manifest = decode_manifest(container.index);
+    if (manifest.token.empty()) manifest.origin = container.identity;
+    return std::pair(std::move(manifest), container.identity);
   });
 }
 
@@ -84,19 +87,34 @@ class Reader::Member : public ReadFile {
   uint64_t size_;
 };
 
-Manifest read_manifest(Storage& storage, const std::string& folder) {
-  return parse_manifest(storage, folder).first;
+const TensorEntry* RankFile::counterpart(const TensorEntry& other) const {
+  const auto first = entry_by_name.find(other.name);
+  if (first == entry_by_name.end()) return nullptr;
+  for (const TensorEntry& entry : std::span(index.tensors).subspan(first->second)) {
+    if (entry.name == other.name && entry.dtype == other.dtype && entry.box == other.box &&
+        entry.tiling == other.tiling) {
+      return entry.dropped ? nullptr : &entry;
+    }
+  }
+  return nullptr;
+}
+
+Manifest read_manifest(Storage& storage, const std::string& folder, std::string_view name) {
+  return parse_manifest(storage, folder, name).first;
+}
+
+bool has_files_of(const Manifest& manifest, const std::vector<Listed>& files) {
+  std::unordered_map<std::string, uint64_t> sizes;
+  for (const Listed& file : files) sizes[file.name] = file.size;
+  for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
+    if (sizes[rank_file_name(rank, manifest.token)] != manifest.files[rank].size) return false;
+  }
+  return true;
 }
 
 bool looks_whole(Storage& storage, const std::string& folder, const std::vector<Listed>& files) {
-  std::unordered_map<std::string, uint64_t> sizes;
-  for (const Listed& file : files) sizes[file.name] = file.size;
   try {
-    const Manifest manifest = read_manifest(storage, folder);
-    for (size_t rank = 0; rank < manifest.files.size(); ++rank) {
-      if (sizes[rank_file_name(rank)] != manifest.files[rank].size) return false;
-    }
-    return true;
+    return has_files_of(read_manifest(storage, folder), files);
   } catch (const CorruptionError&) {
     return false;
   }
@@ -115,7 +133,7 @@ std::unique_ptr<Reader> Reader::open_file(std::shared_ptr<Storage> storage, cons
   // On an object store, a file that is replaced meanwhile can look damaged. It then differs each time.
   std::optional<FileIdentity> failed_before;
   for (int attempt = 1; reader->files_.empty(); ++attempt) {
-    reader->open_files_.use(0, open, [&](const ReadFile& file) {
+    reader->open_files_->use(0, open, [&](const ReadFile& file) {
       try {
         reader->identity_ = {file.size(), 0};
         reader->identity_ = read_identity(file);
@@ -159,7 +177,7 @@ void Reader::expect_unchanged() const {
 }
 
 std::string Reader::file_path(size_t rank) const {
-  return manifest_ ? join(path_, rank_file_name(rank)) : path_;
+  return manifest_ ? join(path_, rank_file_name(rank, manifest_->token)) : path_;
 }
 
 // The first time, `parse` compares the file, and has more to say of one that differs.
@@ -173,8 +191,8 @@ std::unique_ptr<ReadFile> Reader::open_rank(size_t rank) const {
 
 void Reader::use_file(size_t rank, const std::function<void(const ReadFile&)>& action) {
   try {
-    open_files_.use(
-        rank, [&] { return open_rank(rank); }, action);
+    open_files_->use(
+        depth_ << 32 | rank, [&] { return open_rank(rank); }, action);
   } catch (const Error&) {
     expect_unchanged();
     if (!manifest_) throw;
@@ -242,6 +260,12 @@ const TensorEntry& Reader::entry_of(const TensorPieces& tensor, const Piece& pie
   }
   fail<CorruptionError>("cannot read {}: it lacks the part of {} that the manifest names", file.path,
                         tensor.name);
+}
+
+bool Reader::is_dropped(const TensorPieces& tensor, size_t rank) {
+  if (tensor.pieces.empty()) return false;
+  const auto own = std::ranges::find(tensor.pieces, rank, &Piece::rank);
+  return entry_of(tensor, own != tensor.pieces.end() ? *own : tensor.pieces[0]).dropped;
 }
 
 }  // namespace tidemill::store

@@ -25,6 +25,21 @@ Retention keep_every(int64_t interval) {
   };
 }
 
+Retention keep_best(size_t count, Best best) {
+  return [count, best](int64_t step, const Census& census) {
+    if (count == 0) return Keep::kNo;
+    const std::vector<int64_t>& ranking = census.ranking(best);
+    const auto end = ranking.begin() + std::min(count, ranking.size());
+    return std::find(ranking.begin(), end, step) != end ? Keep::kYes : Keep::kNo;
+  };
+}
+
+Retention keep_weights(size_t count) {
+  return [count](int64_t, const Census& census) {
+    return census.thinned.size() < count ? Keep::kWeights : Keep::kNo;
+  };
+}
+
 Retention either(Retention first, Retention second) {
   return [first = std::move(first), second = std::move(second)](int64_t step, const Census& census) {
     return std::max(first(step, census), second(step, census));

@@ -42,13 +42,33 @@ class Group {
   virtual std::string broadcast(const std::string& message) = 0;
 };
 
+// Work on a folder's older checkpoints that goes on between saves. Each rank has one, and any thread may
+// call.
+class Upkeep {
+ public:
+  virtual ~Upkeep() = default;
+  // Whether the other ranks take part. Rank 0's answer counts.
+  virtual bool is_shared() const = 0;
+  // It leaves the disk and the cores to others while this is held.
+  virtual std::shared_ptr<void> pause() = 0;
+  // On rank 0, after a prune. Each of the `ranks` that take part then starts the result.
+  virtual std::string plan(const std::vector<Standing>& left, const Retention& retention, size_t ranks) = 0;
+  virtual void start(const std::string& plan) = 0;
+};
+
+struct CheckpointExtras {
+  Attachments attachments = {};
+  std::optional<double> metric = {};
+  std::shared_ptr<Upkeep> upkeep = nullptr;  // On every rank, or on none.
+};
+
 // One file, which replaces any old one atomically. Where a mount cannot do that, only a new name is accepted.
 std::unique_ptr<Sink> file_sink(std::shared_ptr<Storage> storage, std::string path);
 
 // One checkpoint in a folder, which is then pruned. With a group, it commits only if every rank's file is
-// durable, and rank 0's retention and attachments count.
+// durable, and rank 0's retention and extras count.
 std::unique_ptr<Sink> checkpoint_sink(std::shared_ptr<Folder> folder, int64_t step, Retention retention,
-                                      std::shared_ptr<Group> group = nullptr, Attachments attachments = {});
+                                      std::shared_ptr<Group> group = nullptr, CheckpointExtras extras = {});
 
 // For callers that carry the ranks' messages themselves: one rank's file in a draft from Folder::begin.
 struct RankPart {
@@ -63,6 +83,6 @@ std::unique_ptr<Sink> rank_sink(std::shared_ptr<RankPart> part);
 
 // Commits a draft, given every rank's report in order, and returns its final path.
 std::string commit_reports(Folder& folder, const std::string& draft, std::span<const std::string> reports,
-                           const Attachments& attachments = {});
+                           const CheckpointExtras& extras = {});
 
 }  // namespace tidemill::store

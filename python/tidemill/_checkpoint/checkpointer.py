@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
-from typing import Any, Self, TypeVar
+from typing import Any, Self, SupportsFloat, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ from tidemill._checkpoint.dynamo import untraced
 from tidemill._checkpoint.files import loading
 from tidemill._checkpoint.foreign import describe_other_checkpoints
 from tidemill._checkpoint.handle import SaveHandle
+from tidemill._checkpoint.keeping import Keeping, Upkeep, checked_metric
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._checkpoint.saver import Saver
@@ -33,6 +34,9 @@ class Checkpointer:
     Args:
         folder: A local folder or a URL, whose client gets `storage_options`.
         keep: How many of the newest checkpoints stay; None keeps all. So do the multiples of `keep_every`.
+        keep_best: This many more stay, by the `metric` given to `save`: the lowest, unless `best` is "max".
+        keep_weights: This many of those that would be deleted stay without optimizer state and gradients.
+        differences: Whether all but the two newest are rewritten, between saves, as differences from newer ones.
         codec, level: As for `compress`. `threads` encode: by default the cores available, up to 8.
         lazy: False copies the whole state before `save` returns. It is still written in the background.
         staging_bytes: The most host memory for such copies. By default, half of what is available.
@@ -68,23 +72,28 @@ class Checkpointer:
         timeout: float = 600.0,
         storage_options: Mapping[str, Any] | None = None,
         stop_signals: Iterable[int] = (),
+        keep_best: int | None = None,
+        best: str = "min",
+        keep_weights: int | None = None,
+        differences: bool = False,
     ) -> None:
         self._location = locate(folder, storage_options)
         self._folder = _core.Folder(self._location.storage, self._location.path, self._FOR_TRAINER)
-        self._retention = _core.Retention(
-            0 if keep is None else whole_number("keep", keep, least=1),
-            0 if keep_every is None else whole_number("keep_every", keep_every, least=1),
-        )
+        self._keeping = Keeping.checked(keep, keep_every, keep_best, best, keep_weights, differences)
+        self._retention = self._keeping.retention()
         self._attachments: list[_core.Attachment] = []
         encoding = Encoding(codec, level, staging_bytes, threads, check_on_device)
         self._ranks = Ranks(group, timeout)
         self._saver = Saver(encoding, lazy, self._ranks)
-        self._locked = self._closed = self._half_restored = False
+        self._upkeep = Upkeep(self._folder, self._keeping, encoding, self._ranks.rank, timeout)
+        self._locked = self._closed = self._half_restored = self._stopping = False
         self._signals = StopSignals(stop_signals)
 
     @untraced
-    def save(self, step: int, state: object) -> SaveHandle:
+    def save(self, step: int, state: object, *, metric: SupportsFloat | None = None) -> SaveHandle:
         """Begins a checkpoint of `state`, which holds what `tidemill.save` takes, as `step` (0 or more).
+
+        `metric` is stored with it, for `keep_best` and `best_step`. In a group, rank 0's counts.
 
         Raises:
             Error: If the state cannot be stored or is in the middle of an optimizer step, or the folder has
@@ -93,6 +102,7 @@ class Checkpointer:
             path = ckpt.save(100, state).wait()  # Without wait(), training goes on at once.
         """
         step = whole_number("step", step, least=0)
+        score = checked_metric(metric)
         self._saver.refuse_forked(f"step {step}")
         if self._half_restored:
             raise Error(
@@ -105,8 +115,9 @@ class Checkpointer:
             if self._ranks.alone:  # In a group, rank 0 locks in the background and tells the others.
                 self.lock()
             messages = self._folder.take_warnings()
+            extras = _core.Extras(self._attachments, score, self._upkeep.rewriter)
             sink = functools.partial(
-                _core.Sink.checkpoint, self._folder, step, self._retention, self._group(), self._attachments
+                _core.Sink.checkpoint, self._folder, step, self._retention, self._group(), extras
             )
             try:
                 return self._saver.save(state, sink, self._location.path, f"step {step}")
@@ -226,10 +237,23 @@ class Checkpointer:
         """The steps that are durable now, oldest commit first."""
         return self._folder.steps()
 
+    def best_step(self) -> int | None:
+        """The step with the best `metric`, once pending saves have ended. None if no checkpoint has one.
+
+        Example:
+            ckpt.restore({"model": model}, ckpt.best_step(), partial=True)
+        """
+        self._saver.join()
+        return next(iter(self._folder.ranking(self._keeping.highest)), None)
+
     @untraced
     def wait(self) -> None:
-        """Returns once every save has ended. Raises the first failure, and warns of a discarded save."""
+        """Returns once every save has ended, and older checkpoints are thinned or stored as differences.
+
+        It raises the first failure, and warns of a discarded save. After a stop signal it waits for saves only.
+        """
         self._saver.wait()
+        self._await_upkeep()
         warn_all(self._folder.take_warnings())
 
     def fence(self) -> None:
@@ -244,7 +268,8 @@ class Checkpointer:
                 ckpt.save(step, state)
                 break
         """
-        return self._ranks.any(bool(self._signals.received))
+        self._stopping = self._ranks.any(bool(self._signals.received))
+        return self._stopping
 
     def lock(self) -> None:
         """Becomes the folder's one writer now, instead of at the first save. Raises if that cannot be."""
@@ -261,6 +286,8 @@ class Checkpointer:
             return
         with self._saver.lock:
             self._saver.join()
+            self._await_upkeep()
+            self._upkeep.stop()
             self._closed, self._locked = True, False
             self._signals.close()
             self._folder.unlock()
@@ -270,8 +297,14 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *raised: object) -> None:
+        self._stopping = self._stopping or any(each is not None for each in raised)
         self.close()
+
+    def _await_upkeep(self) -> None:
+        """Short waits let signals through."""
+        while not (self._stopping or self._signals.received or self._upkeep.is_idle_within(0.1)):
+            pass
 
     def _group(self) -> _core.Group | None:
         return None if self._ranks.alone else _core.Group(self._ranks.begin())
@@ -297,7 +330,8 @@ class Checkpointer:
         while name := ranks.decide(choose):
             path = self._location.path + name
             try:
-                return attempt(path)
+                with self._upkeep.paused():
+                    return attempt(path)
             except CorruptionError as error:
                 report = functools.partial(fallback.damaged, str(error))
             except Gone as error:

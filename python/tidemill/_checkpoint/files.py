@@ -1,6 +1,7 @@
 """`save` and `load`: one object in one file."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from tidemill._checkpoint.dynamo import untraced
 from tidemill._checkpoint.options import Encoding
 from tidemill._checkpoint.request import save_now
 from tidemill._core import Error
-from tidemill._state import stale, tree
+from tidemill._state import stale, thinning, tree
 from tidemill._state.flatten import Flattened
 from tidemill._state.loader import Loader
 from tidemill._state.reader import read_at, read_tree
@@ -94,7 +95,23 @@ def _load(reader: _core.Reader, device: torch.device | str, parts: list[tree.Par
     node = read_tree(reader, rank)
     if parts is not None:
         node = tree.select(node, parts, reader.path)
+    if dropped := set(reader.dropped(rank)):
+        node = _what_is_left(node, dropped, parts or [], reader.path)
     loader = Loader(reader, rank, device)
     loader.want(node)
     loader.read()
     return loader.build(node)
+
+
+def _what_is_left(node: tree.Node, dropped: set[str], parts: list[tree.Part], path: str) -> tree.Node:
+    """Of a thinned checkpoint. A part that was asked for by name must still be there."""
+    left_out: list[str] = []
+    node = thinning.without(node, dropped, left_out)
+    for part in parts:
+        try:
+            tree.select(node, [part], path)
+        except tree.Mismatch:
+            raise thinning.refuse(repr(part), path) from None
+    if left_out:
+        warnings.warn(f"{', '.join(left_out[:20])} was not loaded: {thinning.why_missing(path)}", stacklevel=1)
+    return node

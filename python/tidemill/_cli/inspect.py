@@ -10,7 +10,7 @@ import typer
 from tidemill import Error, _core
 from tidemill._archive import members
 from tidemill._cli import flags
-from tidemill._cli.components import COMPONENTS, classify
+from tidemill._state.components import COMPONENTS, classify
 from tidemill._cli.history import History, describe_run
 from tidemill._cli.saved import Saved, find, visit
 from tidemill._cli.terminal import note, print_json, print_table, say

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tidemill import _core
 from tidemill._archive.safetensors_format import byte_size
-from tidemill._cli.components import classify, is_tensor_or_array
+from tidemill._state.components import classify, is_engine, is_tensor_or_array
 from tidemill._core import Error
 from tidemill._state import tree
 from tidemill._state.reader import read_tree
@@ -14,7 +14,6 @@ from tidemill._state.tree import Dict, Node, Object, Typed, Value
 Keys = tuple[str, ...]
 
 _MODEL_KEYS = ("model", "state_dict", "model_state_dict")
-_ENGINE_KEYS = {"version", "config", "generation_config", "model", "optimizer"}
 
 
 class Weight(NamedTuple):
@@ -22,10 +21,6 @@ class Weight(NamedTuple):
     stored_name: str
     dtype: str
     shape: list[int]
-
-
-def is_engine(node: Node) -> bool:
-    return tree.children(node).keys() >= _ENGINE_KEYS
 
 
 def _parts(root: Node) -> dict[Keys, Node]:

@@ -11,7 +11,7 @@ import torch
 
 from tidemill import _core, _gpu, _tensors
 from tidemill._core import CorruptionError, Error
-from tidemill._state import arrays, shards, tree, values
+from tidemill._state import arrays, shards, thinning, tree, values
 from tidemill._state.classes import Classes
 from tidemill._state.tree import Dict, Node, Object, Stored, Typed, Value
 
@@ -32,6 +32,7 @@ class Loader:
         self._reader, self._rank = reader, rank
         self.classes = classes or Classes()
         self._stored = {name: (dtype, shape) for name, dtype, shape in reader.tensors(rank)}
+        self._dropped = set(reader.dropped(rank))
         self._request = _core.RestoreRequest()
         self._fresh: dict[str, Any] = {}
         self._parameters: dict[str, torch.nn.Parameter] = {}
@@ -41,6 +42,8 @@ class Loader:
 
     def stored(self, name: str) -> tuple[str, list[int]]:
         """The dtype and whole shape."""
+        if name in self._dropped:
+            raise thinning.refuse(name, self._reader.path)
         if name not in self._stored:
             path = self._reader.path
             raise Error(f"cannot read {path}: it holds no tensor {name}; give the checkpoint's folder")

@@ -145,7 +145,7 @@ TEST_P(SharedFolder, AWriterThatLosesTheFolderLeavesItsSuccessorsDraftAlone) {
       if (!interruption.happened()) break;
       ASSERT_GE(newer->restore(), reported ? 2 : 1);
     }
-    store::commit_reports(*newer->folder, part->draft, {&part->report, 1}, newer->attachments);
+    store::commit_reports(*newer->folder, part->draft, {&part->report, 1}, {newer->attachments});
     ASSERT_EQ(newer->restore(), 2);
   }
 }

@@ -56,8 +56,9 @@ struct Saves {
 
   std::shared_ptr<snapshot::Save> start(int64_t step, snapshot::Request request,
                                         std::shared_ptr<store::Group> group = nullptr) {
-    return snapshotter.save(std::move(request),
-                            store::checkpoint_sink(folder, step, retention, std::move(group), attachments));
+    return snapshotter.save(
+        std::move(request),
+        store::checkpoint_sink(folder, step, retention, std::move(group), {attachments, metric, upkeep}));
   }
 
   std::string save(int64_t step) {
@@ -87,6 +88,8 @@ struct Saves {
   std::shared_ptr<store::Folder> folder;
   store::Retention retention;
   store::Attachments attachments;
+  std::optional<double> metric;
+  std::shared_ptr<store::Upkeep> upkeep;
   snapshot::Snapshotter snapshotter;
 };
 

@@ -12,11 +12,16 @@ from tidemill._state.tree import Dict, Node, Object, Stored
 COMPONENTS = ("weights", "moments", "gradients", "other")
 
 _OBJECTS = {"Gradients": "gradients", "RngState": "other"}
+_ENGINE_KEYS = {"version", "config", "generation_config", "model", "optimizer"}
 _KEYS = {
     "gradients": re.compile(r"grads?|gradients?"),
     "moments": re.compile(r"opt|optim|optimi[sz]ers?|(max_)?exp_avg(_sq)?|momentum(_buffer)?|moments"),
     "weights": re.compile(r"model|module|state_dict|ema|weights?|bias|params|parameters"),
 }
+
+
+def is_engine(node: Node) -> bool:
+    return tree.children(node).keys() >= _ENGINE_KEYS
 
 
 def is_tensor_or_array(node: Node) -> TypeGuard[Stored]:
@@ -26,7 +31,7 @@ def is_tensor_or_array(node: Node) -> TypeGuard[Stored]:
 def classify(node: Node) -> dict[str, str]:
     """The component of each stored name. Of tied tensors, the first decides."""
     found: dict[str, str] = {}
-    for (component, _), each in tree.walk(node, ("other", False), _below):
+    for (component, _), each in tree.walk(node, ("other", False), of_child):
         if is_tensor_or_array(each):
             found.setdefault(
                 each.name, "weights" if (each.tag, component) == ("parameter", "other") else component
@@ -43,7 +48,7 @@ def _of_key(key: str, outer: str) -> str:
     return outer
 
 
-def _below(context: tuple[str, bool], parent: Node, key: Node) -> tuple[str, bool]:
+def of_child(context: tuple[str, bool], parent: Node, key: Node) -> tuple[str, bool]:
     """The context is a component, and whether it is certain."""
     component, certain = context
     match parent:

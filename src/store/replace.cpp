@@ -1,0 +1,130 @@
+// The next manifest is first stored under a name of its own, and only then is the lock checked. So a writer
+// that takes over either stops the old one there, or finds that file and completes the same replacement. It
+// never removes what a late write of the old one would name.
+#include "store/replace.h"
+
+#include <set>
+
+#include "store/names.h"
+#include "store/reader.h"
+
+namespace tidemill::store {
+namespace {
+
+std::optional<Manifest> sound_manifest(Storage& storage, const std::string& checkpoint,
+                                       std::string_view name = kManifestName) {
+  try {
+    return read_manifest(storage, checkpoint, name);
+  } catch (const CorruptionError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> pinned_by(const std::string& checkpoint, const std::vector<Listed>& files) {
+  std::vector<std::string> paths;
+  for (const Listed& file : files) {
+    if (is_pin(file)) paths.push_back(join(folder_of(checkpoint), file.name.substr(kPinPrefix.size())));
+  }
+  return paths;
+}
+
+bool Replacer::replace(const std::string& checkpoint, const Manifest& next) {
+  std::vector<Listed> files = storage_.list(checkpoint);
+  const bool possible = is_possible(checkpoint, next, files);
+  if (possible) {
+    if (next.base) pin(checkpoint, *next.base);
+    storage_.sync_folder(checkpoint);
+    files.push_back({next_manifest_name(next.token)});
+    write_whole(storage_, join(checkpoint, files.back().name), manifest_file(next));
+    publish(checkpoint, next);
+  }
+  remove_strays(checkpoint, files);
+  return possible;
+}
+
+void Replacer::settle(const std::string& checkpoint, const std::vector<Listed>& files) {
+  complete(checkpoint, files);
+  remove_strays(checkpoint, files);
+}
+
+std::vector<Replacer::Dependent> Replacer::dependents(const std::string& checkpoint,
+                                                      const std::vector<Listed>& files) {
+  std::vector<Dependent> found;
+  for (std::string& path : pinned_by(checkpoint, files)) {
+    if (parse_checkpoint_name(name_of(path)) >= parse_checkpoint_name(name_of(checkpoint))) continue;
+    try {
+      const std::vector<Listed> its_files = storage_.list(path);
+      if (!has(its_files, kManifestName)) continue;
+      if (std::ranges::any_of(its_files, is_next_manifest)) settle(path, its_files);
+      storage_.sync_folder(path);  // A writer that was killed may have left its manifest's name unsynced.
+      const std::optional<Manifest> manifest = sound_manifest(storage_, path);
+      if (manifest && manifest->base && manifest->base->name == name_of(checkpoint)) {
+        found.push_back({std::move(path), manifest->thinned});
+      }
+    } catch (const Error&) {
+      found.push_back({std::move(path), false});
+    }
+  }
+  return found;
+}
+
+bool Replacer::is_possible(const std::string& checkpoint, const Manifest& next,
+                           const std::vector<Listed>& files) {
+  const std::optional<Manifest> current = sound_manifest(storage_, checkpoint);
+  if (!current || current->origin != next.origin || !has_files_of(next, files)) return false;
+  if (next.base) {
+    const std::optional<Manifest> base =
+        sound_manifest(storage_, join(folder_of(checkpoint), next.base->name));
+    if (!base || base->origin != next.base->origin || (base->thinned && !next.thinned)) return false;
+  }
+  return !next.thinned || current->thinned ||
+         std::ranges::all_of(dependents(checkpoint, files), &Dependent::thinned);
+}
+
+void Replacer::pin(const std::string& checkpoint, const Base& base) {
+  const std::string folder = join(folder_of(checkpoint), base.name);
+  const std::string file = formatted("{}/{}{}", folder, kPinPrefix, name_of(checkpoint));
+  if (!storage_.exists(file)) write_whole(storage_, file, "");
+  storage_.sync_folder(folder);
+}
+
+void Replacer::publish(const std::string& checkpoint, const Manifest& next) {
+  check_lock_();
+  if (storage_.renames()) {
+    storage_.rename(join(checkpoint, next_manifest_name(next.token)), join(checkpoint, kManifestName));
+  } else {
+    write_whole(storage_, join(checkpoint, kManifestName), manifest_file(next));
+  }
+}
+
+void Replacer::complete(const std::string& checkpoint, const std::vector<Listed>& files) {
+  for (const Listed& file : files) {
+    if (!is_next_manifest(file)) continue;
+    const std::optional<Manifest> next = sound_manifest(storage_, checkpoint, file.name);
+    if (!next || next->token != token_in(file.name) || !is_possible(checkpoint, *next, files)) continue;
+    if (next->base) pin(checkpoint, *next->base);
+    return publish(checkpoint, *next);
+  }
+}
+
+// It goes by the listing that it is given, since other ranks may begin the next rewrite meanwhile.
+void Replacer::remove_strays(const std::string& checkpoint, const std::vector<Listed>& files) {
+  const std::optional<Manifest> current = sound_manifest(storage_, checkpoint);
+  if (!current || !has_files_of(*current, files)) return;  // What is left may be all that can be rescued.
+  std::set<std::string> named;
+  for (size_t rank = 0; rank < current->files.size(); ++rank)
+    named.insert(rank_file_name(rank, current->token));
+  std::vector<std::string> strays;
+  for (const Listed& file : files) {
+    if (is_next_manifest(file)) strays.insert(strays.begin(), file.name);
+    if (is_rank_file(file) && !named.contains(file.name)) strays.push_back(file.name);
+  }
+  if (strays.empty()) return;
+  storage_.sync_folder(checkpoint);
+  check_lock_();
+  for (const std::string& name : strays) storage_.remove_file(join(checkpoint, name));
+}
+
+}  // namespace tidemill::store
