@@ -62,7 +62,7 @@ class Worker {
 
   // Sets the result's form and load, and returns the bytes to store, which last until the next call.
   ConstBytes rewrite(const ChunkRead& chunk, const Task& task) {
-    chunk.check_identity();
+    chunk.check_stored_bytes();  // A copy outlives the original, even if only this read of it went wrong.
     if (task.verbatim) return chunk.bytes;
     chunk_ = &chunk;
     shape_ = chunk.entry->shape_of(chunk.tile());

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/parallel.h"
+#include "codec/envelope.h"
 #include "snapshot/threads.h"
 
 namespace tidemill::snapshot {
@@ -37,6 +38,14 @@ void ChunkRead::check_identity() const {
       (expected && codec::content_checksum(bytes) != *expected)) {
     fail<CorruptionError>("cannot read {}: chunk {} of {} is damaged", file->path, tile_index, entry->name);
   }
+}
+
+void ChunkRead::check_stored_bytes() const {
+  decode_naming_errors(*this, [&] {
+    if (codec::checksum(bytes.subspan(sizeof stored().checksum)) != stored().checksum) {
+      codec::require(codec::Verdict::kStoredMismatch, bytes);
+    }
+  });
 }
 
 void ChunkRead::decode(codec::Decoder& decoder, std::byte* data, size_t stride) const {

@@ -31,6 +31,8 @@ struct ChunkRead {
 
   // Throws CorruptionError unless this is the chunk that the index means.
   void check_identity() const;
+  // And that it is intact, for a caller that will not decode it.
+  void check_stored_bytes() const;
   // Errors name the file and the tensor. The second applies a difference to the base that the tile holds.
   void decode(codec::Decoder& decoder, std::byte* data, size_t stride) const;
   void decode(codec::DifferenceDecoder& decoder, std::byte* data, size_t stride) const;

@@ -36,6 +36,8 @@ std::unique_ptr<Reader> Reader::find_base(const Base& base) const {
     if (sibling.name == name_of(path_) || sibling.name.ends_with(kDraftSuffix)) continue;
     try {
       if (auto reader = open_if(storage_, join(parent, sibling.name), base.origin)) return reader;
+    } catch (const OutOfDescriptors&) {
+      throw;
     } catch (const Error&) {
       // Any folder may lie beside a checkpoint.
     }
@@ -56,6 +58,7 @@ Reader* Reader::base() {
   if (base_ || !manifest_ || !manifest_->base) return base_.get();
   if (depth_ == kMostBases)
     fail_for_its_base(formatted("its chain passes the limit of {} bases", kMostBases));
+  open_files_->close();  // The process may have no descriptor left for another manifest.
   std::unique_ptr<Reader> found;
   try {
     found = find_base(*manifest_->base);

@@ -1,6 +1,7 @@
 // The next manifest is first stored under a name of its own, and only then is the lock checked. So a writer
-// that takes over either stops the old one there, or finds that file and completes the same replacement. It
-// never removes what a late write of the old one would name.
+// that takes over either stops the old one there, or finds that file. On a file system it removes it, so that
+// the old one's rename fails. On an object store it completes the same replacement, so that the old one's
+// late write changes nothing.
 #include "store/replace.h"
 
 #include <set>
@@ -45,7 +46,7 @@ bool Replacer::replace(const std::string& checkpoint, const Manifest& next) {
 }
 
 void Replacer::settle(const std::string& checkpoint, const std::vector<Listed>& files) {
-  complete(checkpoint, files);
+  decide(checkpoint, files);
   remove_strays(checkpoint, files);
 }
 
@@ -99,9 +100,14 @@ void Replacer::publish(const std::string& checkpoint, const Manifest& next) {
   }
 }
 
-void Replacer::complete(const std::string& checkpoint, const std::vector<Listed>& files) {
+void Replacer::decide(const std::string& checkpoint, const std::vector<Listed>& files) {
   for (const Listed& file : files) {
     if (!is_next_manifest(file)) continue;
+    if (storage_.renames()) {  // It may never have been synced, and without it nobody can rename it.
+      check_lock_();
+      storage_.remove_file(join(checkpoint, file.name));
+      continue;
+    }
     const std::optional<Manifest> next = sound_manifest(storage_, checkpoint, file.name);
     if (!next || next->token != token_in(file.name) || !is_possible(checkpoint, *next, files)) continue;
     if (next->base) pin(checkpoint, *next->base);

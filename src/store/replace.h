@@ -19,7 +19,7 @@ class Replacer {
   // its base has gone, or if thinning it would take something from another.
   bool replace(const std::string& checkpoint, const Manifest& next);
 
-  // Completes a replacement that was decided and cut off, and removes the files that the manifest does not
+  // Completes or undoes a replacement that was cut off, and removes the files that the manifest does not
   // name. `files` is a listing of the checkpoint.
   void settle(const std::string& checkpoint, const std::vector<Listed>& files);
 
@@ -34,7 +34,7 @@ class Replacer {
   bool is_possible(const std::string& checkpoint, const Manifest& next, const std::vector<Listed>& files);
   void pin(const std::string& checkpoint, const Base& base);
   void publish(const std::string& checkpoint, const Manifest& next);
-  void complete(const std::string& checkpoint, const std::vector<Listed>& files);
+  void decide(const std::string& checkpoint, const std::vector<Listed>& files);
   void remove_strays(const std::string& checkpoint, const std::vector<Listed>& files);
 
   Storage& storage_;

@@ -36,7 +36,7 @@ class Checkpointer:
         keep: How many of the newest checkpoints stay; None keeps all. So do the multiples of `keep_every`.
         keep_best: This many more stay, by the `metric` given to `save`: the lowest, unless `best` is "max".
         keep_weights: This many of those that would be deleted stay without optimizer state and gradients.
-        differences: Whether all but the two newest are rewritten, between saves, as differences from newer ones.
+        differences: Whether all but the two newest are stored as differences from newer ones.
         codec, level: As for `compress`. `threads` encode: by default the cores available, up to 8.
         lazy: False copies the whole state before `save` returns. It is still written in the background.
         staging_bytes: The most host memory for such copies. By default, half of what is available.
@@ -250,7 +250,7 @@ class Checkpointer:
     def wait(self) -> None:
         """Returns once every save has ended, and older checkpoints are thinned or stored as differences.
 
-        It raises the first failure, and warns of a discarded save. After a stop signal it waits for saves only.
+        It raises the first failure, and warns of a discarded save. Once stopping, it waits for saves only.
         """
         self._saver.wait()
         self._await_upkeep()

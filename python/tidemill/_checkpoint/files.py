@@ -113,5 +113,7 @@ def _what_is_left(node: tree.Node, dropped: set[str], parts: list[tree.Part], pa
         except tree.Mismatch:
             raise thinning.refuse(repr(part), path) from None
     if left_out:
-        warnings.warn(f"{', '.join(left_out[:20])} was not loaded: {thinning.why_missing(path)}", stacklevel=1)
+        warnings.warn(
+            f"{', '.join(left_out[:20])} was not loaded: {thinning.why_missing(path)}", stacklevel=1
+        )
     return node

@@ -1,4 +1,4 @@
-"""Which checkpoints a Checkpointer keeps and in what form, and the background work that gives them that form."""
+"""Which checkpoints a Checkpointer keeps and in what form, and the background work that rewrites them."""
 
 import atexit
 import os
@@ -27,7 +27,9 @@ class Keeping:
     differences: bool
 
     @staticmethod
-    def checked(keep: Any, every: Any, keep_best: Any, best: Any, weights: Any, differences: Any) -> "Keeping":
+    def checked(
+        keep: Any, every: Any, keep_best: Any, best: Any, weights: Any, differences: Any
+    ) -> "Keeping":
         def count(name: str, value: Any, least: int) -> int:
             return 0 if value is None else whole_number(name, value, least=least)
 
@@ -68,7 +70,9 @@ def checked_metric(metric: Any) -> float | None:
 class Upkeep:
     """Rewrites older checkpoints between saves. What it has not done when it stops, a later save takes up."""
 
-    def __init__(self, folder: _core.Folder, keeping: Keeping, encoding: Encoding, rank: int, timeout: float) -> None:
+    def __init__(
+        self, folder: _core.Folder, keeping: Keeping, encoding: Encoding, rank: int, timeout: float
+    ) -> None:
         # With three checkpoints, the one difference is pruned before its base becomes another.
         chains_grow = not keeping.keep or bool(keeping.every) or keeping.keep + keeping.weights > 3
         self.rewriter = _core.Rewriter(

@@ -10,12 +10,12 @@ import typer
 from tidemill import Error, _core
 from tidemill._archive import members
 from tidemill._cli import flags
-from tidemill._state.components import COMPONENTS, classify
 from tidemill._cli.history import History, describe_run
 from tidemill._cli.saved import Saved, find, visit
 from tidemill._cli.terminal import note, print_json, print_table, say
 from tidemill._cli.units import format_size, plural
 from tidemill._state import tree
+from tidemill._state.components import COMPONENTS, classify
 from tidemill._state.reader import read_tree, sizes
 
 _LARGEST = 10

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tidemill import _core
 from tidemill._archive.safetensors_format import byte_size
-from tidemill._state.components import classify, is_engine, is_tensor_or_array
 from tidemill._core import Error
 from tidemill._state import tree
+from tidemill._state.components import classify, is_engine, is_tensor_or_array
 from tidemill._state.reader import read_tree
 from tidemill._state.tree import Dict, Node, Object, Typed, Value
 

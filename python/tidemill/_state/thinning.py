@@ -53,7 +53,9 @@ def without(node: Node, dropped: Collection[str], left_out: list[str], path: str
 
     match node:
         case Object():
-            return Object(node.tag, without(node.state, dropped, left_out, path), node.kind, node.shapes, node.names)
+            return Object(
+                node.tag, without(node.state, dropped, left_out, path), node.kind, node.shapes, node.names
+            )
         case Typed():
             return Typed(node.tag, without(node.content, dropped, left_out, path), node.details)
         case Dict():

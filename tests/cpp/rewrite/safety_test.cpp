@@ -101,8 +101,8 @@ TEST_P(Rewriting, LosesNothingWhenAnyChangeFailsAndCatchesUp) {
   std::vector<Stored> before;
   std::vector<Stored> after;
   const auto start = before_a_busy_save(fresh(), before, after);
-  std::atomic<int> seen = 1;
-  for (int failing = 0; failing < seen; ++failing) {
+  std::atomic<int> seen = 0;
+  for (int failing = 0; failing <= seen; ++failing) {
     History run(start->after_power_cut(0), kBusy);
     seen = 0;
     run.storage->before = [&](std::string_view operation) {

@@ -77,7 +77,7 @@ TEST_P(Commit, SurvivesAPowerCutBeforeEveryOperation) {
 
 TEST_P(Commit, KeepsTheLastAcknowledgedCheckpointWhenAnyOperationFails) {
   for (const bool keeps_failing : {false, true}) {
-    for (int failing = 0, seen = 1; failing < seen; ++failing) {
+    for (int failing = 0, seen = 0; failing <= seen; ++failing) {
       const auto opened = open();
       Saves& run = *opened;
       run.save(1);

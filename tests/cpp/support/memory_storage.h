@@ -39,7 +39,9 @@ class MemoryStorage : public store::Storage {
     // Each node is where it is now or where it was at the last sync, so a rename is atomic.
     std::map<const Node*, bool> current;
     copy->root_ = survivor(*root_, [&](const NodePointer& node) {
-      return current.try_emplace(node.get(), !renames_ || (seed != 0 && random() % 2 == 0)).first->second;
+      const Node* mover = node.get();
+      while (mover->replaced_by) mover = mover->replaced_by.get();
+      return current.try_emplace(mover, !renames_ || (seed != 0 && random() % 2 == 0)).first->second;
     });
     copy->clock_ = clock_;
     return copy;
@@ -106,6 +108,7 @@ class MemoryStorage : public store::Storage {
     if (kind_ == Kind::kBareMount) throw store::Unsupported("cannot rename " + from);
     if (!find(from)) throw store::NotFound("no " + from);
     if (find(to) && !find(to)->names.empty()) throw Error("directory not empty: " + to);
+    if (find(to)) find(to)->replaced_by = find(from);
     slot(to) = find(from);
     erase(from);
   }
@@ -131,6 +134,7 @@ class MemoryStorage : public store::Storage {
     bool finished = false;
     int64_t modified = 0;
     std::string data;
+    NodePointer replaced_by;  // By a rename, which takes this one away in the same step.
     std::map<std::string, NodePointer> names;
     std::map<std::string, NodePointer> synced_names;
   };
