@@ -1,7 +1,8 @@
-"""Ratio and speed of `tidemill.compress` and `decompress`, checksums on, beside zstd, Blosc2 and ZipNN.
+"""Ratio and speed of `tidemill.compress` and `decompress`, beside zstd, Blosc2, OpenZL, pcodec and ZipNN.
 
-Each tensor is one call. Faulting in new pages can cost more than decoding, and whether malloc returns new
-pages or old ones is otherwise chance, so every coder is timed both ways: "fresh" and "reused".
+Each tensor is one call, which allocates its own output, and tidemill's checksums are on. Faulting in new
+pages can cost more than decoding, and whether malloc returns new pages or old ones is otherwise chance, so
+every coder is timed both ways: "fresh" and "reused". `decompress(out=)` is reported apart, with no target.
 """
 
 import argparse
@@ -140,6 +141,17 @@ def scaling(head: State) -> None:
         )
 
 
+def into_existing(state: State) -> None:
+    pairs = [(tidemill.compress(tensor), torch.zeros_like(tensor)) for tensor in state.values()]
+    seconds = min(
+        timed(lambda pair: tidemill.decompress(pair[0], out=pair[1], threads=1), pairs, "fresh")[1]
+        for _ in range(8)
+    )
+    if not all(as_bytes(t).equal(as_bytes(out)) for t, (_, out) in zip(state.values(), pairs, strict=True)):
+        raise SystemExit("decompress(out=) did not restore its input")
+    report.figure("dense: decode with out=, GB/s", sum(t.nbytes for t in state.values()) / 1e9 / seconds)
+
+
 def extremes() -> None:
     noise = torch.randint(256, (64 << 20,), dtype=torch.uint8).view(torch.float32).view(4096, -1)
     report.target(
@@ -156,9 +168,9 @@ def main() -> None:
     dense, mixture = states.dense(), states.mixture()
     torch.set_num_threads(1)
     keep_freed_memory()
-    print(report.machine("torch", "zstandard", "blosc2", "zipnn"))
+    print(report.machine("torch", "zstandard", "blosc2", "openzl", "pcodec", "zipnn"))
 
-    coders = [peers.zstd(), peers.blosc(), peers.zipnn(), peers.ours()]
+    coders = [peers.zstd(), peers.blosc(), peers.openzl(), peers.pcodec(), peers.zipnn(), peers.ours()]
     if "AVX2" in _core.instruction_sets()[1:]:
         coders.append(replace(coders[-1], name="tidemill, AVX2 only"))
     results = {}
@@ -177,6 +189,7 @@ def main() -> None:
         "codec", {name: {k: asdict(r) for k, r in found.items()} for name, found in results.items()}
     )
 
+    into_existing(select(dense, "layers"))
     shapes(dense, mixture)
     scaling(select(dense, "lm_head"))
     extremes()

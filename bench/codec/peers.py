@@ -49,6 +49,45 @@ def blosc() -> Coder:
     return Coder("Blosc2, shuffle + zstd 1", encode, lambda blob: blosc2.decompress2(blob, nthreads=1))
 
 
+def _numbers(tensor: torch.Tensor, dtypes: dict[int, torch.dtype]) -> Any:
+    return tensor.reshape(-1).view(dtypes[tensor.itemsize]).numpy()
+
+
+def openzl() -> Coder:
+    """Its graph for floats: Huffman on the exponents, and the rest stored. Checksums are on by default."""
+    import openzl.ext as zl
+
+    def context(split: Any) -> Any:
+        compressor = zl.Compressor()
+        compressor.select_starting_graph(split(compressor, zl.graphs.Store(), zl.graphs.Huffman()))
+        compressor.set_parameter(zl.CParam.FormatVersion, zl.MAX_FORMAT_VERSION)
+        encoder = zl.CCtx()
+        encoder.ref_compressor(compressor)
+        encoder.set_parameter(zl.CParam.StickyParameters, 1)
+        return encoder
+
+    encoders = {2: context(zl.nodes.BFloat16Deconstruct()), 4: context(zl.nodes.Float32Deconstruct())}
+    decoder = zl.DCtx()
+
+    def encode(tensor: torch.Tensor) -> Any:
+        numbers = _numbers(tensor, {2: torch.uint16, 4: torch.uint32})
+        return encoders[tensor.itemsize].compress([zl.Input(zl.Type.Numeric, numbers)])
+
+    return Coder("OpenZL", encode, lambda blob: decoder.decompress(blob)[0].content.as_nparray())
+
+
+def pcodec() -> Coder:
+    """Its defaults. It has no bf16, so those go in as float16 of the same bits, which it orders alike."""
+    from pcodec import ChunkConfig, standalone
+
+    config = ChunkConfig()
+
+    def encode(tensor: torch.Tensor) -> Any:
+        return standalone.simple_compress(_numbers(tensor, {2: torch.float16, 4: torch.float32}), config)
+
+    return Coder("pcodec", encode, standalone.simple_decompress)
+
+
 def zipnn() -> Coder:
     from zipnn import ZipNN
 

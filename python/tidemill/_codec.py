@@ -59,6 +59,7 @@ def decompress(
     *,
     base: torch.Tensor | None = None,
     device: str | int | torch.device = "cpu",
+    out: torch.Tensor | None = None,
     threads: int | None = None,
 ) -> torch.Tensor:
     """Returns the tensor that was given to `compress`, bit for bit.
@@ -67,18 +68,24 @@ def decompress(
         blob: The bytes that `compress` returned.
         base: The base that was given to `compress`, on any device. It is only read.
         device: Where to put the tensor. Without a base, a CUDA tensor is decompressed on its GPU.
+        out: A contiguous tensor of the stored dtype and shape, to fill and return in place of a new one on
+            `device`. That saves the time to map new memory. It may be `base`. If the blob or the base turns
+            out to be damaged or wrong, `out` may have been partly overwritten.
         threads: CPU threads, by default one for each core.
     Raises:
         CorruptionError: The blob is damaged or cut short.
-        Error: The base is missing or wrong, the blob has a newer format, or the tensor cannot be allocated
-            on `device`.
+        Error: The base is missing or wrong, the blob has a newer format, `out` does not suit it, or the
+            tensor cannot be allocated on `device`.
     Example:
         tensor = tidemill.decompress(tidemill.compress(torch.ones(8)))
     """
     count = thread_count(threads)
     data = _byte_view(blob)
     dtype, shape = _core.describe_blob(data)
-    tensor = _allocate(shape, torch_dtype(dtype), device)
+    if out is None:
+        tensor = _allocate(shape, torch_dtype(dtype), device)
+    else:
+        tensor = _destination(out, shape, torch_dtype(dtype), device)
     if base is None and _gpu.holds(tensor):
         with _device_codec(tensor) as on_device:
             if on_device:
@@ -90,7 +97,10 @@ def decompress(
     else:
         base = _host_base(base)
         _core.decompress_with_base(data, view(base), view(host), count)
-    return tensor if host is tensor else tensor.copy_(host)
+    if host is not tensor:
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.copy_(host)
+    return tensor
 
 
 @contextmanager
@@ -164,6 +174,26 @@ def _byte_view(blob: Any) -> memoryview:
     except TypeError:
         raise Error(f"decompress takes the bytes from compress, not {type(blob).__name__}") from None
     return data.cast("B") if data.c_contiguous and data.nbytes else memoryview(data.tobytes())
+
+
+def _destination(out: object, shape: list[int], dtype: torch.dtype, device: object) -> torch.Tensor:
+    """`out`, once it is known to suit, and marked as written for autograd and for a save in progress."""
+    if not isinstance(out, torch.Tensor):
+        raise Error(f"out must be a torch.Tensor, not {type(out).__name__}")
+    if device != "cpu":
+        raise Error(f"out is filled where it is, on {out.device}; leave out device={device!r}")
+    if obstacle := _obstacle(out):
+        raise Error(f"cannot decompress into a tensor that {obstacle.partition(';')[0]}")
+    if out.dtype != dtype or list(out.shape) != shape:
+        found = f"{out.dtype} of shape {list(out.shape)}"
+        raise Error(f"the blob holds a {dtype} tensor of shape {shape}, but out is {found}")
+    if not out.is_contiguous() or out.is_conj() or out.is_neg():
+        raise Error(
+            "out must be contiguous, and not a conjugate or negative view; use out.copy_() on the result"
+        )
+    if not out.is_inference():
+        torch.autograd.graph.increment_version(out)
+    return out
 
 
 def _allocate(shape: list[int], dtype: torch.dtype, device: str | int | torch.device) -> torch.Tensor:

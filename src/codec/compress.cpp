@@ -33,7 +33,7 @@ void advise(Bytes memory, int advice) {
 // Output is usually fresh from the allocator, and a fault for each small page costs more than the coding.
 // Both calls are only advice, which an older kernel refuses harmlessly.
 void prefer_huge_pages(Bytes memory) {
-  if (memory.size() >= size_t{4} << 20) advise(memory, MADV_HUGEPAGE);
+  if (memory.size() >= kHugePageBytes) advise(memory, MADV_HUGEPAGE);
 }
 
 void map_pages(Bytes memory) {
@@ -56,6 +56,15 @@ size_t count_workers(size_t threads, uint64_t chunks) {
 
 void require_host(const TensorView& tensor) {
   if (tensor.device != kHost) fail("expected a tensor in host memory, not on CUDA device {}", tensor.device);
+}
+
+bool overlap(ConstBytes a, ConstBytes b) {
+  const auto address = [](ConstBytes bytes) { return reinterpret_cast<uintptr_t>(bytes.data()); };
+  return std::max(address(a), address(b)) < std::min(address(a) + a.size(), address(b) + b.size());
+}
+
+Bytes memory_of(const TensorView& tensor) {
+  return {static_cast<std::byte*>(tensor.data), byte_size(tensor.dtype, tensor.shape)};
 }
 
 // The base's part of a tile, if there is a base.
@@ -203,7 +212,8 @@ void read_blob(ConstBytes blob, const TensorView* base, const TensorView& tensor
   require_host(tensor);
   const BlobReader reader(blob);
   reader.check_target(tensor, base);
-  const Bytes out{static_cast<std::byte*>(tensor.data), byte_size(tensor.dtype, tensor.shape)};
+  const Bytes out = memory_of(tensor);
+  if (overlap(blob, out)) fail("cannot decompress into memory that holds the blob; use other memory");
   prefer_huge_pages(out);
 
   // Each thread takes runs of neighbouring tiles, so that two seldom fault on the same huge page.
@@ -242,9 +252,7 @@ void decompress_with_base(std::span<const std::byte> blob, const TensorView& bas
                           size_t threads) {
   require_host(base);
   check_base(tensor, base);
-  const auto from = reinterpret_cast<uintptr_t>(base.data);
-  const auto to = reinterpret_cast<uintptr_t>(tensor.data);
-  if (from != to && std::max(from, to) - std::min(from, to) < byte_size(tensor.dtype, tensor.shape))
+  if (base.data != tensor.data && overlap(memory_of(base), memory_of(tensor)))
     fail(
         "cannot decompress into memory that overlaps a part of the base; use other memory, or the base "
         "itself");
