@@ -1,5 +1,6 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -25,6 +26,19 @@ void bind_archive(nb::module_& module) {
           },
           "name"_a, "dtype"_a, "shape"_a);
 
+  nb::class_<BaseTensor>(module, "BaseTensor")
+      .def(
+          "__init__",
+          [](BaseTensor* self, const path& file, uint64_t offset, uint64_t size) {
+            new (self) BaseTensor{store::local_storage(), file, offset, size};
+          },
+          "file"_a, "offset"_a, "size"_a);
+  module.def("hash_tensors", &hash_tensors, "tensors"_a, "threads"_a, "progress"_a, ReleaseGil());
+  module.def(
+      "tensors_over_a_base",
+      [](store::Reader& reader) { return positions_needing_a_base(reader.rank_file(0).index.tensors); },
+      "reader"_a, ReleaseGil());
+
   nb::class_<Packer>(module, "Packer")
       .def(
           "__init__",
@@ -34,19 +48,21 @@ void bind_archive(nb::module_& module) {
           "out"_a, "codec"_a, "threads"_a)
       .def(
           "add",
-          [](Packer& self, const path& file, std::vector<Span> spans, const Progress& progress) {
-            self.add(*store::local_storage()->open(file), std::move(spans), progress);
+          [](Packer& self, const path& file, std::vector<Span> spans, const Progress& progress,
+             const Bases& bases) {
+            return self.add(*store::local_storage()->open(file), std::move(spans), progress, bases);
           },
-          "file"_a, "spans"_a, "progress"_a, ReleaseGil())
+          "file"_a, "spans"_a, "progress"_a, "bases"_a = Bases{}, ReleaseGil())
       .def("finish", &Packer::finish, "metadata"_a, ReleaseGil());
 
   nb::class_<Unpacker>(module, "Unpacker")
       .def(
           "__init__",
-          [](Unpacker* self, store::Reader& reader, size_t threads) {
-            new (self) Unpacker(reader.rank_file(0), threads);
+          [](Unpacker* self, store::Reader& reader, size_t threads, Bases bases) {
+            new (self) Unpacker(reader.rank_file(0), threads, std::move(bases));
           },
-          "reader"_a, "threads"_a, nb::keep_alive<1, 2>())
+          "reader"_a, "threads"_a, "bases"_a, nb::keep_alive<1, 2>())
+      .def("verify", &Unpacker::verify, "progress"_a, ReleaseGil())
       .def(
           "extract",
           [](Unpacker& self, size_t first, size_t count, const path& out, const Progress& progress) {

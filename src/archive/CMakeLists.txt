@@ -1,1 +1,1 @@
-target_sources(tidemill PRIVATE batches.cpp packer.cpp unpacker.cpp)
+target_sources(tidemill PRIVATE base.cpp batches.cpp packer.cpp unpacker.cpp)

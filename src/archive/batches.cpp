@@ -39,6 +39,7 @@ std::vector<Batch> plan_batches(std::span<const store::TensorEntry> entries) {
   for (size_t i = 0; i < entries.size(); ++i) {
     const store::TensorEntry& entry = entries[i];
     const codec::Tiling& tiling = entry.tiling;
+    if (entry.dropped) fail<CorruptionError>("cannot unpack {}: the archive lacks its values", entry.name);
     if (!streams(tiling, entry.dtype)) {
       fail<CorruptionError>("cannot unpack {}: a row of its tiles passes the limit of 16 MiB", entry.name);
     }

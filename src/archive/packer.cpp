@@ -1,10 +1,40 @@
 #include "archive/packer.h"
 
+#include <cstring>
+
 #include "base/dtype.h"
 #include "base/fail.h"
 #include "store/container.h"
 
 namespace tidemill::archive {
+namespace {
+
+// What the metadata spends on a tensor that needs its base, apart from the name.
+constexpr size_t kBaseRecordBytes = 64;
+
+store::ChunkEntry entry_for(ConstBytes chunk, store::ChunkForm form) {
+  return {0, uint32_t(chunk.size()), codec::chunk_checksum(chunk), form};
+}
+
+bool are_same(codec::ChunkShape shape, codec::TileBytes a, codec::TileBytes b) {
+  for (size_t row = 0; row < shape.rows; ++row) {
+    if (std::memcmp(a.data + row * a.stride, b.data + row * b.stride, shape.row_bytes()) != 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+store::ChunkEntry Packer::Worker::improve(Bytes own, size_t margin, codec::ChunkShape shape,
+                                          codec::TileBytes values, codec::TileBytes from) {
+  if (own.size() <= margin) return entry_for(own, store::ChunkForm::kOwn);
+  if (are_same(shape, values, from)) return {0, 0, codec::content_checksum(own), store::ChunkForm::kSame};
+  if (difference.size() == 0) difference = Buffer(codec::kMaxTileBytes + codec::kMaxChunkOverhead);
+  const auto size = differences.encode(shape, values, from, own.size() - margin, difference.bytes());
+  if (!size) return entry_for(own, store::ChunkForm::kOwn);
+  std::memcpy(own.data(), difference.data(), *size);
+  return entry_for(own.first(*size), store::ChunkForm::kDifference);
+}
 
 Packer::Packer(std::unique_ptr<store::WriteFile> out, CodecOptions options, size_t threads)
     : out_(std::move(out)) {
@@ -14,7 +44,8 @@ Packer::Packer(std::unique_ptr<store::WriteFile> out, CodecOptions options, size
   append(std::as_bytes(std::span(header)));
 }
 
-void Packer::add(const store::ReadFile& file, std::vector<Span> spans, const Progress& progress) {
+std::vector<size_t> Packer::add(const store::ReadFile& file, std::vector<Span> spans,
+                                const Progress& progress, const Bases& bases) {
   const size_t first = index_.tensors.size();
   uint64_t bytes = 0;
   for (const Span& span : spans) bytes += byte_size(span.dtype, span.shape);
@@ -36,9 +67,15 @@ void Packer::add(const store::ReadFile& file, std::vector<Span> spans, const Pro
     if (worker.out.size() < room) worker.out = Buffer(room);
     Bytes rest = worker.out.bytes();
     for (const PlacedTile& tile : batch.tiles) {
-      const size_t size = worker.encoder.encode(tile.shape, values + tile.start, tile.stride, rest);
-      entries[tile.entry].chunks[tile.index] = {0, uint32_t(size), codec::chunk_checksum(rest.first(size))};
-      rest = rest.subspan(size);
+      store::TensorEntry& entry = entries[tile.entry];
+      store::ChunkEntry& chunk = entry.chunks[tile.index];
+      const Bytes own = rest.first(worker.encoder.encode(tile.shape, values + tile.start, tile.stride, rest));
+      const auto base = bases.find(tile.entry);
+      chunk = base == bases.end() ? entry_for(own, store::ChunkForm::kOwn)
+                                  : worker.improve(own, kBaseRecordBytes + entry.name.size(), tile.shape,
+                                                   {values + tile.start, tile.stride},
+                                                   worker.base.read(base->second, entry, batch, tile));
+      rest = rest.subspan(chunk.size);
     }
   };
   const auto write = [&](const Batch& batch, size_t number) {
@@ -52,6 +89,7 @@ void Packer::add(const store::ReadFile& file, std::vector<Span> spans, const Pro
     if (progress) progress(batch.bytes);
   };
   run_in_order(plan_batches(entries), workers_.size(), encode, write);
+  return positions_needing_a_base(entries);
 }
 
 uint64_t Packer::finish(std::string metadata) {

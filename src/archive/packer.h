@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "archive/base.h"
 #include "archive/batches.h"
 #include "store/storage.h"
 
@@ -21,8 +22,10 @@ class Packer {
  public:
   Packer(std::unique_ptr<store::WriteFile> out, CodecOptions options, size_t threads = 0);
 
-  // The spans must add up to the file's size. Each becomes one tensor of the archive.
-  void add(const store::ReadFile& file, std::vector<Span> spans, const Progress& progress = nullptr);
+  // The spans must add up to the file's size. Each becomes one tensor of the archive. `bases` go by position
+  // in `spans`, and this returns the positions of those that were worth using.
+  std::vector<size_t> add(const store::ReadFile& file, std::vector<Span> spans,
+                          const Progress& progress = nullptr, const Bases& bases = {});
 
   // Returns the archive's size, once it is durable.
   uint64_t finish(std::string metadata);
@@ -30,9 +33,17 @@ class Packer {
  private:
   struct Worker {
     explicit Worker(CodecOptions options) : encoder(options) {}
+
+    // Puts a difference, or nothing, in the place of `own` if that is smaller by over `margin` bytes.
+    store::ChunkEntry improve(Bytes own, size_t margin, codec::ChunkShape shape, codec::TileBytes values,
+                              codec::TileBytes from);
+
     codec::Encoder encoder;
+    codec::DifferenceEncoder differences;
+    BaseReader base;
     Buffer in;
     Buffer out;
+    Buffer difference;
   };
 
   void append(ConstBytes bytes);

@@ -30,12 +30,34 @@ class Placed(NamedTuple):
     name: str
     dtype: str
     shape: list[int]
+    named: bool = False  # Whether the name is the model's own for this tensor, as only safetensors tells.
 
 
-def spans(path: Path, name: str, size: int) -> list[_core.FileSpan]:
-    """The file from its first byte to its last. `name` starts the name of each span."""
+def parts(path: Path, size: int) -> list[Placed]:
+    """The file from its first byte to its last."""
+    return list(_fill(_find_tensors(path), 0, size, "", "uint8"))
+
+
+def named_tensors(path: Path) -> list[Placed]:
+    """Those of a safetensors file. Raises ValueError, with the reason, for any other file."""
+    with path.open("rb") as file:
+        if not _is_safetensors(file.read(32)):
+            raise ValueError("it is not a safetensors file")
+        file.seek(0)
+        try:
+            tensors = list(_safetensors(file))
+        except RecursionError:
+            raise ValueError("its header is nested too deeply") from None
+        size = file.seek(0, io.SEEK_END)
+    if not all(0 <= tensor.start <= size - tensor.size for tensor in tensors):
+        raise ValueError("it is cut short")
+    return tensors
+
+
+def spans(parts: Iterable[Placed], name: str) -> list[_core.FileSpan]:
+    """`name` starts the name of each span."""
     result = []
-    for part in _fill(_find_tensors(path), 0, size, "", "uint8"):
+    for part in parts:
         label = f"{name}:{part.name}" if part.name else f"{name}@{part.start}"
         result.append(
             _core.FileSpan(label.encode(errors="backslashreplace").decode(), part.dtype, part.shape)
@@ -67,7 +89,7 @@ def _find_tensors(path: Path) -> list[Placed]:
             read = _torch_zip
         elif head.startswith(b"\x80") and _LEGACY_MAGIC in head:
             read = _torch_legacy
-        elif head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{":
+        elif _is_safetensors(head):
             read = _safetensors
         else:
             return []
@@ -91,6 +113,10 @@ def _are_counts(values: Any) -> bool:
     )
 
 
+def _is_safetensors(head: bytes) -> bool:
+    return head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{"
+
+
 def _safetensors(file: IO[bytes]) -> Iterator[Placed]:
     (length,) = struct.unpack("<Q", file.read(8))
     if length > safetensors_format.MAX_HEADER_BYTES:
@@ -101,7 +127,7 @@ def _safetensors(file: IO[bytes]) -> Iterator[Placed]:
             case {"dtype": str(code), "shape": shape, "data_offsets": [int(begin), int(end)]}:
                 dtype = safetensors_format.DTYPES.get(code)
                 if dtype and _are_counts(shape) and byte_size(dtype, shape) == end - begin:
-                    yield Placed(8 + length + begin, end - begin, name, dtype, shape)
+                    yield Placed(8 + length + begin, end - begin, name, dtype, shape, named=True)
 
 
 def _torch_zip(file: IO[bytes]) -> Iterator[Placed]:

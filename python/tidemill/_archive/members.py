@@ -5,17 +5,19 @@
 
 import json
 import os
+import re
 import stat
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tidemill import _core
 from tidemill._core import CorruptionError, Error
 from tidemill._state import tree
 
-VERSION = 1
+NEWEST_VERSION = 2  # Only for an archive that needs a base.
 MAX_MEMBERS = 1_000_000
 MAX_DEPTH = 100
 
@@ -35,6 +37,22 @@ class Found:
     member: Member
     source: Path
     size: int
+
+
+class Needed(NamedTuple):
+    position: int  # Of the archive's tensor, which has the same dtype and shape.
+    name: str  # In the base.
+    hash: str
+
+
+class BaseRecord(NamedTuple):
+    path: str  # Where the base was.
+    tensors: list[Needed]
+
+
+class Contents(NamedTuple):
+    members: list[Member]
+    base: BaseRecord | None
 
 
 def scan(root: Path) -> list[Found]:
@@ -87,29 +105,35 @@ def _local(path: str) -> str:
     return os.fsdecode(path.encode(errors="surrogateescape"))
 
 
-def to_text(members: Sequence[Member]) -> str:
+def to_text(members: Sequence[Member], base: BaseRecord | None = None) -> str:
     rows = [[_stored(cell) if isinstance(cell, str) else cell for cell in astuple(each)] for each in members]
-    return json.dumps(["archive", VERSION, rows], separators=(",", ":"))
+    fields = [2, rows, [_stored(base.path), base.tensors]] if base else [1, rows]
+    return json.dumps(["archive", *fields], separators=(",", ":"))
 
 
 def parse(reader: _core.Reader) -> list[Member]:
+    return read(reader).members
+
+
+def read(reader: _core.Reader) -> Contents:
     where = reader.path
     text = reader.metadata(0)
     if not tree.is_archive(text):
         raise Error(f"{where} is saved state, not an archive; `tidemill export` writes out its weights")
     match tree.read_json(text, where):
-        case [_, int(version), *_] if version != VERSION:
+        case [_, int(version), *_] if not 1 <= version <= NEWEST_VERSION:
             raise Error(
-                f"{where} is an archive of version {version}, and this release reads version {VERSION}; "
-                "upgrade tidemill"
+                f"{where} is an archive of version {version}, and this release reads versions up to "
+                f"{NEWEST_VERSION}; upgrade tidemill"
             )
-        case [_, 1, list(rows)] if 0 < len(rows) <= MAX_MEMBERS:
+        case [_, int(version), list(rows), *rest] if 0 < len(rows) <= MAX_MEMBERS:
             try:
                 members = [_parse_row(row) for row in rows]
                 _check(members, len(reader.entries(0)))
+                base = _parse_base(version, rest, _core.tensors_over_a_base(reader))
             except ValueError as error:
                 raise CorruptionError(f"cannot read {where}: {error}") from None
-            return members
+            return Contents(members, base)
     raise CorruptionError(
         f"cannot read {where}: it does not list from 1 to {MAX_MEMBERS:,} files and folders"
     )
@@ -121,6 +145,24 @@ def _parse_row(row: object) -> Member:
             if 0 <= mode <= 0o777 and abs(time) < 2**63 and tensors >= 0 and (kind == "file" or not tensors):
                 return Member(kind, _local(path), mode, time, tensors, _local(target))
     raise ValueError("its list of files is malformed")
+
+
+def _parse_base(version: int, fields: list[object], positions: list[int]) -> BaseRecord | None:
+    match version, fields:
+        case 1, [] if not positions:
+            return None
+        case 2, [[str(path), list(rows)]] if positions and path.startswith("/") and "\0" not in path:
+            tensors = [_parse_needed(row) for row in rows]
+            if [needed.position for needed in tensors] == positions:
+                return BaseRecord(_local(path), tensors)
+    raise ValueError("what it says of its base does not fit its tensors")
+
+
+def _parse_needed(row: object) -> Needed:
+    match row:
+        case [int(position), str(name), str(hash)] if re.fullmatch("[0-9a-f]{32}", hash):
+            return Needed(position, name, hash)
+    raise ValueError("its list of the base's tensors is malformed")
 
 
 def _check(members: Sequence[Member], tensors: int) -> None:

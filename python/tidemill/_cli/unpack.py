@@ -1,6 +1,7 @@
 """`tidemill unpack`: gives back what `pack` was given."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,9 @@ import typer
 
 from tidemill import Error, _core
 from tidemill._archive import members
+from tidemill._archive.base import Advance, base_of, needed_bytes
 from tidemill._cli import flags, output
-from tidemill._cli.terminal import counting, print_json, say
+from tidemill._cli.terminal import counting, note, print_json, say
 from tidemill._cli.units import format_size, plural
 from tidemill._state.reader import sizes
 from tidemill._storage import publish
@@ -22,32 +24,49 @@ def unpack(
     threads: flags.Threads = None,
     force: flags.Force = False,
     json: flags.Json = False,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="What pack's --base was. [default: where it was then]"),
+    ] = None,
 ) -> None:
     """Give back the file or folder in an archive."""
     location, target = locate(archive), output.local_path(out)
     if location.is_folder():
         raise Error(f"{location.path} is a folder, not an archive")
     reader = _core.Reader.open_file(location.storage, location.path)
-    listed = members.parse(reader)
+    listed, record = members.read(reader)
+    origin = base_of(reader, record, base) if record else None
+    if origin:
+        origin.protect_from(target)
+    elif base is not None:
+        note(f"note: {location.path} needs no base")
     raw, stored = sizes(reader)
     with (
         output.staged(target, source=location.path, folder=listed[0].kind == "folder", force=force) as new,
-        counting("unpacking", raw) as advance,
+        origin.unchanged() if origin else nullcontext(),
     ):
-        unpacker = _core.Unpacker(reader, threads or 0)
-        first = 0
-        for member in listed:
-            if member.kind == "folder":
-                (new / member.path).mkdir()
-            elif member.kind == "file":
-                unpacker.extract(first, member.tensors, new / member.path, advance)
-                first += member.tensors
+        bases = {}
+        if origin and record:
+            with counting("checking the base", needed_bytes(reader, record)) as advance:
+                bases = origin.find(reader, record, threads or 0, advance)
+        with counting("unpacking", raw) as advance:
+            _extract(_core.Unpacker(reader, threads or 0, bases), new, listed, advance)
         _finish(new, listed)
     files = sum(member.kind == "file" for member in listed)
     if json:
         print_json({"path": target, "files": files, "raw_bytes": raw, "stored_bytes": stored})
     else:
         say(f"{target}: {plural(files, 'file')}, {format_size(raw)}")
+
+
+def _extract(unpacker: _core.Unpacker, root: Path, listed: list[members.Member], advance: Advance) -> None:
+    first = 0
+    for member in listed:
+        if member.kind == "folder":
+            (root / member.path).mkdir()
+        elif member.kind == "file":
+            unpacker.extract(first, member.tensors, root / member.path, advance)
+            first += member.tensors
 
 
 def _finish(root: Path, listed: list[members.Member]) -> None:

@@ -1,6 +1,7 @@
 // An input is an archive without its header and footer: the length of its chunks, the chunks, and the index.
 // The corpus starts from real archives, and every checksum of stored bytes is repaired, so that mutations
 // reach the reader and the unpacker. They must throw an Error, or write each byte that the index promises.
+// Every tensor of up to kBaseBytes is given the same base.
 #include <cstdlib>
 #include <fstream>
 
@@ -34,16 +35,43 @@ std::string input_of(const std::string& chunks, const std::string& index) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + chunks + index;
 }
 
-// A file of zeros is small when packed, however many tiles and batches it has.
-std::string packed(Codec codec, const std::vector<Span>& spans, bool zeros) {
-  std::string contents;
-  for (const Span& span : spans) contents.resize(contents.size() + byte_size(span.dtype, span.shape));
+constexpr size_t kBaseBytes = 8192;
+
+std::string noise(size_t size) {
+  std::string bytes(size, '\0');
   std::minstd_rand random(1);
-  for (char& byte : contents) byte = zeros ? '\0' : static_cast<char>(60 + random() % 4);
+  for (char& byte : bytes) byte = static_cast<char>(60 + random() % 4);
+  return bytes;
+}
+
+std::optional<BaseTensor> base_for(DType dtype, const Shape& shape) {
+  static const auto storage = [] {
+    auto made = std::make_shared<MemoryStorage>();
+    store::write_whole(*made, "base", noise(kBaseBytes));
+    return made;
+  }();
+  if (byte_size(dtype, shape) > kBaseBytes) return std::nullopt;
+  return BaseTensor{storage, "base", 0, byte_size(dtype, shape)};
+}
+
+enum class Values : uint8_t { kZeros, kNoise, kNearTheBase };
+
+// A file of zeros is small when packed, however many tiles and batches it has.
+std::string packed(Codec codec, const std::vector<Span>& spans, Values values) {
+  std::string contents;
+  Bases bases;
+  for (size_t i = 0; i < spans.size(); ++i) {
+    const size_t size = byte_size(spans[i].dtype, spans[i].shape);
+    contents += values == Values::kZeros ? std::string(size, '\0') : noise(size);
+    if (values == Values::kNearTheBase) bases[i] = base_for(spans[i].dtype, spans[i].shape).value();
+  }
+  // The second tensor then differs a little from its base, and the last does not.
+  for (size_t i = 3; values == Values::kNearTheBase && i < 1000; i += 28) ++contents[i];
   MemoryStorage storage;
   store::write_whole(storage, "in", contents);
   Packer packer(storage.create("out"), {codec}, 1);
-  packer.add(*storage.open("in"), spans);
+  const size_t over_a_base = packer.add(*storage.open("in"), spans, nullptr, bases).size();
+  if (over_a_base != (bases.empty() ? 0 : 2)) std::abort();
   packer.finish(R"(["archive",1,[]])");
   const store::Container container = store::read_container(*storage.open("out"), store::FileKind::kTensors);
   const size_t chunk_bytes = container.index_offset - store::kHeaderBytes;
@@ -58,9 +86,10 @@ std::vector<std::string> make_seeds() {
                                    {"tail", DType::kBFloat16, {2, 5, 70}}};
   std::vector<std::string> seeds;
   for (const Codec codec : {Codec::kAns, Codec::kZstd, Codec::kNone})
-    seeds.push_back(packed(codec, small, false));
+    seeds.push_back(packed(codec, small, Values::kNoise));
+  seeds.push_back(packed(Codec::kAns, small, Values::kNearTheBase));
   for (const Shape& shape : {Shape{300, 4099}, Shape{2, 300'001}, Shape{1'200'000}})
-    seeds.push_back(packed(Codec::kZstd, {small[0], {"wide", DType::kFloat32, shape}}, true));
+    seeds.push_back(packed(Codec::kZstd, {small[0], {"wide", DType::kFloat32, shape}}, Values::kZeros));
   return seeds;
 }
 
@@ -76,6 +105,7 @@ uint64_t unpack(std::string_view input) {
   store::Index index = store::decode_index(input.substr(chunks.size()), file.size());
   for (store::TensorEntry& entry : index.tensors) {
     for (store::ChunkEntry& chunk : entry.chunks) {
+      if (chunk.form == store::ChunkForm::kSame) continue;
       const Bytes stored = std::as_writable_bytes(std::span(file)).subspan(chunk.offset, chunk.size);
       chunk.checksum = codec::checksum(stored.subspan(sizeof chunk.checksum));
       std::memcpy(stored.data(), &chunk.checksum, sizeof chunk.checksum);
@@ -86,7 +116,12 @@ uint64_t unpack(std::string_view input) {
   const auto storage = std::make_shared<MemoryStorage>();
   store::write_whole(*storage, "archive", file);
   const auto reader = store::Reader::open_file(storage, "archive");
-  Unpacker unpacker(reader->rank_file(0), 1);
+  Bases bases;
+  for (const size_t i : positions_needing_a_base(index.tensors)) {
+    if (const auto base = base_for(index.tensors[i].dtype, index.tensors[i].box.shape)) bases[i] = *base;
+  }
+  if (!bases.empty()) Unpacker(reader->rank_file(0), 1).verify();
+  Unpacker unpacker(reader->rank_file(0), 1, bases);
   // As two files, of which the first is the first tensor.
   const size_t split = std::min<size_t>(1, index.tensors.size());
   CountingFile out;

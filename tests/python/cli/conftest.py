@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from cli_support import as_flags
+from cli_support import as_flags, everything
 from tiny_tokenizer import tiny_tokenizer
 
 
@@ -55,5 +55,19 @@ def train(command, train_flags, out):
         result = command(*train_flags(**{"out": out} | changes))
         assert result.code == code, result.err
         return result
+
+    return run
+
+
+@pytest.fixture
+def refused(command, tmp_path):
+    """Checks that a command fails with one line and changes nothing, and returns that line."""
+
+    def run(*arguments):
+        before = everything(tmp_path)
+        result = command(*arguments)
+        assert (result.code, result.err.count("\n")) == (1, 1), result.err
+        assert everything(tmp_path) == before
+        return result.err
 
     return run

@@ -188,7 +188,9 @@ def test_spans_cover_any_damaged_file(tmp_path, sample, edits):
         data[at % len(data) : at % len(data) + 1] = replacement
     file, done = written(tmp_path / "file", data), []
     (tmp_path / "out").unlink(missing_ok=True)
-    _core.Packer(tmp_path / "out", "none", 1).add(file, layout.spans(file, "file", len(data)), done.append)
+    _core.Packer(tmp_path / "out", "none", 1).add(
+        file, layout.spans(layout.parts(file, len(data)), "file"), done.append
+    )
     assert sum(done) == len(data)
 
 

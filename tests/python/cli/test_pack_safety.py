@@ -7,12 +7,9 @@ import sys
 import pytest
 
 import tidemill
+from cli_support import everything
 from tidemill import _core
 from tidemill._archive import layout
-
-
-def everything(root):
-    return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
 
 
 @pytest.fixture
@@ -27,20 +24,6 @@ def folder(tmp_path):
 def archive(command, folder, tmp_path):
     assert command("pack", folder, tmp_path / "a.tide").code == 0
     return tmp_path / "a.tide"
-
-
-@pytest.fixture
-def refused(command, tmp_path):
-    """Checks that a command fails with one line and changes nothing, and returns that line."""
-
-    def run(*arguments):
-        before = everything(tmp_path)
-        result = command(*arguments)
-        assert (result.code, result.err.count("\n")) == (1, 1), result.err
-        assert everything(tmp_path) == before
-        return result.err
-
-    return run
 
 
 def test_only_force_replaces(command, refused, folder, archive, tmp_path):
@@ -140,8 +123,8 @@ def test_a_malformed_list_of_files_is_refused(command, refused, tmp_path, rows):
 
 
 def test_a_newer_archive_is_refused_by_name(refused, tmp_path):
-    _core.Packer(tmp_path / "a.tide", "auto", 1).finish('["archive",2,{}]')
-    assert "version 2" in refused("unpack", tmp_path / "a.tide", tmp_path / "out")
+    _core.Packer(tmp_path / "a.tide", "auto", 1).finish('["archive",3,{}]')
+    assert "version 3" in refused("unpack", tmp_path / "a.tide", tmp_path / "out")
 
 
 _CHILD = """
