@@ -1,7 +1,7 @@
 target_sources(tidemill PRIVATE
   ans_decoder.cpp ans_encoder.cpp blob.cpp compress.cpp decoder.cpp device_blob.cpp device_codec.cpp
   difference_choice.cpp difference_decoder.cpp difference_encoder.cpp difference_model.cpp
-  difference_scalar.cpp difference_simd.cpp
+  difference_scalar.cpp difference_simd.cpp plain_floor.cpp
   elements.cpp encoder.cpp envelope.cpp options.cpp scalar_kernels.cpp simd_kernels.cpp tiling.cpp
   batch/batch.cpp batch/checksums.cpp batch/cpu_backend.cpp batch/cuda_backend.cpp batch/nvcomp.cpp
   batch/self_check.cpp batch/timing.cpp)

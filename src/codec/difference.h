@@ -23,6 +23,9 @@ class DifferenceEncoder {
   DifferenceEncoder();
   ~DifferenceEncoder();
 
+  // Roughly the chunk's size, from a glance at a few values.
+  size_t estimate(ChunkShape shape, TileBytes values, TileBytes base);
+
   // `out` has room for shape.bytes() + kMaxChunkOverhead. Returns the chunk's size, or nothing if it would
   // not be under `limit` bytes, which a sample may decide. The chunk has the usual header, so
   // content_checksum gives that of `values`.

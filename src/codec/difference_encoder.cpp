@@ -198,6 +198,12 @@ DifferenceEncoder::DifferenceEncoder() : state_(std::make_unique<State>()) {}
 
 DifferenceEncoder::~DifferenceEncoder() = default;
 
+size_t DifferenceEncoder::estimate(ChunkShape shape, TileBytes values, TileBytes base) {
+  const Grid grid = grid_of(shape);
+  state_->sample.glance(series_of(grid, values, base));
+  return kChunkHeaderBytes + state_->sample.estimate(exponent_of(grid, float_layout(shape.dtype)));
+}
+
 std::optional<size_t> DifferenceEncoder::encode(ChunkShape shape, TileBytes values, TileBytes base,
                                                 size_t limit, Bytes out) {
   const Grid grid = grid_of(shape);

@@ -3,9 +3,9 @@
 #include <cfenv>
 #include <set>
 
-#include "codec/difference_choice.h"
 #include "codec/difference_kernels.h"
 #include "codec/differences.h"
+#include "codec/plain_floor.h"
 
 namespace tidemill::codec::testing {
 namespace {
@@ -166,17 +166,22 @@ TEST(Difference, ABlobUpdatesItsBaseInPlace) {
 }
 
 TEST(Difference, NoPlainChunkIsUnderItsFloor) {
-  size_t floors = 0;
+  size_t certain = 0;
+  size_t estimated = 0;
   for (const Codec codec : {Codec::kAuto, Codec::kAns, Codec::kNone}) {
-    ChoosingEncoder encoder({codec});
+    PlainFloor floors(codec);
     for (uint64_t seed = 0; seed < 110; ++seed) {
-      const TestTile tile = random_tile(seed, 4'000);
-      const size_t floor = encoder.plain_floor(tile.shape, {tile.bytes.data(), tile.stride});
-      EXPECT_LE(floor, encode(tile, {codec}).size()) << seed;
-      floors += codec == Codec::kAuto && floor > 0 ? 1 : 0;
+      const TestTile tile = random_tile(seed, 9'000);
+      const TileBytes values{tile.bytes.data(), tile.stride};
+      const size_t low = floors.find(tile.shape, values, 0);
+      const size_t high = floors.find(tile.shape, values, low);
+      EXPECT_LE(std::max(low, high), encode(tile, {codec}).size()) << seed;
+      certain += codec == Codec::kAuto && low > 0 ? 1 : 0;
+      estimated += high > low ? 1 : 0;
     }
   }
-  EXPECT_GT(floors, 20);
+  EXPECT_GT(certain, 20);
+  EXPECT_GT(estimated, 10);
 }
 
 TEST(Difference, ThePlainDecoderSaysThatItNeedsABase) {
