@@ -154,7 +154,7 @@ size_t SeriesSample::estimate(SeriesHeader exponent) {
     }
   }
   // Where symbols cost little, a unit for each rare one would be much of the total.
-  header_.coarseness = series_groups_ < 512 || cost >> 16 > words ? 2 : 1;
+  header_.coarseness = series_groups_ < 512 || cost >> 16 > words ? 3 : 1;
   return sizeof(SeriesHeader) + table_bytes + 2 * (kGroupWords + lanes_in_group(width_)) +
          (cost * series_groups_ / groups_ >> 19);
 }

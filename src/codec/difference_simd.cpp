@@ -146,7 +146,7 @@ HWY_INLINE V32 slots_in(V32 entries) {
   return hn::ShiftRight<kShift>(entries) & splat(kSlots - 1);
 }
 
-constexpr size_t kBlockGroups = 8;
+constexpr size_t kBlockGroups = 16;
 constexpr size_t kBlockWords = kBlockGroups * kGroupWords;
 
 // Turns each bin into its entry.

@@ -44,6 +44,11 @@ TEST(Difference, EveryInstructionSetWritesAndReadsTheReferencesBytes) {
     pairs.push_back(random_pair(seed, seed % 13 == 0 ? 40'000 : seed % 5 == 0 ? 100 : 3'000));
   pairs.push_back(make_pair(make_tile(Kind::kPlain, {DType::kFloat8E8M0FNU, 900, 1}, 1), Change::kDrift));
   pairs.push_back(make_pair(make_tile(Kind::kPlain, {DType::kFloat32, 64, 1024}, 64), Change::kScattered));
+  // Rows of whole groups, whose checksum the kernels sum, and rows that only add up to whole groups.
+  for (const DType dtype : {DType::kUInt8, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    pairs.push_back(make_pair(make_tile(Kind::kScaled, {dtype, 5, 640}, 8), Change::kDriftAndJumps));
+    pairs.push_back(make_pair(make_tile(Kind::kScaled, {dtype, 64, 33}), Change::kDriftAndJumps));
+  }
   std::vector<Chunk> expected;
   std::set<Form> forms;
   {
@@ -61,6 +66,8 @@ TEST(Difference, EveryInstructionSetWritesAndReadsTheReferencesBytes) {
     for (size_t i = 0; i < pairs.size(); ++i) {
       ASSERT_TRUE(encode_difference(encoder, pairs[i]) == expected[i]) << name << ", pair " << i;
       if (expected[i].empty()) continue;
+      const TestTile& tile = pairs[i].tile;
+      ASSERT_EQ(content_checksum(expected[i]), content_checksum(tile.shape, tile.bytes.data(), tile.stride));
       ASSERT_TRUE(decodes_back(decoder, expected[i], pairs[i])) << name << ", pair " << i;
       ASSERT_TRUE(decodes_in_place(decoder, expected[i], pairs[i])) << name << ", pair " << i;
     }
