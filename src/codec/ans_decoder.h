@@ -28,10 +28,7 @@ class AnsDecoder {
   std::byte* address(size_t live_row, size_t col) const {
     return data_ + (header_.has(kHasRowMap) ? live_[live_row] : live_row) * stride_ + col * grid_.width;
   }
-  // Whether Kernels::assemble takes these values.
-  bool assembles() const {
-    return (grid_.width == 2 || grid_.width == 4) && header_.limb + 1U == grid_.limbs();
-  }
+  bool assembles() const { return suits_one_pass(grid_) && header_.limb + 1U == grid_.limbs(); }
   bool read_payload();
   bool read_row_map();
   bool read_side_data();

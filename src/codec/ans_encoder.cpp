@@ -20,34 +20,34 @@ std::byte* as_bytes(uint16_t* limbs) {
 }  // namespace
 
 uint64_t AnsEncoder::start(Grid grid, FloatLayout layout, Rows rows, std::byte* chunk) {
-  // A float's key is known beforehand, whereas an integer's depends on the bits that the tile uses.
-  scanned_ = layout.is_float() && (grid.width == 2 || grid.width == 4) && grid.cols >= kLanes;
-  const Digest digest = scanned_ ? Digest{} : kernels_.digest(rows);
-  survey(grid, layout, rows, digest.used);
-  return scanned_ ? scan(chunk) : digest.checksum;
+  survey(grid, layout, rows, 0);
+  // A float's key is known beforehand, whereas an integer's depends on the bits that the tile uses. Rows of
+  // zeros need only their checksum.
+  scanned_ = layout.is_float() && suits_one_pass(grid) && survey_.live_rows > grid.rows / 2;
+  const Digest digest = scanned_ ? scan(chunk) : kernels_.digest(rows);
+  survey_.used = Survey::fold(digest.used, grid.width);
+  return digest.checksum;
 }
 
 // Reads the tile once, for its checksum, its limbs and its terms. It expects a low limb to use all its bits.
-uint64_t AnsEncoder::scan(std::byte* chunk) {
+Digest AnsEncoder::scan(std::byte* chunk) {
   const Grid grid = survey_.grid;
   const AnsHeader fine = survey_.open(kFineKey, 0);
   // A row of zeros is written where the next live row will be, or after the last.
   uint16_t* heads = heads_.reserve(round_up(grid.rows * grid.cols, kLanes));
   std::byte* plane = chunk + planes_offset(grid, fine);
-  uint64_t checksum = mix(grid.bytes());
-  uint64_t used = 0;
+  Digest digest{mix(grid.bytes()), 0};
   start_terms();
   for (uint32_t row = 0, live = 0; row < grid.rows; ++row) {
     const size_t first = size_t{live} * grid.cols;
     const Scan found = kernels_.scan(rows_.data + row * rows_.stride, grid.cols,
                                      row * ceil_div(rows_.row_bytes, 8), rows_.prefetch_distance(), fine,
                                      heads + first, grid.width == 4 ? plane + 2 * first : nullptr);
-    checksum += found.terms;
-    used |= found.used;
+    digest.checksum += found.terms;
+    digest.used |= found.used;
     if (live_.empty() || (live < live_.size() && live_[live] == row)) add_terms(live++, fine, found.keys);
   }
-  survey_.used = Survey::fold(used, grid.width);
-  return checksum;
+  return digest;
 }
 
 void AnsEncoder::survey(Grid grid, FloatLayout layout, Rows rows, uint64_t used) {

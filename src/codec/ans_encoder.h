@@ -29,7 +29,7 @@ class AnsEncoder {
   const std::byte* live_row(size_t index) const {
     return rows_.data + (live_.empty() ? index : live_[index]) * rows_.stride;
   }
-  uint64_t scan(std::byte* chunk);
+  Digest scan(std::byte* chunk);
   void split_limbs(const AnsHeader& header, const AnsLayout& at, std::byte* chunk);
   void start_terms();
   void add_terms(uint32_t row, const AnsHeader& fine, KeySum keys);

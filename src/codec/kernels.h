@@ -93,6 +93,12 @@ inline constexpr size_t kMaxCursors = 4;
 // No group reads further than this from where it starts.
 inline constexpr size_t kGroupReach = 4 * kLanes;
 
+// Whether to use `scan` and `assemble`. They take what is left after a row's whole vectors a value at a time,
+// which in a short row costs more than the single pass saves.
+constexpr bool suits_one_pass(Grid grid) {
+  return (grid.width == 2 || grid.width == 4) && (grid.cols % kLanes == 0 || grid.cols >= 256);
+}
+
 // A head is the limb of a value that holds its key. A group is kLanes values.
 struct Kernels {
   Digest (*digest)(Rows rows);

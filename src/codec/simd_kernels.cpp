@@ -219,13 +219,13 @@ HWY_INLINE V16 place_keys(V16 symbols, V16 below, AnsHeader header) {
 void to_heads(const uint16_t* symbols, size_t count, AnsHeader header, uint16_t base,
               const int16_t* col_terms, uint16_t* heads) {
   const D16 d;
-  const size_t whole = count - count % kStep;
-  for (size_t i = 0; i < whole; i += kStep) {
-    const V16 keys = place_keys(hn::LoadU(d, symbols + i), predict(base - 1, col_terms, i), header);
-    hn::StoreU(keys | hn::LoadU(d, heads + i), d, heads + i);
-  }
-  scalar_kernels().to_heads(symbols + whole, count - whole, header, base,
-                            col_terms ? col_terms + whole : nullptr, heads + whole);
+  const auto keys = [&](size_t i) HWY_ATTR {
+    return place_keys(hn::LoadU(d, symbols + i), predict(base - 1, col_terms, i), header);
+  };
+  size_t i = 0;
+  for (; i + kStep <= count; i += kStep) hn::StoreU(keys(i) | hn::LoadU(d, heads + i), d, heads + i);
+  // The heads after these belong to the next row.
+  hn::StoreU(hn::IfThenElseZero(hn::FirstN(d, count - i), keys(i)) | hn::LoadU(d, heads + i), d, heads + i);
 }
 
 template <size_t Width>

@@ -26,6 +26,13 @@ TEST(Chunk, EveryInstructionSetWritesAndReadsTheReferencesBytes) {
   std::vector<TestTile> tiles = extreme_tiles();
   for (uint64_t seed = 0; seed < 220; ++seed)
     tiles.push_back(random_tile(seed, seed % 13 == 0 ? 50'000 : 5'000));
+  // Short rows that take the single pass, and rows that leave it a few values each.
+  for (const Kind kind : {Kind::kScaled, Kind::kZeroRows, Kind::kShortMantissa, Kind::kWild}) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      tiles.push_back(make_tile(kind, {dtype, 40, 64}, 4));
+      tiles.push_back(make_tile(kind, {dtype, 18, 260}));
+    }
+  }
   std::vector<Chunk> expected;
   {
     const InstructionSet scalar("scalar");
