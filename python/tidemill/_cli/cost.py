@@ -4,13 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from tidemill import Error
-from tidemill._cli import flags, units
+from tidemill._cli import flags, policies, units
 from tidemill._cli.estimates import Job, SavePath
 from tidemill._cli.terminal import print_json, print_table, say
 from tidemill._cli.units import format_duration, format_size, format_speed
-from tidemill._state import reader
-from tidemill._storage.location import locate
 
 _ASSUMED_RATIO = 1.2
 
@@ -38,11 +35,30 @@ _ROWS = (
 )
 
 
-def _measure(path: str) -> tuple[int, int]:
-    raw, stored = reader.read_at(locate(path), reader.sizes)
-    if not raw:
-        raise Error(f"{path} holds no tensors, so it has no ratio")
-    return raw, stored
+_POLICIES = {
+    "whole": "all whole",
+    "differences": "differences (lossless)",
+    "thinned": "thinned to weights",
+    "thinned_differences": "thinned, and differences",
+}
+
+
+def _share(form: str) -> Any:
+    return flags.number(f"Stored size of {form}, over a whole one's. [default: measured]")
+
+
+def _print_policies(storage: dict[str, dict[str, float]], keep: int) -> None:
+    rows = [
+        (
+            f"  {_POLICIES[name]}",
+            format_size(each["stored_bytes"]),
+            _dollars(each["storage_cost"]),
+            f"{each['share']:.0%}",
+        )
+        for name, each in storage.items()
+    ]
+    say()
+    print_table([(f"Keeping {keep:,}, compressed", "size", "a month", ""), *rows], align="<>>>")
 
 
 @flags.arithmetic()
@@ -52,7 +68,7 @@ def cost(
     ] = None,
     checkpoint: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Take the ratio from this checkpoint, and the size unless given."),
+        typer.Option(metavar="PATH", help="Take ratios from this checkpoint or folder, and the size too."),
     ] = None,
     bytes_per_parameter: Annotated[float, flags.number("Weights and optimizer state.")] = 12,
     ratio: Annotated[
@@ -61,6 +77,10 @@ def cost(
     gpus: Annotated[int, flags.count("GPUs that wait for a save.")] = 8,
     interval: Annotated[float, flags.duration("Time from one save to the next.")] = flags.default("30m"),
     keep: Annotated[int, flags.count("Checkpoints kept.", at_least=0)] = 96,
+    keep_whole: Annotated[int, flags.count("Of those, the newest that are not thinned.")] = 3,
+    difference_share: Annotated[float | None, _share("a difference")] = None,
+    thinned_share: Annotated[float | None, _share("a thinned checkpoint")] = None,
+    thinned_difference_share: Annotated[float | None, _share("a thinned difference")] = None,
     storage_speed: Annotated[float, flags.speed("Write speed of the whole job.")] = flags.default("5GiB/s"),
     codec_speed: Annotated[float, flags.speed("Compression speed for each GPU.")] = flags.default("2GiB/s"),
     copy_speed: Annotated[float, flags.speed("Speed into staging for each GPU.")] = flags.default("10GiB/s"),
@@ -76,7 +96,7 @@ def cost(
     """Estimate what checkpoints cost in a month, and how often to save."""
     if not parameters and not checkpoint:
         raise flags.UsageError("give the model's size (--parameters 70B) or a real checkpoint (--checkpoint)")
-    raw, stored = _measure(checkpoint) if checkpoint else (0, 0)
+    raw, stored, found = policies.measure(checkpoint) if checkpoint else (0, 0, {})
     measured = raw / stored if checkpoint and ratio is None else None
     ratio = ratio or measured or _ASSUMED_RATIO
     raw_bytes = parameters * bytes_per_parameter if parameters else raw
@@ -85,6 +105,24 @@ def cost(
     job = Job(raw_bytes, gpus, interval, step_time, keep, gpu_price, storage_price, gpu_mtbf / gpus)
     results = job.monthly_costs(path)
     bottleneck = "codec" if codec_speed * gpus < storage_speed * ratio else "storage"
+
+    flagged = zip(
+        policies.Shares._fields, (difference_share, thinned_share, thinned_difference_share), strict=True
+    )
+    chosen = {name: share for name, share in flagged if share is not None}
+    shares = policies.complete(found | chosen)
+    sources = dict.fromkeys(shares._fields, f", from the benchmark at {policies.STEPS_APART} steps apart")
+    sources |= (
+        {"thinned": ", from the benchmark"} | dict.fromkeys(found, ", measured") | dict.fromkeys(chosen, "")
+    )
+    storage = {
+        name: {
+            "stored_bytes": count * raw_bytes / ratio,
+            "storage_cost": count * raw_bytes / ratio / 2**30 * storage_price,
+            "share": count / keep if keep else 1,
+        }
+        for name, count in policies.kept_sizes(shares, keep, keep_whole).items()
+    }
 
     failure = format_duration(gpu_mtbf / gpus)
     assumptions: list[tuple[str, Any, Any]] = [
@@ -95,6 +133,11 @@ def cost(
         ("gpus", gpus, str),
         ("interval", interval, format_duration),
         ("keep", keep, str),
+        ("keep_whole", keep_whole, str),
+        *(
+            (f"{name}_share", share, ("{:.3f}" + sources[name]).format)
+            for name, share in shares._asdict().items()
+        ),
         ("storage_speed", storage_speed, format_speed),
         ("codec_speed", codec_speed, lambda speed: f"{format_speed(speed)} for each GPU"),
         ("copy_speed", copy_speed, lambda speed: f"{format_speed(speed)} for each GPU"),
@@ -106,7 +149,7 @@ def cost(
     ]
     if json:
         given = {name: value for name, value, _ in assumptions}
-        print_json({"assumptions": given, "bottleneck": bottleneck} | results)
+        print_json({"assumptions": given, "bottleneck": bottleneck} | results | {"policies": storage})
         return
     print_table(
         [("", *results)]
@@ -117,4 +160,5 @@ def cost(
         align="<>>>",
     )
     say("", f"Lazy saves are compressed too. The {bottleneck} sets the pace of a compressed write.")
+    _print_policies(storage, keep)
     flags.print_assumptions((name, show(value)) for name, value, show in assumptions if value is not None)

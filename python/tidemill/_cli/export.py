@@ -16,7 +16,7 @@ from tidemill._cli.terminal import counting, note, print_json, say
 from tidemill._cli.units import plural
 from tidemill._cli.weights import Weight
 from tidemill._core import Error
-from tidemill._state.reader import open_newest, read, read_tree
+from tidemill._state.reader import read, read_tree
 from tidemill._state.tree import children
 from tidemill._storage import publish
 
@@ -118,7 +118,7 @@ def export(
     """Write a checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder."""
     target = output.local_path(out)
     done = read(
-        lambda: _open(source, step),
+        lambda: saved.open_step(source, step),
         lambda reader: _export(
             reader, out, key, rank, dtype, _FolderFlags(model, tokenizer, chat_template, adapter), force
         ),
@@ -174,18 +174,6 @@ def _export(
     place = {"source": reader.path, "step": reader.step, "key": "/".join(keys)}
     kind = "peft" if given.adapter else "transformers" if folder else "safetensors"
     return place | {"tensors": len(found), "format": kind}
-
-
-def _open(path: str, step: int | None) -> _core.Reader:
-    *others, last = saved.find(path)
-    if others and last.is_file:
-        raise Error(f"{path} holds several files; name one of them")
-    newest = open_newest(last.storage, last.folder, step) if last.folder and not last.is_file else None
-    reader = newest or last.open()
-    if step not in (None, reader.step):
-        reader.close()
-        raise Error(f"{path} has no checkpoint of step {step}; `tidemill inspect` lists its steps")
-    return reader
 
 
 def _write_file(path: Path, source: _Source, dtype: str | None) -> None:

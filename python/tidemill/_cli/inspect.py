@@ -16,7 +16,7 @@ from tidemill._cli.terminal import note, print_json, print_table, say
 from tidemill._cli.units import format_size, plural
 from tidemill._state import tree
 from tidemill._state.components import COMPONENTS, classify
-from tidemill._state.reader import read_tree, sizes
+from tidemill._state.reader import held_entries, read_tree, sizes
 
 _LARGEST = 10
 _SIZE_TITLES = ("raw", "stored", "ratio")
@@ -39,7 +39,7 @@ def _tensors(reader: _core.Reader, first: tree.Node) -> list[Facts]:
     found: dict[tuple[object, ...], Facts] = {}
     for rank in range(reader.ranks):
         components = classify(read_tree(reader, rank) if rank else first)
-        for name, dtype, shape, raw, stored in reader.entries(rank):
+        for name, dtype, shape, raw, stored in held_entries(reader, rank):
             described = {
                 "name": name,
                 "dtype": dtype,
@@ -60,6 +60,15 @@ def _files(reader: _core.Reader) -> Iterator[Facts]:
             yield {"name": name} | _total(_sizes(raw, stored) for *_, raw, stored in own)
 
 
+def _form(reader: _core.Reader) -> Facts:
+    lacks = None
+    try:
+        reader.base()
+    except _core.CorruptionError:
+        lacks = reader.base_name
+    return {"metric": reader.metric, "thinned": reader.thinned, "base": reader.base_name, "lacks": lacks}
+
+
 def _describe(reader: _core.Reader) -> Facts:
     facts = {"path": reader.path, "step": reader.step, "ranks": reader.ranks} | _sizes(*sizes(reader))
     if tree.is_archive(reader.metadata(0)):
@@ -71,6 +80,7 @@ def _describe(reader: _core.Reader) -> Facts:
         if own := [tensor for tensor in tensors if tensor["component"] == component]:
             components[component] = {"tensors": len(own)} | _total(own)
     kind = "file" if reader.step is None else "checkpoint"
+    facts |= _form(reader)
     return facts | describe_run(state) | {"kind": kind, "components": components, "tensors": tensors}
 
 
@@ -84,20 +94,45 @@ def _history_cells(facts: Facts) -> dict[str, str]:
     cells = {}
     if facts["time"]:
         cells["saved"] = f"{datetime.fromisoformat(facts['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}"
-    return cells | {
-        title: f"{facts[key]:.4f}" for title, key in _LOSSES.items() if facts.get(key) is not None
-    }
+    cells |= {title: f"{facts[key]:.4f}" for title, key in _LOSSES.items() if facts.get(key) is not None}
+    # A run's metric is its held-out loss.
+    if facts.get("metric") not in (None, facts.get("eval_loss")):
+        cells["metric"] = f"{facts['metric']:.6g}"
+    return cells
 
 
-def _print_steps(summaries: list[Facts]) -> None:
+def _form_cell(facts: Facts) -> str:
+    parts = ["thinned"] if facts.get("thinned") else []
+    if facts.get("base"):
+        parts.append(f"differences from {facts['base']}" + " (missing or damaged)" * bool(facts["lacks"]))
+    return ", ".join(parts)
+
+
+def _print_form(facts: Facts) -> None:
+    if facts.get("thinned"):
+        say("thinned to its weights: it holds no optimizer state and no gradients")
+    if facts.get("lacks"):
+        say(
+            f"it lacks its base {facts['lacks']}, without which it cannot be read; copy that beside it, "
+            "or run `tidemill convert` where it came from"
+        )
+    elif facts.get("base"):
+        say(
+            f"stored as differences from {facts['base']}: a copy of this folder alone would lack that one "
+            "and its bases, and `tidemill convert` makes a copy that stands alone"
+        )
+
+
+def _print_steps(summaries: list[Facts], total: Facts) -> None:
     known = [_history_cells(facts) for facts in summaries]
-    titles = [title for title in ("saved", *_LOSSES) if any(title in each for each in known)]
-    rows = [("step", *titles, *_SIZE_TITLES, "")]
+    titles = [title for title in ("saved", *_LOSSES, "metric") if any(title in each for each in known)]
+    rows = [("step", *titles, *_SIZE_TITLES, "", "")]
     for facts, history in zip(summaries, known, strict=True):
         cells = ("", "", "unreadable") if "error" in facts else _size_cells(facts)
         step, name = "" if facts["step"] is None else str(facts["step"]), facts["path"].rpartition("/")[2]
-        rows.append((step, *(history.get(title, "") for title in titles), *cells, name))
-    print_table(rows, align=">" * (len(rows[0]) - 1) + "<")
+        rows.append((step, *(history.get(title, "") for title in titles), *cells, name, _form_cell(facts)))
+    rows.append(("all", *("" for _ in titles), *_size_cells(total), "", ""))
+    print_table(rows, align=">" * (len(rows[0]) - 2) + "<<")
     say()
 
 
@@ -108,6 +143,7 @@ def _print_contents(facts: Facts, everything: bool) -> None:
     say(f"{facts['path']}{step}")
     if cells := _history_cells(facts):
         say(", ".join(f"{title} {cell}" for title, cell in cells.items()))
+    _print_form(facts)
     for each in facts.get("changes", []):
         for change in each["changes"]:
             say(f"changed at step {each['step']}: {change}")
@@ -159,11 +195,12 @@ def inspect(
     for facts in visit(found, describe):
         newest = newest if "error" in facts else facts
         summaries.append({key: value for key, value in facts.items() if key not in ("tensors", "files")})
+    total = _total(facts for facts in summaries if "error" not in facts)
     if json:
-        print_json(newest | {"checkpoints": summaries})
+        print_json(newest | {"checkpoints": summaries, "total": total})
     else:
         if len(found) > 1:
-            _print_steps(summaries)
+            _print_steps(summaries, total)
         if newest:
             _print_contents(newest, everything)
     if any("error" in facts for facts in summaries):

@@ -20,7 +20,7 @@ from tidemill._cli.flags import UsageError
 from tidemill._cli.terminal import STANDARD_OUTPUT, escaping_libraries, note, one_line, say
 from tidemill._storage.publish import naming
 
-_COMMANDS = ("train", "preview", "inspect", "verify", "pack", "unpack", "export", "plan", "cost")
+_COMMANDS = ("train", "preview", "inspect", "verify", "pack", "unpack", "export", "convert", "plan", "cost")
 _HELP = ["-h", "--help"]
 
 

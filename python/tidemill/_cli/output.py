@@ -30,7 +30,7 @@ def staged(out: Path, *, source: str | Path, folder: bool, force: bool) -> Itera
     made = [parent for parent in out.parents if not parent.exists()]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with _exit_on_sigterm(), publish.naming(out), publish.stage(out.parent) as new:
+        with exit_on_sigterm(), publish.naming(out), publish.stage(out.parent) as new:
             yield new
             # The work may have taken hours, in which something else may have come to be there.
             _check(out, Path(os.path.realpath(source)), folder, force)
@@ -67,7 +67,7 @@ def _check(out: Path, source: Path, folder: bool, force: bool) -> None:
 
 
 @contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
+def exit_on_sigterm() -> Iterator[None]:
     """By default SIGTERM ends the process at once, which would leave the stage behind."""
     if threading.current_thread() is not threading.main_thread():
         yield

@@ -38,6 +38,7 @@ _IN_THE_PLAN = (
     "model", "out", "config", "seq_len", "batch_size", "micro_batch_size", "freeze", "lora_rank",
     "lora_dropout", "lora_target", "merge", "save_every", "keep", "export_dtype", "device", "dtype",
     "update", "device_memory", "host_memory", "offload_dir", "staging_memory", "fuse", "compile", "json",
+    "keep_best", "keep_weights", "differences",
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from tidemill._cli.terminal import print_table, say
 from tidemill._cli.units import format_count, format_duration, format_size, format_written, plural
 from tidemill._engine import offload
 from tidemill._engine.memory import Footprint
+from tidemill._finetune import disk_space
 from tidemill._finetune.options import Options
 from tidemill._finetune.pace import Pace, largest_batch_size
 from tidemill._finetune.planning import Planner
@@ -34,8 +35,8 @@ def gather(planner: Planner, options: Options, pace: Pace, saving: SavePath) -> 
     on_disk = plan.offload.disk_bytes
     figures.stall_seconds = 0.0 if on_disk else saving.stall_seconds(plan.checkpoint_bytes, step.seconds)
     figures.offloaded_bytes = plan.offload.disk_bytes
-    # An old checkpoint goes only once a new one is durable.
-    figures.kept_checkpoint_bytes = (options.keep + 1) * figures.stored_bytes
+    kept = disk_space.checkpoint_bytes(options, plan.checkpoint_bytes, plan.trainable) / plan.checkpoint_bytes
+    figures.kept_checkpoint_bytes = round(kept * figures.stored_bytes)
     figures.export_bytes = planner.export_bytes(options.export_dtype)
     figures.disk_bytes = figures.offloaded_bytes + figures.kept_checkpoint_bytes + figures.export_bytes
 
@@ -95,7 +96,7 @@ def show(plan: SimpleNamespace, options: Options, *, device_is_host: bool) -> No
         (f"  weights of {plan.resident_layers} of {plan.layers} layers", plan.kept_weight_bytes),
         ("Disk space", plan.disk_bytes),
         ("  offloaded state", plan.offloaded_bytes if options.offload_dir else None),
-        (f"  {plural(options.keep, 'checkpoint')} and the next", plan.kept_checkpoint_bytes),
+        (f"  {plural(options.most_kept, 'checkpoint')} and the next", plan.kept_checkpoint_bytes),
         ("  exported model" if options.merge else "  exported adapter", plan.export_bytes),
         ("Checkpoint", plan.stored_bytes),
     ]

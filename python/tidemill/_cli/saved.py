@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tidemill import _core
 from tidemill._core import Error, Gone
-from tidemill._state.reader import read
+from tidemill._state.reader import open_newest, read
 from tidemill._storage.location import locate
 
 T = TypeVar("T")
@@ -55,6 +55,19 @@ def find(path: str) -> list[Saved]:
     if files := sorted(name for name in names if name.endswith(".tide") and not name.startswith("._")):
         return [Saved(storage, f"{place}/{name}", True, folder=place) for name in files]
     raise Error(f"{place} holds no checkpoint and no .tide file")
+
+
+def open_step(path: str, step: int | None) -> _core.Reader:
+    """That step of a folder, or its newest. It never falls back to another."""
+    *others, last = find(path)
+    if others and last.is_file:
+        raise Error(f"{path} holds several files; name one of them")
+    newest = open_newest(last.storage, last.folder, step) if last.folder and not last.is_file else None
+    reader = newest or last.open()
+    if step not in (None, reader.step):
+        reader.close()
+        raise Error(f"{path} has no checkpoint of step {step}; `tidemill inspect` lists its steps")
+    return reader
 
 
 def visit(found: list[Saved], action: Callable[[Saved], T]) -> Iterator[T]:

@@ -148,6 +148,18 @@ def train(
         SaveEvery, flags.parsed(SaveEvery.parse, "N|TIME", "Steps, or a time, between checkpoints.")
     ] = flags.default("30m"),
     keep: Annotated[int, flags.count("Checkpoints to keep. A run resumes from the newest.")] = 3,
+    keep_best: Annotated[
+        int | None,
+        flags.count("Steps with the lowest held-out loss to keep too. [default: as before]", at_least=0),
+    ] = None,
+    keep_weights: Annotated[
+        int | None,
+        flags.count("Older checkpoints to keep without optimizer state. [default: as before]", at_least=0),
+    ] = None,
+    differences: Annotated[
+        bool | None,
+        typer.Option(help="Store older checkpoints as differences from newer ones. [default: as before]"),
+    ] = None,
     from_step: Annotated[int | None, flags.count("Roll back to this step's checkpoint.", at_least=0)] = None,
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume with other hyperparameters or data.")
@@ -245,6 +257,10 @@ def _check_usage(options: Options) -> None:
         (
             options.eval_every and not (options.eval_data or options.eval_fraction),
             "--eval-every needs --eval-data or --eval-fraction",
+        ),
+        (
+            options.keep_best and not (options.eval_data or options.eval_fraction),
+            "--keep-best goes by held-out loss, so it needs --eval-data or --eval-fraction",
         ),
         (options.lora_alpha and not options.lora_rank, "--lora-alpha needs --lora-rank"),
         (options.lora_dropout and not options.lora_rank, "--lora-dropout needs --lora-rank"),

@@ -1,7 +1,8 @@
 """`tidemill verify`: reads every byte, and names what is damaged."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 
 import typer
@@ -11,9 +12,11 @@ from tidemill._archive import members
 from tidemill._cli import flags
 from tidemill._cli.saved import Saved, find, visit
 from tidemill._cli.terminal import counting, print_json, say
-from tidemill._cli.units import format_size
+from tidemill._cli.units import format_size, plural
 from tidemill._core import CorruptionError, Error, Gone
 from tidemill._state import tree
+
+_PIN = "base-of-"  # In a base's folder, before the name of a checkpoint that may need it.
 
 
 @dataclass
@@ -66,16 +69,59 @@ def _check(reader: _core.Reader) -> Verdict:
     return verdict
 
 
+def _causes(verdict: Verdict) -> Iterator[str]:
+    """The damaged or missing files that its problems name. A missing base is named by its folder."""
+    parent = verdict.path.rpartition("/")[0]
+    file = re.escape(parent) + r"/(?:[^/]+/\.\./)?[^/]+/(?:manifest|rank-\d+(?:\.[0-9a-f]{16})?)\.tide"
+    for problem in verdict.problems if verdict.status == "damaged" else ():
+        if missing := re.search(r"it needs the checkpoint (\S+), which is not in", problem):
+            yield f"{parent}/{missing[1]}"
+        else:
+            yield next(iter(re.findall(file, problem)), verdict.path)
+
+
+def _dependents(saved: Saved) -> Iterator[Verdict]:
+    """Checks those beside one checkpoint that may need it, directly or through others."""
+    parent, paths = saved.path.rpartition("/")[0], [saved.path]
+    for base in paths:
+        for name in saved.storage.names(base):
+            path = f"{parent}/{name.removeprefix(_PIN)}"
+            if name.startswith(_PIN) and path not in paths and saved.storage.is_checkpoint(path):
+                paths.append(path)
+                with suppress(Gone):
+                    yield check(Saved(saved.storage, path, is_file=False))
+
+
+def _losses(verdicts: list[Verdict], found: list[Saved]) -> dict[str, list[str]]:
+    """The checkpoints that each damaged or missing file takes with it."""
+    lost: dict[str, list[str]] = {}
+    for verdict in verdicts:
+        for cause in dict.fromkeys(_causes(verdict)):
+            lost.setdefault(cause, []).append(verdict.path)
+    if lost and found[0].folder is None and not found[0].is_file:
+        for verdict in _dependents(found[0]):
+            for cause in lost.keys() & _causes(verdict):
+                lost[cause].append(verdict.path)
+    return lost
+
+
 def verify(path: flags.SavedPath, json: flags.Json = False) -> None:
     """Read every byte of a file, a checkpoint or a folder of them. Exits with 1 if any is damaged."""
-    verdicts = []
-    for verdict in visit(find(path), check):
+    found, verdicts = find(path), []
+    for verdict in visit(found, check):
         verdicts.append(verdict)
         if not json:
             size = "" if verdict.problems else f" ({format_size(verdict.stored_bytes)})"
             say(f"{verdict.status}: {verdict.path}{size}", *(f"  {each}" for each in verdict.problems))
     ok = not any(verdict.problems for verdict in verdicts)
+    lost = _losses(verdicts, found)
     if json:
-        print_json({"ok": ok, "checked": [asdict(verdict) for verdict in verdicts]})
+        damage = [{"path": cause, "checkpoints": paths} for cause, paths in lost.items()]
+        print_json({"ok": ok, "checked": [asdict(verdict) for verdict in verdicts], "damage": damage})
+    else:
+        for cause, paths in lost.items():
+            # A file that costs only its own checkpoint has been named above.
+            if any(not f"{cause}/".startswith(f"{each}/") for each in paths):
+                say(f"{cause} takes {plural(len(paths), 'checkpoint')} with it:", *(f"  {p}" for p in paths))
     if not ok:
         raise typer.Exit(1)

@@ -3,11 +3,11 @@
 from typing import Any
 
 from tidemill import Error
-from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._finetune import record as records
 from tidemill._finetune.data.order import Position, held_count
 from tidemill._finetune.dataset import Dataset
+from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.options import Options
 from tidemill._finetune.record import Record
 
@@ -17,7 +17,7 @@ class Course:
     which fills up as the command goes: `check` compares as much as it holds so far.
     """
 
-    def __init__(self, options: Options, checkpointer: Checkpointer, now: Record) -> None:
+    def __init__(self, options: Options, checkpointer: RunCheckpointer, now: Record) -> None:
         self._options, self._checkpointer, self._now = options, checkpointer, now
         self._data: Dataset | None = None
         self.changes: list[str] = []
@@ -55,11 +55,16 @@ class Course:
             return
         if step and step not in self._checkpointer.steps():
             raise self.cannot_go_back(f"{out} has no checkpoint of it")
+        if step and step in self._thinned_steps():
+            raise self.cannot_go_back("--keep-weights has thinned it, so it holds no optimizer state")
         self.before, self.rolls_back = self._load(step) if step else None, True
 
+    def _thinned_steps(self) -> set[int]:
+        return {step for step, form in self._checkpointer.forms().items() if form.thinned}
+
     def cannot_go_back(self, cause: object) -> Error:
-        step = self._options.from_step
-        others = ", ".join(str(each) for each in [0, *sorted(self._checkpointer.steps())] if each != step)
+        step, whole = self._options.from_step, set(self._checkpointer.steps()) - self._thinned_steps()
+        others = ", ".join(str(each) for each in [0, *sorted(whole)] if each != step)
         return Error(
             f"cannot go back to step {step}: {cause}. Choose from {others}, or leave out --from-step"
         )

@@ -13,6 +13,8 @@ from tidemill._finetune.options import Options
 
 Need = tuple[Path, int]
 
+_MOMENT_BYTES = 8  # AdamW's two, in float32.
+
 
 class Shortage(NamedTuple):
     folder: Path
@@ -37,6 +39,16 @@ def shortages(needs: Iterable[Need]) -> list[Shortage]:
         first = by_device.get(device, Shortage(folder, 0, free))
         by_device[device] = first._replace(needed=first.needed + size)
     return [each for each in by_device.values() if each.needed > each.free]
+
+
+def checkpoint_bytes(options: Options, each: int, trainable: int, *, fresh: bool = True) -> int:
+    """The most that checkpoints of `each` raw bytes add to the folder. Differences may save nothing."""
+    # An old checkpoint goes only once a new one is durable, and so does the old file of a rewritten one.
+    passing = 2 if options.keep_weights or options.differences else 1
+    if not fresh:
+        return passing * each
+    thinned = each - _MOMENT_BYTES * trainable
+    return (options.keep + (options.keep_best or 0) + passing) * each + (options.keep_weights or 0) * thinned
 
 
 def warnings(options: Options, saved_bytes: int, offloaded_bytes: int) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 from tidemill import Error, _core
 from tidemill._cli.terminal import note, to_json
 from tidemill._cli.units import plural
+from tidemill._finetune import bases
 from tidemill._finetune.options import Options
 from tidemill._storage.location import locate
 from tidemill._storage.publish import publishing, sync
@@ -103,6 +104,12 @@ class RunFolder:
         place = locate(self.checkpoints)
         return list(_core.Folder(place.storage, place.path).checkpoints())
 
+    def _committed_paths(self) -> list[Path]:
+        return [Path(each.path) for each in self._committed()]
+
+    def remove_unneeded_bases(self) -> None:
+        bases.remove_copies(self.checkpoints, self._committed_paths())
+
     def has_checkpoint(self) -> bool:
         return self.checkpoints.is_dir() and bool(self._committed())
 
@@ -118,6 +125,7 @@ class RunFolder:
             (new / self.checkpoints.name).mkdir(parents=True)
             for file in filter(Path.exists, (self._marker, self.metrics)):
                 shutil.copy(file, new)
+        bases.leave_copies(self._committed_paths(), later, aside.checkpoints)
         # A run that has been extended still has the model of its earlier end.
         if with_model := self._read_marker().get("export", {}).get("step", 0) > step and self.model.exists():
             self.model.rename(aside.model)
@@ -125,6 +133,7 @@ class RunFolder:
             shutil.move(checkpoint, aside.checkpoints)
         for folder in (aside.checkpoints, aside.path, self.checkpoints, self.path):
             sync(folder)
+        self.remove_unneeded_bases()
         moved = plural(len(later), "later checkpoint") + f" and all of {self.model}" * with_model
         note(f"moved {moved} to {aside.path}, which stays until you remove it")
 
@@ -144,8 +153,8 @@ class RunFolder:
         """Where a path among the run's flags may lead now. The folder that it was relative to is not kept."""
         depths = [len(Path(flags.get("out", "")).parts) for flags in (self.version_1_flags(), self.flags())]
         parents = self.path.absolute().parents
-        bases = [*(parents[depth - 1] for depth in depths if 0 < depth <= len(parents)), Path.cwd()]
-        return list(dict.fromkeys(base / os.path.expanduser(given) for base in bases))
+        roots = [*(parents[depth - 1] for depth in depths if 0 < depth <= len(parents)), Path.cwd()]
+        return list(dict.fromkeys(base / os.path.expanduser(given) for base in roots))
 
     def _model_files(self) -> list[str]:
         """What the last export wrote, which the next may not write again."""

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from tidemill import Error
-from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._checkpoint.signals import StopSignals
 from tidemill._cli.terminal import note, progress, warn
 from tidemill._cli.units import format_duration
 from tidemill._engine.engine import Engine
 from tidemill._finetune.inputs import Inputs
+from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.metrics import Metrics
 from tidemill._finetune.options import Options
 from tidemill._finetune.record import Record
@@ -54,7 +54,7 @@ class Loop:
     engine: Engine
     inputs: Inputs
     schedule: Schedule
-    checkpointer: Checkpointer
+    checkpointer: RunCheckpointer
     metrics: Metrics
     record: Record
     export: dict[str, Any]
@@ -78,6 +78,7 @@ class Loop:
         steps = self.schedule.steps
         if step == 0 and (loss := self._evaluate()) is not None:
             note(f"held-out loss before training: {loss:.4f}")
+        self.checkpointer.rank_stored(self.record["held_out_since"], step)
         last_save = time.monotonic()
         saved_step = step
         with progress("training", steps, start=step) as update:
@@ -87,7 +88,8 @@ class Loop:
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
                 update(step, f"step {step}/{steps}  loss {line['loss']:.4f}  {speed}")
                 self._collect(wait=False)
-                if self.options.save_every.due(step, time.monotonic() - last_save):
+                among_best = self.checkpointer.enter(line.get("eval_loss"))
+                if among_best or self.options.save_every.due(step, time.monotonic() - last_save):
                     self._save(step)
                     last_save, saved_step = time.monotonic(), step
         if saved_step != step:
@@ -151,7 +153,7 @@ class Loop:
         reached = {"step": position.pop("step"), "position": position}
         losses = {name: self._last.get(name) for name in ("loss", "eval_loss")}
         state = {"engine": self.engine, "run": self.record | reached | losses, "export": self.export}
-        self._writing.append((step, self.checkpointer.save(step, state)))
+        self._writing.append((step, self.checkpointer.save_ranked(step, state, losses["eval_loss"])))
 
     def _collect(self, *, wait: bool) -> None:
         """Reports the checkpoints that have become durable, and raises if one has failed."""

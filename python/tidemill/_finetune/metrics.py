@@ -1,7 +1,7 @@
 """Where a run's figures go: metrics.jsonl, and the trackers that were asked for."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -44,12 +44,13 @@ def scan(path: Path, step: int) -> tuple[int, dict[str, Any]]:
     return length, last
 
 
-def best_line(path: Path, after: int, step: int) -> dict[str, Any]:
+def best_line(path: Path, after: int, step: int, among: Container[int] | None = None) -> dict[str, Any]:
     """Of the steps past `after` and up to `step`, the first with the lowest held-out loss. Empty if none."""
     if not path.exists():
         return {}
     with path.open("rb") as file:
         lines = (line for line in whole_lines(file) if after < line["step"] <= step)
+        lines = (line for line in lines if among is None or line["step"] in among)
         evaluated = (line for line in lines if line.get("eval_loss") is not None)
         return min(evaluated, key=lambda line: line["eval_loss"], default={})
 

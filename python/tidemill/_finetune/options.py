@@ -10,6 +10,9 @@ from tidemill._cli.units import parse_duration
 from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
 
+# A resume that leaves one of these out, so that it is None, takes it from the last command.
+KEEPING = ("keep_best", "keep_weights", "differences")
+
 
 @dataclass(frozen=True)
 class Warmup:
@@ -109,6 +112,9 @@ class Options(Setup):
     eval_every: int | None
     save_every: SaveEvery
     keep: int
+    keep_best: int | None
+    keep_weights: int | None
+    differences: bool | None
     from_step: int | None
     accept_changes: bool
     export_dtype: str
@@ -140,6 +146,10 @@ class Options(Setup):
     @property
     def uses_builtin(self) -> bool:
         return self.chat_template == "builtin" and not Path(self.chat_template).is_file()
+
+    @property
+    def most_kept(self) -> int:
+        return self.keep + (self.keep_best or 0) + (self.keep_weights or 0)
 
     def flags(self) -> dict[str, Any]:
         return asdict(self) | {"warmup": str(self.warmup), "save_every": str(self.save_every)}

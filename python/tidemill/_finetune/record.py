@@ -14,7 +14,7 @@ from tidemill import Error
 from tidemill._cli.terminal import note
 from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.folder import MARK, VERSION
-from tidemill._finetune.options import Options
+from tidemill._finetune.options import KEEPING, Options
 
 Record = dict[str, Any]
 
@@ -48,6 +48,7 @@ def describe_settings(options: Options, model_folder: Path, *, seq_len: int, rou
         "hyperparameters": {name: getattr(options, name) for name in _HYPERPARAMETERS}
         | {"seq_len": seq_len, "warmup": str(options.warmup), "router_loss": router_loss}
         | _describe_adapter(options),
+        "keeping": {name: value for name in KEEPING if (value := getattr(options, name))},
         "model": options.model,
         "config": {
             key: json.dumps(config[key], sort_keys=True) for key in config.keys() - _INCIDENTAL_CONFIG

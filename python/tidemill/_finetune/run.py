@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from tidemill import CorruptionError, Error
-from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._cli.terminal import note, warn
 from tidemill._cli.units import format_count, format_size
 from tidemill._engine.engine import Engine
@@ -16,7 +15,7 @@ from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
-from tidemill._finetune import disk_space, export
+from tidemill._finetune import disk_space, export, keeping
 from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
 from tidemill._finetune.data import display
@@ -24,12 +23,13 @@ from tidemill._finetune.data.builtin import PLAIN_TEMPLATE
 from tidemill._finetune.dataset import Dataset, read_tokenizer
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.inputs import Inputs
+from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.loop import Loop, deferred_signals, step_seed
 from tidemill._finetune.metrics import Metrics, best_line, scan
 from tidemill._finetune.options import Options
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.schedule import Schedule
-from tidemill._finetune.summary import Saved, Summary
+from tidemill._finetune.summary import Saved, Summary, export_command
 from tidemill._storage.publish import publishing
 from tidemill._tensors import dtype_name
 
@@ -38,8 +38,8 @@ _SHOWN_CHARACTERS = 800
 
 class Run:
     def __init__(self, options: Options) -> None:
-        self._options = options
         self._folder = RunFolder(options.out)
+        self._options = options = keeping.inherit(options, self._folder)
         for place in options.offload_dir:
             if place.resolve().is_relative_to(self._folder.model.resolve()):
                 raise Error(
@@ -72,7 +72,7 @@ class Run:
         planner.require_fit(None)
         folder.mark()
         staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
-        with Checkpointer(folder.checkpoints, keep=options.keep, staging_bytes=staging) as checkpointer:
+        with RunCheckpointer(folder, options, staging) as checkpointer:
             checkpointer.lock()
             course = Course(options, checkpointer, record)
             if course.is_new:
@@ -181,8 +181,7 @@ class Run:
             f"model: {format_count(plan.parameters)} parameters{trained}, on {self._planner.device} in "
             f"{dtype_name(self._planner.dtype)}; {format_size(plan.host_bytes)} of host memory, and {beside}"
         )
-        # An old checkpoint goes only once a new one is durable.
-        saved = (self._options.keep + 1 if fresh else 1) * plan.checkpoint_bytes
+        saved = disk_space.checkpoint_bytes(self._options, plan.checkpoint_bytes, plan.trainable, fresh=fresh)
         saved += self._planner.export_bytes(self._options.export_dtype)
         for warning in disk_space.warnings(self._options, saved, plan.offload.disk_bytes):
             warn(warning)
@@ -217,7 +216,7 @@ class Run:
         engine: Engine,
         inputs: Inputs,
         schedule: Schedule,
-        checkpointer: Checkpointer,
+        checkpointer: RunCheckpointer,
         course: Course,
     ) -> Summary:
         options, folder = self._options, self._folder
@@ -259,6 +258,9 @@ class Run:
                 folder.export(write_model, step, options.export_dtype)
             if options.trace:
                 _write_trace(engine, options.trace)
+            checkpointer.finish(signals)
+            if not signals:
+                folder.remove_unneeded_bases()
             metrics.status = "stopped" if stopped_by else "finished"
         return self._summary(
             inputs, checkpointer, step, resumed=resumed or None, saved=loop.saved, signal=stopped_by
@@ -267,7 +269,7 @@ class Run:
     def _summary(
         self,
         inputs: Inputs,
-        checkpointer: Checkpointer,
+        checkpointer: RunCheckpointer,
         step: int,
         *,
         resumed: int | None,
@@ -276,6 +278,7 @@ class Run:
     ) -> Summary:
         last: dict[str, Any] = scan(self._folder.metrics, step)[1]
         best = best_line(self._folder.metrics, self._record["held_out_since"], step)
+        stored = checkpointer.forms().get(best["step"]) if best else None
         return Summary(
             step=step,
             steps=self._record["steps"],
@@ -284,7 +287,9 @@ class Run:
             eval_loss=last.get("eval_loss"),
             best_step=best.get("step"),
             best_eval_loss=best.get("eval_loss"),
-            best_is_kept=best.get("step") in checkpointer.steps(),
+            best_checkpoint=stored.path if stored else None,
+            best_export=export_command(self._options.out, best["step"]) if stored else None,
+            keeps_best=bool(self._options.keep_best),
             data=inputs.data.counts(inputs.held_out),
             checkpoints=saved or [],
             model=None if signal else self._folder.model,
@@ -294,7 +299,7 @@ class Run:
         )
 
 
-def _restore(engine: Engine, checkpointer: Checkpointer, course: Course) -> int:
+def _restore(engine: Engine, checkpointer: RunCheckpointer, course: Course) -> int:
     asked = course.position().step if course.rolls_back else None
     try:
         # The run's record has compared the model's config.json already.

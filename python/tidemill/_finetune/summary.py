@@ -1,5 +1,6 @@
 """What `tidemill train` says at the end."""
 
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ def size(saved: Saved) -> str:
     return f"{raw} stored in {stored}, ratio {saved['ratio']:.2f}"
 
 
+def export_command(out: Path, step: int) -> str:
+    return shlex.join(["tidemill", "export", str(out), str(out / f"step-{step}"), "--step", str(step)])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     """`checkpoints` are those that this command wrote. `signal` is the one that stopped it early."""
@@ -28,7 +33,9 @@ class Summary:
     eval_loss: float | None
     best_step: int | None
     best_eval_loss: float | None
-    best_is_kept: bool
+    best_checkpoint: str | None
+    best_export: str | None
+    keeps_best: bool
     data: dict[str, int]
     checkpoints: list[Saved]
     model: Path | None
@@ -37,7 +44,7 @@ class Summary:
     signal: int | None = None
 
     def as_json(self) -> dict[str, Any]:
-        hidden = ("signal", "best_is_kept", "merged", *(() if self.adapter else ("adapter",)))
+        hidden = ("signal", "keeps_best", "merged", *(() if self.adapter else ("adapter",)))
         figures = {name: value for name, value in asdict(self).items() if name not in hidden}
         return {"finished": self.model is not None} | figures
 
@@ -51,12 +58,13 @@ class Summary:
         else:
             say(f"Finished {plural(self.step, 'step')}{shown}.")
         if self.best_step is not None:
-            kept = (
-                f"`tidemill export --step {self.best_step}` gives that model"
-                if self.best_is_kept
-                else "No checkpoint of it is kept"
-            )
-            advice = "" if self.best_step == self.step else f" {kept}."
+            if self.best_step == self.step and self.model:
+                advice = " That is the final model."
+            elif self.best_export:
+                advice = f" `{self.best_export}` gives that model."
+            else:
+                cure = "" if self.keeps_best else "; --keep-best 1 keeps the best from now on"
+                advice = f" No checkpoint of it is kept{cure}."
             say(f"Best held-out loss: {self.best_eval_loss:.4f} at step {self.best_step}.{advice}")
         if self.checkpoints:
             *earlier, last = self.checkpoints

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import closing
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tidemill._core import (
     CorruptionError,
@@ -74,10 +74,32 @@ def open_newest(storage: Storage, folder: str, step: int | None = None) -> Reade
     return None
 
 
+class Form(NamedTuple):
+    """What a checkpoint's manifest says. `base` is the name that its base had, if it is a difference."""
+
+    path: str
+    metric: float | None
+    thinned: bool
+    base: str | None
+
+
+def form_of(storage: Storage, checkpoint: str) -> Form:
+    return read(
+        lambda: Reader.open_folder(storage, checkpoint),
+        lambda reader: Form(checkpoint, reader.metric, reader.thinned, reader.base_name),
+    )
+
+
+def held_entries(reader: Reader, rank: int) -> list[tuple[str, str, list[int], int, int]]:
+    """As `Reader.entries`, without the tensors that thinning has dropped."""
+    dropped = set(reader.dropped(rank))
+    return [entry for entry in reader.entries(rank) if entry[0] not in dropped]
+
+
 def sizes(reader: Reader) -> tuple[int, int]:
-    """The raw bytes of all tensors, and the bytes of the files that hold them."""
+    """The raw bytes of the tensors that have values, and the bytes of its own files."""
     ranks = range(reader.ranks)
-    raw = sum(raw for rank in ranks for _, _, _, raw, _ in reader.entries(rank))
+    raw = sum(raw for rank in ranks for _, _, _, raw, _ in held_entries(reader, rank))
     return raw, sum(reader.file_bytes(rank) for rank in ranks)
 
 

@@ -96,7 +96,8 @@ def test_a_run_reports_what_it_promises(train, out, tmp_path):
         "step epoch loss grad_norm lr tokens target_tokens skipped seconds tokens_per_second timings"
     )
     assert " ".join(summary) == (
-        "finished step steps resumed_from loss eval_loss best_step best_eval_loss data checkpoints model"
+        "finished step steps resumed_from loss eval_loss best_step best_eval_loss best_checkpoint "
+        "best_export data checkpoints model"
     )
     assert (summary["loss"], summary["data"]["held_out"]) == (lines[-1]["loss"], 2)
     assert [saved["step"] for saved in summary["checkpoints"]] == [1, 2, 3, 4]

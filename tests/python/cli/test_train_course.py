@@ -185,9 +185,7 @@ def test_the_summary_names_the_best_held_out_step(train, command, data, tmp_path
     printed = train(steps=20, **flags).out
     best = min(metrics(flags["out"]), key=lambda line: line["eval_loss"])
     assert best["step"] < 20
-    assert (
-        f"{best['eval_loss']:.4f} at step {best['step']}. `tidemill export --step {best['step']}`" in printed
-    )
+    assert f"{best['eval_loss']:.4f} at step {best['step']}. `tidemill export {flags['out']} " in printed
     listed = json.loads(command("inspect", flags["out"], "--json").out)["checkpoints"]
     assert [(x["loss"], x["eval_loss"]) for x in listed] == [
         (x["loss"], x["eval_loss"]) for x in metrics(flags["out"])
