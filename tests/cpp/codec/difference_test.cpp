@@ -40,6 +40,7 @@ TilePair drifting(DType dtype) {
 
 TEST(Difference, EveryInstructionSetWritesAndReadsTheReferencesBytes) {
   std::vector<TilePair> pairs;
+  pairs.reserve(156);
   for (uint64_t seed = 0; seed < 154; ++seed)
     pairs.push_back(random_pair(seed, seed % 13 == 0 ? 40'000 : seed % 5 == 0 ? 100 : 3'000));
   pairs.push_back(make_pair(make_tile(Kind::kPlain, {DType::kFloat8E8M0FNU, 900, 1}, 1), Change::kDrift));

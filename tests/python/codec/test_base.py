@@ -159,6 +159,7 @@ def test_any_flip_or_cut_is_corruption():
 
 
 @pytest.mark.gpu
+@pytest.mark.encodes_nothing
 def test_cuda_tensors_go_through_the_host():
     tensor, base = trained(100, 100)
     blob = tidemill.compress(tensor.cuda(), base=base.cuda())
