@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tidemill import Error, _core
-from tidemill._archive import members
+from tidemill._archive import checking, members
 from tidemill._cli import flags
 from tidemill._cli.history import History, describe_run
 from tidemill._cli.saved import Saved, find, visit
@@ -72,6 +72,8 @@ def _form(reader: _core.Reader) -> Facts:
 def _describe(reader: _core.Reader) -> Facts:
     facts = {"path": reader.path, "step": reader.step, "ranks": reader.ranks} | _sizes(*sizes(reader))
     if tree.is_archive(reader.metadata(0)):
+        if record := checking.base_record(reader):
+            facts["base"] = checking.describe_base(reader, record)
         return facts | {"kind": "archive", "files": list(_files(reader))}
     state = read_tree(reader)
     tensors = _tensors(reader, state)
@@ -143,7 +145,11 @@ def _print_contents(facts: Facts, everything: bool) -> None:
     say(f"{facts['path']}{step}")
     if cells := _history_cells(facts):
         say(", ".join(f"{title} {cell}" for title, cell in cells.items()))
-    _print_form(facts)
+    if facts["kind"] == "checkpoint":
+        _print_form(facts)
+    if facts["kind"] == "archive" and (base := facts.get("base")):
+        needed = f"{plural(base['tensors'], 'tensor')} ({format_size(base['raw_bytes'])})"
+        say(f"needs {needed} of its base, which was in {base['path']}")
     for each in facts.get("changes", []):
         for change in each["changes"]:
             say(f"changed at step {each['step']}: {change}")

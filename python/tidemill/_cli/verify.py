@@ -4,17 +4,19 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Annotated
 
 import typer
 
 from tidemill import _core
-from tidemill._archive import members
+from tidemill._archive import checking
 from tidemill._cli import flags
 from tidemill._cli.saved import Saved, find, visit
 from tidemill._cli.terminal import counting, print_json, say
 from tidemill._cli.units import format_size, plural
 from tidemill._core import CorruptionError, Error, Gone
-from tidemill._state import tree
+from tidemill._state.reader import sizes
 
 _PIN = "base-of-"  # In a base's folder, before the name of a checkpoint that may need it.
 
@@ -26,6 +28,7 @@ class Verdict:
     status: str = "ok"  # Or "damaged"; or "unreadable" for an I/O error or a newer format: no proof.
     stored_bytes: int = 0
     problems: list[str] = field(default_factory=list)
+    base: str | None = None  # Where the model was that an archive is stored against.
 
     def add(self, problem: str, *, damage: bool) -> None:
         self.status = "damaged" if damage or self.status == "damaged" else "unreadable"
@@ -41,29 +44,36 @@ class Verdict:
             self.add(str(error), damage=isinstance(error, CorruptionError))
 
 
-def check(saved: Saved) -> Verdict:
+def check(saved: Saved, base: str | None = None) -> Verdict:
     """Goes on past damage, so that every damaged file and tensor is named."""
     unopened = Verdict(saved.path, saved.step)
     with unopened.noting_errors():
-        return saved.read(_check)
+        return saved.read(partial(_check, base=base))
     return unopened
 
 
-def _check(reader: _core.Reader) -> Verdict:
+def _check(reader: _core.Reader, base: str | None) -> Verdict:
     verdict = Verdict(reader.path, reader.step)
+    record = None
+    with verdict.noting_errors():
+        record = checking.base_record(reader)
     readable = []
     for rank in range(reader.ranks):
         with verdict.noting_errors():
             verdict.stored_bytes += reader.file_bytes(rank)
             readable.append(rank)
-    with counting(f"verifying {reader.path.rpartition('/')[2]}", verdict.stored_bytes) as advance:
+    total = sizes(reader)[0] if record else verdict.stored_bytes
+    with counting(f"verifying {reader.path.rpartition('/')[2]}", total) as advance:
         for rank in readable:
             with verdict.noting_errors():
-                for problem in _core.verify(reader, rank, advance):
+                if record:
+                    verdict.base = record.path
+                    problems = checking.damage(reader, record, base, advance)
+                else:
+                    problems = _core.verify(reader, rank, advance)
+                for problem in problems:
                     verdict.add(problem, damage=True)
     with verdict.noting_errors():
-        if reader.step is None and tree.is_archive(reader.metadata(0)):
-            members.parse(reader)
         if verdict.problems:
             reader.expect_unchanged()
     return verdict
@@ -105,14 +115,22 @@ def _losses(verdicts: list[Verdict], found: list[Saved]) -> dict[str, list[str]]
     return lost
 
 
-def verify(path: flags.SavedPath, json: flags.Json = False) -> None:
+def verify(
+    path: flags.SavedPath,
+    json: flags.Json = False,
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For an archive from pack --base: check its base too.")
+    ] = None,
+) -> None:
     """Read every byte of a file, a checkpoint or a folder of them. Exits with 1 if any is damaged."""
     found, verdicts = find(path), []
-    for verdict in visit(found, check):
+    for verdict in visit(found, partial(check, base=base)):
         verdicts.append(verdict)
         if not json:
             size = "" if verdict.problems else f" ({format_size(verdict.stored_bytes)})"
             say(f"{verdict.status}: {verdict.path}{size}", *(f"  {each}" for each in verdict.problems))
+            if verdict.base and base is None:
+                say(f"  needs its base, which was in {verdict.base}; --base checks that too")
     ok = not any(verdict.problems for verdict in verdicts)
     lost = _losses(verdicts, found)
     if json:

@@ -154,6 +154,30 @@ def test_a_wrong_base_is_not_damage(command, refused, base, archive, tmp_path, c
     write(base, BASE | change)
     error = refused("unpack", archive, tmp_path / "deep" / "out")
     assert "is not the base of" in error and said in error and "damaged" not in error
+    result = command("verify", archive, "--base", base)
+    assert result.code == 1 and result.out.startswith("unreadable: ") and said in result.out
+
+
+def test_verify_and_inspect_say_what_is_needed(command, base, archive):
+    assert command("verify", archive, "--base", base).code == 0
+    shutil.rmtree(base)
+    result = command("verify", archive)
+    assert result.code == 0 and f"needs its base, which was in {base}" in result.out
+    assert f"needs 3 tensors (36 KiB) of its base, which was in {base}" in command("inspect", archive).out
+    facts = json.loads(command("inspect", archive, "--json").out)
+    assert facts["base"] == {"path": str(base), "tensors": 3, "raw_bytes": 3 * 64 * 96 * 2}
+
+
+def test_a_damaged_difference_is_found_without_the_base(command, refused, base, archive, tmp_path):
+    data = bytearray(archive.read_bytes())
+    data[data.index(b"differences") - 30] ^= 1  # In the last chunk.
+    archive.write_bytes(data)
+    for flags in ([], ["--base", base]):
+        result = command("verify", archive, *flags)
+        assert (
+            result.code == 1 and result.out.startswith("damaged: ") and ":a.weight is damaged" in result.out
+        )
+    assert "damaged" in refused("unpack", archive, tmp_path / "out")
 
 
 def test_the_base_is_never_the_input_or_the_output(refused, base, tuned, archive, tmp_path):
@@ -201,3 +225,4 @@ def test_a_record_that_does_not_fit_is_damage(command, refused, base, tmp_path, 
     assert packer.add(file, layout.spans(parts, "m"), lambda _: None, bases) == [1]
     packer.finish(json.dumps(["archive", version, [["file", "", 0o644, 0, len(parts), ""]], *rest]))
     assert "base" in refused("unpack", tmp_path / "a.tide", tmp_path / "out", "--base", base)
+    assert command("verify", tmp_path / "a.tide").out.startswith("damaged: ")
