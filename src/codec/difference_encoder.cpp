@@ -150,8 +150,9 @@ struct DifferenceEncoder::State {
     for (size_t context = 0; context < model.header.contexts; ++context) {
       const SymbolCodes& codes = model.codes[context];
       uint32_t* entries = &table[context * kContextBins];
-      if (!for_each_symbol(codes, model.header, width,
-                           [&](uint32_t symbol, SymbolEntry entry) { entries[symbol] = entry.word; })) {
+      if (!for_each_symbol(codes, model.header, width, [&](uint32_t symbol, SymbolEntry entry) {
+            entries[symbol] = EncodeEntry::of(entry).word;
+          })) {
         fail("cannot encode a difference: its table is invalid, which is a bug in tidemill");
       }
       for (uint32_t symbol = 0; symbol < kDifferenceSymbols; ++symbol) {

@@ -44,11 +44,27 @@ struct SeriesReader {
   Lookahead ahead;
 };
 
+// A SymbolEntry as the encoder wants it: an encode_entry, with the number of raw bits between its halves.
+// That takes the start's lowest bit, so the coarseness is at least 1.
+struct EncodeEntry {
+  static constexpr int kRawBitsShift = 12;
+  static constexpr uint32_t kSlotsMask = 0x0FFE0FFF;
+
+  uint32_t word;
+
+  static constexpr EncodeEntry of(SymbolEntry entry) {
+    return {entry.start() << 16 | entry.raw_bits() << kRawBitsShift | entry.frequency()};
+  }
+  constexpr uint32_t raw_bits() const { return (word >> kRawBitsShift) % 32; }
+  constexpr uint32_t frequency() const { return word % kSlots; }
+  constexpr uint32_t start() const { return (word & kSlotsMask) >> 16; }
+};
+
 struct DifferenceKernels {
   // Each turn's bin: kContextBins * context + symbol.
   void (*classify)(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                    uint32_t* bins);
-  // `table` has a SymbolEntry for each bin.
+  // `table` has an EncodeEntry for each bin.
   void (*encode)(const std::byte* values, const std::byte* base, size_t groups, SeriesHeader header,
                  const uint32_t* table, SeriesWriter& writer);
   // `table` has a SymbolEntry for each unit of each context. `values` may be `base`. Returns false if a

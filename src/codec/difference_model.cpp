@@ -23,21 +23,16 @@ uint8_t code_within(uint32_t units) {
   return static_cast<uint8_t>(32 * dropped + (units >> dropped));
 }
 
-// A sample misses rare symbols, which would then be escapes. The likeliest lie next to those that it saw.
-bool is_expected(Counts counts, uint32_t symbol, bool complete) {
-  if (complete) return counts[symbol] != 0;
-  const size_t first = std::max(symbol, 2U) - 2;
-  const auto near = counts.subspan(first, std::min<size_t>(symbol + 3, counts.size()) - first);
-  return std::ranges::any_of(near, [](uint32_t count) { return count != 0; });
-}
-
 SymbolCodes share_units(Counts counts, uint32_t units, bool complete) {
   SymbolCodes codes{};
-  uint32_t spare = units - 2;
-  for (uint32_t symbol = 0; symbol < kDifferenceSymbols; ++symbol) {
-    codes[symbol] = is_expected(counts, symbol, complete) ? 1 : 0;
-    spare -= codes[symbol];
+  // A sample misses rare symbols, which would then be escapes. The likeliest lie next to those that it saw.
+  const uint32_t reach = complete ? 0 : 2;
+  for (uint32_t symbol = 0, marked = 0; symbol < kDifferenceSymbols; ++symbol) {
+    if (counts[symbol] == 0) continue;
+    marked = std::max(marked, std::max(symbol, reach) - reach);
+    for (; marked <= symbol + reach && marked < kDifferenceSymbols; ++marked) codes[marked] = 1;
   }
+  const auto spare = static_cast<uint32_t>(units - 2 - std::ranges::count(codes, 1));
   const uint32_t total = total_of(counts);
   for (uint32_t symbol = 0; symbol < kDifferenceSymbols; ++symbol) {
     if (counts[symbol] != 0) codes[symbol] = code_within(1 + counts[symbol] * spare / total);
@@ -68,7 +63,7 @@ void SeriesSample::glance(const Series& series) {
 }
 
 void SeriesSample::study(const Series& series) {
-  take(series, std::max(kLeastStudyGroups, series.groups() / 24));
+  take(series, std::max(kLeastStudyGroups, series.groups() / 32));
 }
 
 void SeriesSample::take(const Series& series, size_t groups) {

@@ -30,10 +30,10 @@ struct Scalar {
                      const uint32_t* table, SeriesWriter& writer) {
     for (size_t first = groups * kGroupWords; first > 0;) {
       first -= kGroupWords;
-      std::array<SymbolEntry, kGroupWords> entries{};
+      std::array<EncodeEntry, kGroupWords> entries{};
       for (uint32_t turn = kGroupWords; turn-- > 0;) {
         const uint32_t i = word_of_turn(turn, sizeof(Word));
-        const SymbolEntry entry = entries[i] = {table[bin(values, base, first + i, header)]};
+        const EncodeEntry entry = entries[i] = {table[bin(values, base, first + i, header)]};
         uint32_t& state = writer.state.ans[turn];
         if (state >= entry.frequency() << (31 - kSlotBits)) {
           *--writer.coded = static_cast<uint16_t>(state);

@@ -141,15 +141,10 @@ HWY_INLINE V32 symbols_from(hn::Vec<Floats> halves, V32 sign) {
   return hn::BitCast(D32(), hn::SaturatedSub(hn::BitCast(d, keys), hn::Set(d, 4 * (127 + kScale)))) - sign;
 }
 
-template <int kShift>
-HWY_INLINE V32 slots_in(V32 entries) {
-  return hn::ShiftRight<kShift>(entries) & splat(kSlots - 1);
-}
-
 constexpr size_t kBlockGroups = 16;
 constexpr size_t kBlockWords = kBlockGroups * kGroupWords;
 
-// Turns each bin into its entry.
+// Turns each bin into its number of raw bits.
 template <typename Fetch>
 void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch fetch,
                     SeriesWriter& writer) {
@@ -164,11 +159,10 @@ void encode_symbols(uint32_t* turns, size_t groups, const uint32_t* table, Fetch
     for (size_t back = 1; back <= kVectors; ++back) {
       const size_t i = kVectors - back;
       uint32_t* states = &writer.state.ans[first % kGroupWords + i * kPerVector];
-      const V32 starts =
-          hn::ShiftRight<SymbolEntry::kStartShift - 16>(entries[i]) & splat((kSlots - 1) << 16);
-      const V32 frequencies = slots_in<SymbolEntry::kFrequencyShift>(entries[i]);
-      store_bytes(encode_step(load_bytes(D32(), states), starts | frequencies, end), states);
-      store_bytes(entries[i], turns + first + i * kPerVector);
+      store_bytes(encode_step(load_bytes(D32(), states), entries[i] & splat(EncodeEntry::kSlotsMask), end),
+                  states);
+      store_bytes(hn::ShiftRight<EncodeEntry::kRawBitsShift>(entries[i]) & splat(31),
+                  turns + first + i * kPerVector);
     }
   }
   writer.coded = end;
@@ -198,7 +192,8 @@ bool decode_symbols(uint32_t* turns, size_t groups, SeriesHeader header, const u
     for (size_t i = 0; i < kVectors; ++i) {
       uint32_t* states = &reader.state.ans[first % kGroupWords + i * kPerVector];
       V32 state = load_bytes(D32(), states);
-      state = hn::ShiftRight<kSlotBits>(state) * slots_in<SymbolEntry::kFrequencyShift>(entries[i]) +
+      state = hn::ShiftRight<kSlotBits>(state) *
+                  (hn::ShiftRight<SymbolEntry::kFrequencyShift>(entries[i]) & splat(kSlots - 1)) +
               ((state - hn::ShiftRight<SymbolEntry::kStartShift>(entries[i])) & splat(kSlots - 1));
       state = pull(state, state < splat(lowest), next);
       store_bytes(state, states);
@@ -301,7 +296,7 @@ struct Simd {
   }
 
   static void encode_raw(const std::byte* values, const std::byte* base, size_t groups,
-                         const uint32_t* entries, SeriesWriter& writer) {
+                         const uint32_t* counts, SeriesWriter& writer) {
     std::byte* end = writer.raw;
     for (size_t group = groups; group-- > 0;) {
 #pragma GCC unroll 4
@@ -312,8 +307,7 @@ struct Simd {
         V32 raw = hn::Zero(D32());
         V32 total = hn::Zero(D32());
         for_each_place([&](auto place) HWY_ATTR {
-          const V32 count =
-              load_bytes(D32(), entries + group * kGroupWords + place * kGroupLanes + lane) & splat(31);
+          const V32 count = load_bytes(D32(), counts + group * kGroupWords + place * kGroupLanes + lane);
           const V32 bits = low_bits(hn::ShiftRight<kBits * place>(changes), count);
           raw = place == 0 ? bits : raw | bits << total;
           total = total + count;

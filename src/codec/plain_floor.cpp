@@ -74,7 +74,7 @@ uint64_t key_cost(Keys& keys) {
 }  // namespace
 
 // Unless zstd is tried, a float's sign and all but the top of its mantissa are stored as they are, wherever
-// any value sets them. That much is certain. What the keys add is estimated, and a quarter is taken off for
+// any value sets them. That much is certain. What the keys add is estimated, and an eighth is taken off for
 // error.
 size_t PlainFloor::find(ChunkShape shape, TileBytes values, size_t wanted) {
   const Grid grid = grid_of(shape);
@@ -98,7 +98,7 @@ size_t PlainFloor::find(ChunkShape shape, TileBytes values, size_t wanted) {
   Keys keys;
   if (certain > wanted || grid.rows < kRows || grid.cols < kCols || !sample_keys(grid, values, header, keys))
     return certain;
-  return std::min<size_t>(grid.bytes(), certain + (live_values * key_cost(keys) * 3 / 4 >> 19));
+  return std::min<size_t>(grid.bytes(), certain + (live_values * key_cost(keys) * 7 / 8 >> 19));
 }
 
 }  // namespace tidemill::codec
