@@ -108,7 +108,7 @@ format: .venv/.checkers
 	$(BIN)/ruff format --quiet
 
 # `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
-BENCH ?= codec.cpu codec.differences codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept \
+BENCH ?= codec.cpu codec.differences codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept checkpoint.differences \
   engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
   engine.gpu engine.gpu_train
 bench: build

@@ -1,6 +1,7 @@
 #include "rewrite/plan.h"
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "store/wire.h"
 
@@ -18,6 +19,10 @@ class Planner {
       if (seen++ == 0) newest_ = i;
       first_alone_ = i;
     }
+    for (const Known& known : all_) {
+      const bool lingers = known.keep == Keep::kNo || under_a_lingerer_.contains(known.self.name);
+      if (lingers && known.form.base) under_a_lingerer_.insert(known.form.base->name);
+    }
   }
 
   std::optional<Job> job_for(size_t i, bool differences) const {
@@ -29,7 +34,9 @@ class Planner {
     Form form{known.form.base, known.form.thinned || known.keep == Keep::kWeights};
     if (form.base && (i >= first_alone_ || !goes_on_serving(*form.base, form.thinned))) form.base.reset();
     const bool optional = form == known.form;
-    if (differences && !form.base && i < first_alone_) form.base = new_base(i, known.keep, form.thinned);
+    if (differences && !form.base && i < first_alone_ && !under_a_lingerer_.contains(known.self.name)) {
+      form.base = new_base(i, known.keep, form.thinned);
+    }
     if (form == known.form) return std::nullopt;
     return Job{known.self, std::move(form), optional, {}};
   }
@@ -49,7 +56,8 @@ class Planner {
   bool is_held(const Known& known) const {
     return std::ranges::any_of(known.pinned_by, [&](const std::string& name) {
       const Known* dependent = find(name);
-      return dependent != nullptr && !dependent->usable;
+      return dependent != nullptr &&
+             (!dependent->usable || (dependent->stuck && dependent->form.base == known.self));
     });
   }
 
@@ -71,6 +79,8 @@ class Planner {
 
   std::vector<Known> all_;
   std::unordered_map<std::string, size_t> position_;
+  // The chain of one that should have gone and has not. If it grew, nothing could be pruned any more.
+  std::unordered_set<std::string> under_a_lingerer_;
   size_t newest_ = 0;
   size_t first_alone_ = 0;
 };

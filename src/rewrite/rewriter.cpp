@@ -1,7 +1,5 @@
 #include "rewrite/rewriter.h"
 
-#include <map>
-
 #include "store/names.h"
 
 namespace tidemill::rewrite {
@@ -16,9 +14,11 @@ constexpr int64_t kMostPutOff = 4;
 std::vector<Known> Rewriter::survey(const std::vector<store::Standing>& left) {
   // Before the folder is looked at, so that a job that ends meanwhile is seen one way or the other.
   std::map<std::string, Form> coming;
+  std::map<std::string, Failures> failures;
   {
     const MutexLock lock(mutex_);
     for (const Job& job : jobs_) coming[job.checkpoint.name] = job.form;
+    failures = failures_;
   }
   std::vector<Known> all;
   all.reserve(left.size());
@@ -33,6 +33,7 @@ std::vector<Known> Rewriter::survey(const std::vector<store::Standing>& left) {
     Known& known = all.emplace_back();
     known.self = {name, summary.origin};
     known.keep = standing.keep;
+    known.stuck = failures.contains(name);
     known.form = job != coming.end() ? job->second : Form{summary.base, summary.thinned};
     known.usable = summary.health == store::Health::kGood && !standing.is_link;
     for (const std::string& path : store::pinned_by(standing.path, summary.files)) {
@@ -53,6 +54,11 @@ std::string Rewriter::plan(const std::vector<store::Standing>& left, const store
   for (Job& job : jobs) {
     if (job.optional && job.form.base && fruitless_.contains({job.checkpoint.name, job.form.base->name}))
       continue;
+    if (const auto failed = failures_.find(job.checkpoint.name);
+        failed != failures_.end() && failed->second.plans_to_miss > 0) {
+      --failed->second.plans_to_miss;
+      continue;
+    }
     job.token = store::random_digits();
     job.ranks = ranks;
     chosen.push_back(std::move(job));
@@ -75,28 +81,32 @@ void Rewriter::judge_backlog() {
   pace_->set_urgent(waiters_ > 0 || std::ranges::count(jobs_, false, &Job::optional) > kMostPutOff);
 }
 
+Outcome Rewriter::follow(const Job& job, bool skipped) {
+  const std::optional<Job> previous = std::exchange(previous_, std::nullopt);
+  if (skipped || (previous && !await_verdict(*previous, *folder_, options_, *pace_))) {
+    decline_job(job, *folder_, options_, *pace_);
+    return skipped ? Outcome::kEnded : Outcome::kUnanswered;
+  }
+  previous_ = job;
+  return run_job(job, *folder_, options_, *pace_);
+}
+
 void Rewriter::run_next() {
   MutexLock lock(mutex_);
   const Job job = jobs_.front();
   const store::Retention retention = retention_;
-  const bool leads = options_.rank == 0;
   // The ranks answer one another even when there is no more to gain, or else they would wait.
-  const bool skipped = skipped_ > 0 || (leads && (stopped_ || unsupported_) && job.ranks == 1);
+  const bool pointless = (stopped_ || unsupported_) && job.ranks == 1;
+  const bool skipped = skipped_ > 0;
+  if (skipped) --skipped_;
   lock.unlock();
   Outcome outcome = Outcome::kEnded;
   try {
-    if (skipped) {
-      skipped_ -= skipped_ > 0 ? 1 : 0;
-    } else if (leads) {
+    if (options_.rank != 0) {
+      outcome = follow(job, skipped);
+    } else if (!skipped && !pointless) {
       outcome = run_job(job, *folder_, options_, *pace_);
       if (!job.optional) folder_->prune_between_saves(retention);  // Its old base may be free now.
-    } else if (const std::optional<Job> previous = std::exchange(previous_, std::nullopt);
-               !previous || await_verdict(*previous, *folder_, options_, *pace_)) {
-      previous_ = job;
-      run_job(job, *folder_, options_, *pace_);
-    } else {
-      const MutexLock again(mutex_);
-      skipped_ = jobs_.size() - 1;  // Rank 0 has gone, so `close` should not wait as long for each of them.
     }
   } catch (const std::exception& error) {
     folder_->warn(formatted("{} stays as it is until the next save: {}", job.checkpoint.name, error.what()));
@@ -105,7 +115,15 @@ void Rewriter::run_next() {
   if (outcome == Outcome::kFruitless && job.form.base)
     fruitless_.emplace(job.checkpoint.name, job.form.base->name);
   unsupported_ = unsupported_ || outcome == Outcome::kUnsupported;
+  if (outcome == Outcome::kFailed || outcome == Outcome::kUnanswered) {
+    Failures& failures = failures_[job.checkpoint.name];
+    failures.plans_to_miss = (size_t{1} << std::min<size_t>(failures.count++, 4)) - 1;
+  } else if (!skipped) {
+    failures_.erase(job.checkpoint.name);
+  }
   jobs_.pop_front();
+  // A rank may have gone, and `close` should not wait as long again for each job.
+  if (outcome == Outcome::kUnanswered) skipped_ = jobs_.size();
   judge_backlog();
   changed_.notify_all();
 }

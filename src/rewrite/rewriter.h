@@ -4,6 +4,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -34,22 +35,29 @@ class Rewriter : public store::Upkeep {
   void stop();
 
  private:
+  // A job that keeps failing is tried at ever fewer saves, down to one in 16.
+  struct Failures {
+    size_t count = 0;
+    size_t plans_to_miss = 0;
+  };
+
   std::vector<Known> survey(const std::vector<store::Standing>& left);
   void run_next();
+  Outcome follow(const Job& job, bool skipped);
   void judge_backlog() REQUIRES(mutex_);
 
   const std::shared_ptr<store::Folder> folder_;
   const RewriteOptions options_;
   const std::shared_ptr<Pace> pace_ = std::make_shared<Pace>();
-  // These two are the thread's own.
-  std::optional<Job> previous_;
-  size_t skipped_ = 0;
+  std::optional<Job> previous_;  // The thread's own.
 
   Mutex mutex_;
   Condition changed_;
   std::deque<Job> jobs_ GUARDED_BY(mutex_);  // The first is running.
   store::Retention retention_ GUARDED_BY(mutex_);
   std::set<std::pair<std::string, std::string>> fruitless_ GUARDED_BY(mutex_);  // A name, and its base's.
+  std::map<std::string, Failures> failures_ GUARDED_BY(mutex_);
+  size_t skipped_ GUARDED_BY(mutex_) = 0;
   size_t waiters_ GUARDED_BY(mutex_) = 0;
   bool unsupported_ GUARDED_BY(mutex_) = false;
   bool stopped_ GUARDED_BY(mutex_) = false;

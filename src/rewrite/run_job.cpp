@@ -28,6 +28,8 @@ std::string failure_note() {
     return note(kMoot, error);
   } catch (const DamagedBase& error) {
     return note(kBaseDamaged, error);
+  } catch (const store::MissingBase& error) {
+    return note(kOther, error);  // Somebody may bring it back.
   } catch (const CorruptionError& error) {
     return note(kDamaged, error);
   } catch (const store::Unsupported& error) {
@@ -38,10 +40,11 @@ std::string failure_note() {
 }
 
 // Returns false if `done` has not held after that many seconds. Time spent paused does not count.
-bool poll(Pace& pace, double seconds, const std::function<bool()>& done) {
+// All ranks list one folder, so the more there are, the less often each does.
+bool poll(Pace& pace, size_t ranks, double seconds, const std::function<bool()>& done) {
   for (double waited = 0; !done();) {
     if (waited > seconds) return false;
-    const double nap = std::clamp(waited / 8, 0.002, 10.0);
+    const double nap = std::max(std::min(waited / 8, 10.0), 0.002 * double(ranks));
     pace.sleep(nap);
     pace.proceed();
     waited += nap;
@@ -66,6 +69,8 @@ class Run {
       leave_note(failure_note());
     }
   }
+
+  void decline() { leave_note(char(kMoot) + std::string("it was left out")); }
 
   Outcome lead() {
     const Stopwatch watch;
@@ -108,12 +113,23 @@ class Run {
     }
   }
 
+  // Damage is recorded for good, so one bad read does not prove it.
   void write_share() {
+    try {
+      return write_rest_of_share();
+    } catch (const CorruptionError&) {
+    } catch (const DamagedBase&) {
+    }
+    write_rest_of_share();
+  }
+
+  void write_rest_of_share() {
     pace_.proceed();
     const std::unique_ptr<Reader> source = open(job_.checkpoint);
     next_ = manifest_of(*source);
     const std::unique_ptr<Reader> base = open_base();
-    for (size_t rank = options_.rank; rank < source->ranks(); rank += job_.ranks) {
+    for (; next_rank_ < source->ranks(); next_rank_ += job_.ranks) {
+      const size_t rank = next_rank_;
       std::vector<std::unique_ptr<Reader>> dependents;
       FileRewrite rewrite{source.get(),
                           rank,
@@ -190,7 +206,7 @@ class Run {
     if (next_.files.empty()) next_ = manifest_of(*open(job_.checkpoint));
     std::optional<size_t> failed;
     size_t missing = 0;
-    const bool all_ended = poll(pace_, seconds, [&] {
+    const bool all_ended = poll(pace_, job_.ranks, seconds, [&] {
       std::set<std::string> names;
       for (store::Listed& file : storage_.list(path_)) {
         if (file.size > 0) names.insert(std::move(file.name));
@@ -204,7 +220,8 @@ class Run {
       }
       return true;
     });
-    if (!all_ended) fail("rank {} has not done its part within {:.0f} s", missing, seconds);
+    unanswered_ = !all_ended;
+    if (unanswered_) fail("rank {} has not done its part within {:.0f} s", missing, seconds);
     if (!failed) return "";
     const auto file = storage_.open(join(path_, store::failure_note_name(*failed, job_.token)));
     Buffer scratch;
@@ -212,12 +229,21 @@ class Run {
     return {reinterpret_cast<const char*>(note.data()), note.size()};
   }
 
+  store::FileIdentity checked_identity(const std::string& file) const {
+    try {
+      return read_container(*storage_.open(file), store::FileKind::kTensors).identity;
+    } catch (const CorruptionError& error) {
+      fail("{} did not arrive whole: {}", file, error.what());
+    }
+  }
+
   Outcome commit() {
+    pace_.proceed();
     uint64_t before = 0;
     uint64_t after = 0;
     for (size_t rank = 0; rank < next_.files.size(); ++rank) {
       before += next_.files[rank].size;
-      next_.files[rank] = read_identity(*storage_.open(join(path_, store::rank_file_name(rank, job_.token))));
+      next_.files[rank] = checked_identity(join(path_, store::rank_file_name(rank, job_.token)));
       after += next_.files[rank].size;
     }
     // Less than 1% is not worth depending on another checkpoint.
@@ -228,8 +254,7 @@ class Run {
     next_.token = job_.token;
     next_.base = job_.form.base;
     next_.thinned = next_.thinned || job_.form.thinned;
-    folder_.replace(path_, next_);
-    return Outcome::kEnded;
+    return folder_.replace(path_, next_) ? Outcome::kEnded : Outcome::kFailed;
   }
 
   Outcome give_up(const std::string& note) {
@@ -254,7 +279,9 @@ class Run {
     } else if (fault != kMoot) {
       folder_.warn(formatted("{} stays as it is until the next save: {}", path_, cause));
     }
-    return fault == kUnsupported ? Outcome::kUnsupported : Outcome::kEnded;
+    if (unanswered_) return Outcome::kUnanswered;
+    if (fault == kUnsupported) return Outcome::kUnsupported;
+    return fault == kMoot ? Outcome::kEnded : Outcome::kFailed;
   }
 
   const Job& job_;
@@ -264,6 +291,8 @@ class Run {
   Pace& pace_;
   const std::string path_;
   store::Manifest next_;
+  size_t next_rank_ = options_.rank;
+  bool unanswered_ = false;
 };
 
 }  // namespace
@@ -275,11 +304,15 @@ Outcome run_job(const Job& job, store::Folder& folder, const RewriteOptions& opt
   return Outcome::kEnded;
 }
 
+void decline_job(const Job& job, store::Folder& folder, const RewriteOptions& options, Pace& pace) {
+  Run(job, folder, options, pace).decline();
+}
+
 bool await_verdict(const Job& job, store::Folder& folder, const RewriteOptions& options, Pace& pace) {
   store::Storage& storage = *folder.storage();
   const std::string path = join(folder.path(), job.checkpoint.name);
   try {
-    return poll(pace, options.timeout_seconds, [&] {
+    return poll(pace, job.ranks, options.timeout_seconds, [&] {
       const std::vector<store::Listed> files = storage.list(path);
       if (has(files, store::failure_note_name(options.rank, job.token))) return false;
       return !has(files, store::rank_file_name(options.rank, job.token)) ||

@@ -27,13 +27,18 @@ struct RewriteOptions {
 };
 
 enum class Outcome {
-  kEnded,        // Done, given up, or failed with a warning. The next plan sees what came of it.
+  kEnded,  // Done, or no longer wanted. The next plan sees what came of it.
+  kFailed,
+  kUnanswered,   // Another rank did not take part in time.
   kFruitless,    // It saved no space, and would not again.
   kUnsupported,  // The storage cannot replace a file.
 };
 
 // Trouble leaves the checkpoint as it was. Only rank 0's outcome means anything.
 Outcome run_job(const Job& job, store::Folder& folder, const RewriteOptions& options, Pace& pace);
+
+// For another rank: tells rank 0 not to wait for its part.
+void decline_job(const Job& job, store::Folder& folder, const RewriteOptions& options, Pace& pace);
 
 // For another rank, before its next job: waits until rank 0 has taken this job's files, or removed them.
 // Returns false if rank 0 has not been heard from in time.

@@ -45,13 +45,14 @@ std::unique_ptr<Reader> Reader::find_base(const Base& base) const {
   return nullptr;
 }
 
+template <typename Kind>
 void Reader::fail_for_its_base(const std::string& cause) const {
   const Reader* first = this;
   for (const Reader* each = this; each != nullptr; each = each->dependent_) {
     each->expect_unchanged();
     first = each;
   }
-  fail<CorruptionError>("cannot read {}: it is stored as differences, and {}", first->path_, cause);
+  fail<Kind>("cannot read {}: it is stored as differences, and {}", first->path_, cause);
 }
 
 Reader* Reader::base() {
@@ -66,7 +67,7 @@ Reader* Reader::base() {
     fail_for_its_base(formatted("a base is damaged: {}", error.what()));
   }
   if (!found) {
-    fail_for_its_base(
+    fail_for_its_base<MissingBase>(
         formatted("it needs the checkpoint {}, which is not in {}; copy that one too, or make this one whole "
                   "where it came from, with `tidemill convert` or `tidemill export`",
                   manifest_->base->name, folder_of(path_)));

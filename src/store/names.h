@@ -28,7 +28,7 @@ inline constexpr std::string_view kByManifestName = ".commit-by-manifest";
 // Starts the name of a file that is being written, and of a folder that tests the file system.
 inline constexpr std::string_view kScratchPrefix = ".tidemill-";
 inline constexpr std::string_view kProbePrefix = ".tidemill-probe-";
-// With a checkpoint's name after it, an empty file that says that that checkpoint may need this one.
+// With a checkpoint's name after it, a file that says that that checkpoint may need this one.
 inline constexpr std::string_view kPinPrefix = "base-of-";
 
 // In the output folder of a Hugging Face Trainer.

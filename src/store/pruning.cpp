@@ -40,6 +40,7 @@ Summary Folder::examine(const std::string& path) const {
   try {
     summary.files = storage()->list(path);
     summary.health = look(path, summary.files);
+    summary.has_strays = std::ranges::any_of(summary.files, is_next_manifest);
     // One without a manifest is another program's, which the strategy accepts.
     if (summary.health != Health::kGood || !has(summary.files, kManifestName)) return summary;
     Manifest manifest = read_manifest(*storage(), path);
@@ -48,7 +49,7 @@ Summary Folder::examine(const std::string& path) const {
     summary.origin = manifest.origin;
     summary.base = std::move(manifest.base);
     summary.thinned = manifest.thinned;
-    summary.has_strays = std::ranges::any_of(summary.files, is_next_manifest) ||
+    summary.has_strays = summary.has_strays ||
                          size_t(std::ranges::count_if(summary.files, is_rank_file)) > manifest.files.size();
   } catch (const CorruptionError&) {
     summary.health = Health::kDamaged;
@@ -95,20 +96,35 @@ std::vector<int64_t> Folder::ranking(Best best) const {
 }
 
 Replacer Folder::replacer() {
-  return {*storage(), [this] { check_lock(); }};
+  const auto suspects = [this](const std::string& base) REQUIRES(writing_) {
+    std::vector<std::string> paths;
+    for (const auto& [path, summary] : known_) {
+      if (summary.base && summary.base->name == name_of(base) && path != base) paths.push_back(path);
+    }
+    return paths;
+  };
+  return {*storage(), [this] { check_lock(); }, suspects};
 }
 
 bool Folder::replace(const std::string& path, const Manifest& next) {
-  const MutexLock writing(writing_);
+  MutexLock writing(writing_);
   known_.erase(path);
   if (next.base) known_.erase(join(this->path(), next.base->name));
-  return replacer().replace(path, next);
+  Replacer replacing = replacer();
+  const bool replaced = replacing.replace(path, next);
+  writing.unlock();
+  replacing.sweep();
+  writing.lock();
+  refresh(path);
+  return replaced;
 }
 
 void Folder::settle(const std::string& path) {
   const MutexLock writing(writing_);
   known_.erase(path);
-  replacer().settle(path, storage()->list(path));
+  Replacer settling = replacer();
+  settling.settle(path, storage()->list(path));
+  settling.sweep();
 }
 
 std::vector<Folder::Choice> Folder::choose(const Retention& retention) {
@@ -179,23 +195,33 @@ std::vector<Standing> Folder::remove_unwanted(const Retention& retention) noexce
   write_damage_notes();
   try {
     std::vector<Standing> left;
+    size_t seen = 0;
+    size_t refusals = 0;
     for (Choice& choice : choose(retention)) {
       const std::string& path = choice.standing.path;
       if (choice.remove) {
-        for (const Replacer::Dependent& each : replacer().dependents(path, choice.files)) {
-          known_.erase(each.path);
-          choice.standing.is_needed = true;
+        // Its dependents are likely to be the nearest, which so need not rely on their pins.
+        for (seen = std::max(seen, left.size() - std::min(left.size(), kMostExamined)); seen < left.size();
+             ++seen) {
+          if (!known_.contains(left[seen].path) && !doubtful_.contains(left[seen].path))
+            refresh(left[seen].path);
+        }
+        choice.standing.is_needed = !replacer().dependents(path, choice.files).empty();
+      }
+      if (choice.remove && !choice.standing.is_needed) {
+        check_lock();
+        try {
+          catalog_.change([&] { strategy_->remove(path, [&] { check_lock(); }); });
+          catalog_.remove(path);
+          doubtful_.erase(path);
+          known_.erase(path);
+          continue;
+        } catch (const Error& error) {
+          check_lock();  // This also ends the prune if the whole store is down.
+          if (refusals++ == 0) warn(formatted("old checkpoints stay until the next save: {}", error.what()));
         }
       }
-      if (!choice.remove || choice.standing.is_needed) {
-        left.push_back(std::move(choice.standing));
-        continue;
-      }
-      check_lock();
-      catalog_.change([&] { strategy_->remove(path, [&] { check_lock(); }); });
-      catalog_.remove(path);
-      doubtful_.erase(path);
-      known_.erase(path);
+      left.push_back(std::move(choice.standing));
     }
     return left;
   } catch (const std::exception& error) {

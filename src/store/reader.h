@@ -30,6 +30,12 @@ class Unreadable : public Error {
   using Error::Error;
 };
 
+// A checkpoint that may be sound is stored as differences from one that is not there.
+class MissingBase : public CorruptionError {
+ public:
+  using CorruptionError::CorruptionError;
+};
+
 struct RankFile {
   std::string path;
   std::unique_ptr<ReadFile> file;  // It opens the real one again when it has to.
@@ -102,6 +108,7 @@ class Reader {
 
   // In bases.cpp.
   std::unique_ptr<Reader> find_base(const Base& base) const;
+  template <typename Kind = CorruptionError>
   [[noreturn]] void fail_for_its_base(const std::string& cause) const;
 
   std::string file_path(size_t rank) const;

@@ -4,8 +4,6 @@
 // late write changes nothing.
 #include "store/replace.h"
 
-#include <set>
-
 #include "store/names.h"
 #include "store/reader.h"
 
@@ -41,31 +39,55 @@ bool Replacer::replace(const std::string& checkpoint, const Manifest& next) {
     write_whole(storage_, join(checkpoint, files.back().name), manifest_file(next));
     publish(checkpoint, next);
   }
-  remove_strays(checkpoint, files);
+  give_up_strays(checkpoint, files);
   return possible;
 }
 
 void Replacer::settle(const std::string& checkpoint, const std::vector<Listed>& files) {
   decide(checkpoint, files);
-  remove_strays(checkpoint, files);
+  give_up_strays(checkpoint, files);
+}
+
+void Replacer::sweep() {
+  for (const std::string& file : std::exchange(given_up_, {})) storage_.remove_file(file);
+}
+
+std::set<std::string> Replacer::candidates(const std::string& checkpoint, const std::vector<Listed>& files) {
+  std::set<std::string> paths;
+  for (std::string& path : pinned_by(checkpoint, files)) {
+    if (parse_checkpoint_name(name_of(path)) < parse_checkpoint_name(name_of(checkpoint)))
+      paths.insert(std::move(path));
+  }
+  // A dependent may have been renamed or copied, to `release` say, so that it is never pruned.
+  const std::string parent = folder_of(checkpoint);
+  for (const Listed& sibling : paths.empty() ? std::vector<Listed>() : storage_.list_folders(parent)) {
+    if (sibling.is_link || sibling.name.ends_with(kDraftSuffix) || parse_checkpoint_name(sibling.name))
+      continue;
+    paths.insert(join(parent, sibling.name));
+  }
+  for (std::string& path : suspects_(checkpoint)) paths.insert(std::move(path));
+  return paths;
 }
 
 std::vector<Replacer::Dependent> Replacer::dependents(const std::string& checkpoint,
                                                       const std::vector<Listed>& files) {
   std::vector<Dependent> found;
-  for (std::string& path : pinned_by(checkpoint, files)) {
-    if (parse_checkpoint_name(name_of(path)) >= parse_checkpoint_name(name_of(checkpoint))) continue;
+  for (const std::string& path : candidates(checkpoint, files)) {
     try {
       const std::vector<Listed> its_files = storage_.list(path);
       if (!has(its_files, kManifestName)) continue;
-      if (std::ranges::any_of(its_files, is_next_manifest)) settle(path, its_files);
+      if (parse_checkpoint_name(name_of(path)) && std::ranges::any_of(its_files, is_next_manifest)) {
+        settle(path, its_files);
+        sweep();
+      }
       storage_.sync_folder(path);  // A writer that was killed may have left its manifest's name unsynced.
       const std::optional<Manifest> manifest = sound_manifest(storage_, path);
       if (manifest && manifest->base && manifest->base->name == name_of(checkpoint)) {
-        found.push_back({std::move(path), manifest->thinned});
+        found.push_back({path, manifest->thinned});
       }
     } catch (const Error&) {
-      found.push_back({std::move(path), false});
+      // Any folder of the user's may lie beside the checkpoints.
+      if (parse_checkpoint_name(name_of(path))) found.push_back({path, false});
     }
   }
   return found;
@@ -74,20 +96,23 @@ std::vector<Replacer::Dependent> Replacer::dependents(const std::string& checkpo
 bool Replacer::is_possible(const std::string& checkpoint, const Manifest& next,
                            const std::vector<Listed>& files) {
   const std::optional<Manifest> current = sound_manifest(storage_, checkpoint);
-  if (!current || current->origin != next.origin || !has_files_of(next, files)) return false;
+  // On some stores a write that is cut off leaves part of the manifest, which the next one then mends.
+  const bool mends = !current && has(files, kManifestName) && has(files, next_manifest_name(next.token));
+  if (!(mends || (current && current->origin == next.origin)) || !has_files_of(next, files)) return false;
   if (next.base) {
     const std::optional<Manifest> base =
         sound_manifest(storage_, join(folder_of(checkpoint), next.base->name));
     if (!base || base->origin != next.base->origin || (base->thinned && !next.thinned)) return false;
   }
-  return !next.thinned || current->thinned ||
+  return !next.thinned || (current && current->thinned) ||
          std::ranges::all_of(dependents(checkpoint, files), &Dependent::thinned);
 }
 
 void Replacer::pin(const std::string& checkpoint, const Base& base) {
   const std::string folder = join(folder_of(checkpoint), base.name);
   const std::string file = formatted("{}/{}{}", folder, kPinPrefix, name_of(checkpoint));
-  if (!storage_.exists(file)) write_whole(storage_, file, "");
+  // Not empty, since people clear such files away.
+  if (!storage_.exists(file)) write_whole(storage_, file, "That checkpoint may need this one.\n");
   storage_.sync_folder(folder);
 }
 
@@ -116,7 +141,7 @@ void Replacer::decide(const std::string& checkpoint, const std::vector<Listed>& 
 }
 
 // It goes by the listing that it is given, since other ranks may begin the next rewrite meanwhile.
-void Replacer::remove_strays(const std::string& checkpoint, const std::vector<Listed>& files) {
+void Replacer::give_up_strays(const std::string& checkpoint, const std::vector<Listed>& files) {
   const std::optional<Manifest> current = sound_manifest(storage_, checkpoint);
   if (!current || !has_files_of(*current, files)) return;  // What is left may be all that can be rescued.
   std::set<std::string> named;
@@ -130,7 +155,7 @@ void Replacer::remove_strays(const std::string& checkpoint, const std::vector<Li
   if (strays.empty()) return;
   storage_.sync_folder(checkpoint);
   check_lock_();
-  for (const std::string& name : strays) storage_.remove_file(join(checkpoint, name));
+  for (const std::string& name : strays) given_up_.push_back(join(checkpoint, name));
 }
 
 }  // namespace tidemill::store

@@ -2,6 +2,8 @@
 // base. docs/format.md gives the order of operations. Only a folder's writer calls these, through Folder.
 #pragma once
 
+#include <functional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,16 +14,22 @@ namespace tidemill::store {
 
 class Replacer {
  public:
-  Replacer(Storage& storage, CommitStrategy::CheckLock check_lock)
-      : storage_(storage), check_lock_(std::move(check_lock)) {}
+  // Gives the checkpoints that were last seen with this base, in case somebody has deleted their pins.
+  using Suspects = std::function<std::vector<std::string>(const std::string& base)>;
 
-  // `next` has a new token, and its files are finished. Returns false, and removes them, if the checkpoint or
-  // its base has gone, or if thinning it would take something from another.
+  Replacer(Storage& storage, CommitStrategy::CheckLock check_lock, Suspects suspects)
+      : storage_(storage), check_lock_(std::move(check_lock)), suspects_(std::move(suspects)) {}
+
+  // `next` has a new token, and its files are finished. Returns false, and gives them up, if the checkpoint
+  // or its base has gone, or if thinning it would take something from another.
   bool replace(const std::string& checkpoint, const Manifest& next);
 
-  // Completes or undoes a replacement that was cut off, and removes the files that the manifest does not
+  // Completes or undoes a replacement that was cut off, and gives up the files that the manifest does not
   // name. `files` is a listing of the checkpoint.
   void settle(const std::string& checkpoint, const std::vector<Listed>& files);
+
+  // Deletes the files that were given up. That can take long, and needs no lock.
+  void sweep();
 
   struct Dependent {
     std::string path;
@@ -35,10 +43,13 @@ class Replacer {
   void pin(const std::string& checkpoint, const Base& base);
   void publish(const std::string& checkpoint, const Manifest& next);
   void decide(const std::string& checkpoint, const std::vector<Listed>& files);
-  void remove_strays(const std::string& checkpoint, const std::vector<Listed>& files);
+  std::set<std::string> candidates(const std::string& checkpoint, const std::vector<Listed>& files);
+  void give_up_strays(const std::string& checkpoint, const std::vector<Listed>& files);
 
   Storage& storage_;
   CommitStrategy::CheckLock check_lock_;
+  Suspects suspects_;
+  std::vector<std::string> given_up_;
 };
 
 // The paths that the pins among a checkpoint's files name. Those may have gone, or taken another base.

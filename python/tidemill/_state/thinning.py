@@ -1,5 +1,6 @@
 """What `keep_weights` drops from a checkpoint, and what is left of its tree."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from tidemill._core import Error
@@ -14,21 +15,28 @@ def droppable(metadata: str) -> list[str]:
     """The stored names of optimizer state and gradients. Whatever may be part of a model stays."""
     if not metadata:
         return []
-    dropped, kept = set[str](), set[str]()
-    for (component, _), node in tree.walk(tree.parse(metadata, "a checkpoint"), ("other", False), _below):
+    names = defaultdict[tuple[str, bool], set[str]](set)
+    for context, node in tree.walk(tree.parse(metadata, "a checkpoint"), ("other", False), _below):
         if isinstance(node, Stored):
-            (dropped if component in _DROPPED and node.tag != "parameter" else kept).add(node.name)
-    return sorted(dropped - kept)
+            names[("weights", True) if node.tag == "parameter" else context].add(node.name)
+    # A key such as `opt` is believed only if there are weights elsewhere, and no surer optimizer.
+    has_weights = names["weights", True] or names["weights", False]
+    chosen = {(each, not has_weights or bool(names[each, True])) for each in _DROPPED}
+    dropped = {name for context in chosen for name in names[context]}
+    return sorted(dropped.difference(*(each for context, each in names.items() if context not in chosen)))
 
 
 def _below(context: tuple[str, bool], parent: Node, key: Node) -> tuple[str, bool]:
     if isinstance(parent, Dict) and is_engine(parent):
         return "moments" if key == "optimizer" else "weights", True
+    if isinstance(parent, Dict) and "param_groups" in parent.items and context != ("moments", True):
+        return ("moments", True) if key == "state" else context
     component, certain = of_child(context, parent, key)
-    # A model's layer may be called `grad` or `momentum`. A whole Engine is often saved as `model`.
+    # A model's layer may be called `grad` or `momentum`.
     if not certain and component in _DROPPED and (context[0] == "weights" or "." in str(key)):
         return context
-    return component, certain
+    # Some optimizers hold their parameters, under `params`.
+    return ("weights", False) if not certain and key in ("params", "parameters") else (component, certain)
 
 
 def why_missing(path: str) -> str:

@@ -163,7 +163,7 @@ class S3Backend:
 
     def remove_folder(self, folder: str) -> bool:
         prefix = f"{_key(folder)}/"
-        if not self.abort_uploads(prefix, rf"{re.escape(prefix)}rank-\d+\.tide"):
+        if not self.abort_uploads(prefix, rf"{re.escape(prefix)}rank-\d+(\.[0-9a-f]{{16}})?\.tide"):
             # MinIO lists uploads only by their whole key.
             for rank in itertools.count():
                 key = f"{prefix}rank-{rank}.tide"

@@ -201,6 +201,43 @@ TEST_P(Rewriting, ADamagedMilestoneDoesNotStopThePruning) {
   EXPECT_EQ(read_checked(run.storage, "run/000002-step-1").version, 1);
 }
 
+TEST_P(Rewriting, ACheckpointThatCannotBeChangedDoesNotStopThePruning) {
+  for (const Policy policy : {Policy{3}, Policy{3, 100}, Policy{3, 100, 0, 2}}) {
+    History run(fresh(), policy);
+    const std::string held = run.commit_and_rewrite(100, 100);
+    for (int64_t step = 101; step < 103; ++step) run.commit_and_rewrite(step, step);
+    run.storage->read_only = held;
+    for (int64_t step = 103; step < 116; ++step) run.commit_and_rewrite(step, step);
+    EXPECT_LE(run.all().size(), 6 + policy.weights);
+    EXPECT_EQ(run.all()[0], (Stored{100, 100}));
+    EXPECT_NE(run.folder->take_warnings().at(0).find("read-only"), std::string::npos);
+  }
+}
+
+TEST_P(Rewriting, KeepsABaseWhosePinsWereDeleted) {
+  History run(fresh(), {});
+  for (int64_t step = 0; step < 3; ++step) run.commit_and_rewrite(step, step);
+  ASSERT_TRUE(run.storage->exists("run/000002-step-1/base-of-000001-step-0"));
+  run.storage->remove_file("run/000002-step-1/base-of-000001-step-0");
+  History restarted(run.storage, {.keep = 1, .every = 100, .differences = false});
+  restarted.commit_and_rewrite(3, 3);
+  EXPECT_EQ(restarted.all(), (std::vector<Stored>{{0, 0}, {3, 3}}));
+}
+
+TEST(RenamedFolders, KeepTheirBaseAndAreNotTakenForDamage) {
+  History run(std::make_shared<MemoryStorage>(), {.keep = 3, .every = 100});
+  for (int64_t step = 0; step < 3; ++step) run.commit_and_rewrite(step, step);
+  run.storage->rename("run/000002-step-1", "away");
+  run.commit_and_rewrite(3, 3);
+  run.storage->rename("away", "run/000002-step-1");
+  EXPECT_EQ(run.folder->steps(), (std::vector<int64_t>{0, 1, 2, 3}));
+
+  run.storage->rename("run/000001-step-0", "run/release");
+  for (int64_t step = 4; step < 12; ++step) run.commit_and_rewrite(step, step);
+  EXPECT_EQ(read_checked(run.storage, "run/release").version, 0);
+  EXPECT_EQ(run.folder->steps(), (std::vector<int64_t>{1, 9, 10, 11}));
+}
+
 TEST_P(Rewriting, AReaderGetsRightValuesOrIsToldToTryAgain) {
   std::vector<Stored> before;
   std::vector<Stored> after;

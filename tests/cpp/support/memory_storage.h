@@ -29,6 +29,7 @@ class MemoryStorage : public store::Storage {
   std::atomic<uint64_t> bytes_read = 0;
   std::atomic<uint64_t> entries_listed = 0;
   std::atomic<size_t> open_files = 0;
+  std::string read_only;          // A folder in which nothing can be created, renamed or removed.
   size_t descriptors = SIZE_MAX;  // How many files can be open for reading.
 
   // With seed 0 all that was not synced is lost; otherwise each unsynced name survives by chance.
@@ -53,6 +54,7 @@ class MemoryStorage : public store::Storage {
 
   std::unique_ptr<store::WriteFile> create(const std::string& path) override {
     const auto lock = begin("create");
+    check_writable(path);
     if (renames_ && find(path)) throw Error("file exists: " + path);
     auto node = std::make_shared<Node>();
     node->modified = ++clock_;
@@ -104,6 +106,7 @@ class MemoryStorage : public store::Storage {
 
   void rename(const std::string& from, const std::string& to) override {
     const auto lock = begin("rename");
+    check_writable(from);
     if (!renames_) throw std::logic_error("an object store was asked to rename");
     if (kind_ == Kind::kBareMount) throw store::Unsupported("cannot rename " + from);
     if (!find(from)) throw store::NotFound("no " + from);
@@ -115,6 +118,7 @@ class MemoryStorage : public store::Storage {
 
   void remove_file(const std::string& path) override {
     const auto lock = begin("remove_file");
+    check_writable(path);
     if (find(path)) erase(path);
   }
 
@@ -181,6 +185,10 @@ class MemoryStorage : public store::Storage {
   std::unique_lock<std::mutex> begin(std::string_view operation) {
     if (before) before(operation);
     return std::unique_lock(mutex_);
+  }
+
+  void check_writable(const std::string& path) const {
+    if (!read_only.empty() && path.starts_with(read_only)) throw store::Denied(path + " is read-only");
   }
 
   static std::string leaf(const std::string& path) { return path.substr(path.rfind('/') + 1); }

@@ -100,36 +100,37 @@ def test_thinned_checkpoints_give_their_weights_and_say_why_there_is_no_more(tmp
     assert ckpt.restore(state, 6) == 6
 
 
-def test_thinning_drops_only_what_is_surely_not_the_model():
-    state = trained()
-    take_a_step(state)
-    tensor = torch.zeros
-    shared = tensor(1)
-    others = {
-        "opt": torch.nn.Linear(1, 1, bias=False),
-        "ema": {"grad": tensor(1), "encoder.momentum": tensor(1)},
-        "loose": {"fc.grad.weight": tensor(1), "tied": shared},
-        "optimizers": [{"m": tensor(1), "tied": shared}],
-        "grads": {"fc.weight": tensor(1)},
-        "model": {"version": 1, "config": "", "generation_config": None, "model": {"w": tensor(1)}},
-        "inner": state["optimizer"].state_dict()["state"][1] | {"param_groups": []},
-    }
-    others["model"]["optimizer"] = {"exp_avg": {"w": tensor(1)}}
-    assert thinning.droppable(Flattened(others).text) == [
-        "grads/fc.weight",
-        "inner/exp_avg",
-        "inner/exp_avg_sq",
-        "inner/step",
-        "model/optimizer/exp_avg/w",
-        "optimizers/0/m",
-    ]
+W, SHARED = {"w": torch.zeros(1)}, torch.zeros(1)
+ENGINE = {"version": 1, "config": "", "generation_config": None, "model": W}
+
+
+def one():
+    return torch.zeros(1)
+
+
+@pytest.mark.parametrize(
+    ("state", "dropped"),
+    [
+        ({"model": W, "opt": {"m": one()}, "grads": {"fc.weight": one()}}, ["grads/fc.weight", "opt/m"]),
+        ({"model": W, "optimizers": [{"m": one(), "tied": SHARED}], "x": SHARED}, ["optimizers/0/m"]),
+        ({"model": ENGINE | {"optimizer": {"exp_avg": {"w": one()}}}}, ["model/optimizer/exp_avg/w"]),
+        ({"a": {"state": {0: one()}, "param_groups": [], "net": W}}, ["a/state/0"]),
+        ({"opt": {"fc.weight": one()}, "model": W, "o": {"state": one(), "param_groups": []}}, ["o/state"]),
+        ({"opt": {"fc.weight": one()}, "step": one()}, []),
+        ({"opt": torch.nn.Linear(1, 1), "model": W}, []),
+        ({"ema": {"grad": one(), "encoder.momentum": one()}, "x": {"fc.grad.weight": one()}}, []),
+        ({"optimizer": {"params": [one()], "m": [one()]}}, ["optimizer/m/0"]),
+    ],
+)
+def test_thinning_drops_only_what_is_surely_not_the_model(state, dropped):
+    assert thinning.droppable(Flattened(state).text) == dropped
 
 
 def test_thinning_says_so_if_it_finds_nothing_to_drop(tmp_path):
-    with pytest.warns(UserWarning, match="finds no optimizer state"):
-        with tidemill.Checkpointer(tmp_path, keep=1, keep_weights=1) as ckpt:
-            ckpt.save(1, {"x": torch.ones(3)})
-            ckpt.save(2, {"x": torch.ones(3)})
+    ckpt = tidemill.Checkpointer(tmp_path, keep=1, keep_weights=1)
+    with pytest.warns(UserWarning, match="finds no optimizer state"), ckpt:
+        ckpt.save(1, {"x": torch.ones(3)})
+        ckpt.save(2, {"x": torch.ones(3)})
     assert ckpt.load(1)["x"].tolist() == [1, 1, 1]
 
 
@@ -170,12 +171,11 @@ def test_all_three_work_on_an_object_store(s3, url):
 
 
 def test_a_stop_signal_does_not_wait_for_the_rewriting_and_the_next_run_takes_it_up(tmp_path):
-    with tidemill.Checkpointer(tmp_path, differences=True, stop_signals=[signal.SIGUSR1]) as ckpt:
-        with ckpt._upkeep.paused():
-            for step in range(3):
-                ckpt.save(step, state_at(step))
-            signal.raise_signal(signal.SIGUSR1)
-            ckpt.close()
+    ckpt = tidemill.Checkpointer(tmp_path, differences=True, stop_signals=[signal.SIGUSR1])
+    with ckpt._upkeep.paused(), ckpt:
+        for step in range(3):
+            ckpt.save(step, state_at(step))
+        signal.raise_signal(signal.SIGUSR1)
     first = tmp_path / "000001-step-0"
     assert sorted(os.listdir(first)) == ["manifest.tide", "rank-0.tide"]
     before = stored_bytes(first)

@@ -181,6 +181,33 @@ def falls_back_together(folder, rank):
         ckpt.restore({"w": torch.full((9 + rank,), 0)}, step=1)
 
 
+def rewrites_older_checkpoints(folder, rank):
+    state, weights = make("fsdp2"), {}
+    state["optimizer"].param_groups[0]["lr"] = 1e-6
+    with grouped(folder / "older", keep=3, keep_best=1, keep_weights=1, differences=True) as ckpt:
+        for step in range(1, 6):
+            train(state, step)
+            weights[step] = whole(state)
+            ckpt.save(step, state, metric=step * (1 - 2 * rank))
+    dist.barrier()
+    assert (ckpt.steps(), ckpt.best_step()) == ([1, 2, 3, 4, 5], 1)
+    assert len(list(folder.glob("older/*-step-[23]/rank-[01].*.tide"))) == 4
+    with pytest.raises(tidemill.Error, match="keep_weights has thinned"):
+        ckpt.restore(state, 2)
+    ckpt.restore({"model": state["model"]}, 2, partial=True)
+    assert torch.equal(whole(state)[0], weights[2][0])
+    ckpt.restore(state, 3)
+    assert fingerprint(whole(state)) == fingerprint(weights[3])
+    if rank == 0:
+        torch.save(weights[3], folder / "older.pt")
+
+
+def reshards_a_difference(folder):
+    state = make("fsdp2", seed=1)
+    grouped(folder / "older").restore(state, 3)
+    assert fingerprint(whole(state)) == fingerprint(torch.load(folder / "older.pt"))
+
+
 def reads_only_its_own_shard(folder, rank):
     mesh = init_device_mesh("cpu", (2,))
     values = torch.arange(70.0).reshape(7, 10)
@@ -229,10 +256,12 @@ def check(folder):
         keeps_a_partitioned_optimizer_per_rank(folder, rank)
         falls_back_together(folder, rank)
         reads_only_its_own_shard(folder, rank)
+        rewrites_older_checkpoints(folder, rank)
     elif size == 3:
         for kind in KINDS:
             restores_what_other_ranks_saved(folder, kind)
         gives_a_new_rank_its_own_generator(folder, rank)
+        reshards_a_difference(folder)
     else:
         shards_over_two_dimensions(folder, rank)
     dist.barrier()
