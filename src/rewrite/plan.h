@@ -26,7 +26,7 @@ struct Known {
   Form form;
   // It is good, and no link. Others are neither rewritten nor taken as a base.
   bool usable = true;
-  bool stuck = false;  // Its last rewrite failed, so it may go on needing the base that it has.
+  bool stuck = false;  // Its rewrites keep failing, so it may go on needing the base that it has.
   std::vector<std::string> pinned_by;  // Names.
 };
 

@@ -33,7 +33,7 @@ std::vector<Known> Rewriter::survey(const std::vector<store::Standing>& left) {
     Known& known = all.emplace_back();
     known.self = {name, summary.origin};
     known.keep = standing.keep;
-    known.stuck = failures.contains(name);
+    known.stuck = failures[name].count > 1;
     known.form = job != coming.end() ? job->second : Form{summary.base, summary.thinned};
     known.usable = summary.health == store::Health::kGood && !standing.is_link;
     for (const std::string& path : store::pinned_by(standing.path, summary.files)) {

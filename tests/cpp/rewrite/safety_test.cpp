@@ -208,7 +208,7 @@ TEST_P(Rewriting, ACheckpointThatCannotBeChangedDoesNotStopThePruning) {
     for (int64_t step = 101; step < 103; ++step) run.commit_and_rewrite(step, step);
     run.storage->read_only = held;
     for (int64_t step = 103; step < 116; ++step) run.commit_and_rewrite(step, step);
-    EXPECT_LE(run.all().size(), 6 + policy.weights);
+    EXPECT_LE(run.all().size(), 7 + policy.weights);
     EXPECT_EQ(run.all()[0], (Stored{100, 100}));
     EXPECT_NE(run.folder->take_warnings().at(0).find("read-only"), std::string::npos);
   }
