@@ -23,6 +23,8 @@ class Rewriter : public store::Upkeep {
       : folder_(std::move(folder)), options_(std::move(options)) {}
   ~Rewriter() override { stop(); }
 
+  const RewriteOptions& options() const { return options_; }
+
   bool is_shared() const override { return options_.differences || options_.droppable; }
   std::shared_ptr<void> pause() override { return pace_->pause(); }
   std::string plan(const std::vector<store::Standing>& left, const store::Retention& retention,
