@@ -8,6 +8,16 @@
 #include "base/fail.h"
 
 namespace tidemill {
+namespace {
+
+Bytes whole_pages(Bytes memory) {
+  const size_t page = getpagesize();
+  const auto address = reinterpret_cast<uintptr_t>(memory.data());
+  const size_t before = round_up(address, page) - address;
+  return before < memory.size() ? memory.subspan(before, (memory.size() - before) / page * page) : Bytes();
+}
+
+}  // namespace
 
 Buffer::Buffer(size_t size) {
   if (size == 0) return;
@@ -36,6 +46,19 @@ void populate(ConstBytes pages) {
   // MADV_POPULATE_WRITE, which older headers lack. Kernels before 5.14 refuse it, and it is only advice.
   constexpr int kPopulateWrite = 23;
   if (!pages.empty()) madvise(const_cast<std::byte*>(pages.data()), pages.size(), kPopulateWrite);
+}
+
+void prefer_huge_pages(Bytes memory) {
+  const Bytes pages = whole_pages(memory);
+  if (pages.size() >= kHugePageBytes) madvise(pages.data(), pages.size(), MADV_HUGEPAGE);
+}
+
+void populate_if_fresh(Bytes memory) {
+  const Bytes pages = whole_pages(memory);
+  if (pages.size() < size_t{32} << 10) return;
+  // Recycled memory is mapped already, and walking its pages again would waste a fifth of the time.
+  unsigned char mapped = 0;
+  if (mincore(pages.last(getpagesize()).data(), 1, &mapped) == 0 && mapped % 2 == 0) populate(pages);
 }
 
 void Buffer::keep_from_children() {

@@ -26,6 +26,11 @@ inline constexpr size_t kHugePageBytes = 2 << 20;
 // They start at a page boundary. Other threads may be using them.
 void populate(ConstBytes pages);
 
+// For memory from any allocator that is about to be written. It is often fresh from the kernel, and a fault
+// for each small page costs as much as compressing it. Both are only advice, which an older kernel refuses.
+void prefer_huge_pages(Bytes memory);
+void populate_if_fresh(Bytes memory);
+
 class Buffer {
  public:
   Buffer() = default;

@@ -1,7 +1,4 @@
 // Whole tensors in host memory, on several threads.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <optional>
 
 #include "base/dtype.h"
@@ -17,35 +14,6 @@ namespace tidemill {
 namespace {
 
 using namespace codec;
-
-size_t page_size() {
-  return static_cast<size_t>(sysconf(_SC_PAGESIZE));
-}
-
-void advise(Bytes memory, int advice) {
-  const size_t page = page_size();
-  const auto address = reinterpret_cast<uintptr_t>(memory.data());
-  const uintptr_t first = round_up(address, page);
-  const uintptr_t last = (address + memory.size()) / page * page;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
-}
-
-// Output is usually fresh from the allocator, and a fault for each small page costs more than the coding.
-// Both calls are only advice, which an older kernel refuses harmlessly.
-void prefer_huge_pages(Bytes memory) {
-  if (memory.size() >= kHugePageBytes) advise(memory, MADV_HUGEPAGE);
-}
-
-void map_pages(Bytes memory) {
-  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older C libraries do not name.
-  if (memory.size() < size_t{32} << 10) return;
-  // Recycled memory is mapped already, and walking its pages again would waste a fifth of the time.
-  unsigned char mapped = 0;
-  const uintptr_t last_page =
-      reinterpret_cast<uintptr_t>(&memory.back()) / page_size() * page_size() - page_size();
-  if (mincore(reinterpret_cast<void*>(last_page), 1, &mapped) == 0 && mapped % 2 == 0)
-    advise(memory, kPopulateWrite);
-}
 
 size_t count_workers(size_t threads, uint64_t chunks) {
   if (chunks <= 1) return 1;
@@ -114,7 +82,7 @@ size_t encode_in_place(const TensorView& tensor, const TensorView* base, const B
   for (uint64_t index = 0; index < blob.tiling().count(); ++index) {
     const TileView tile = view_tile(tensor, blob.tiling(), index);
     const Bytes room = out.subspan(end);
-    map_pages(room.first(std::min(last_size, tile.shape.bytes())));
+    populate_if_fresh(room.first(std::min(last_size, tile.shape.bytes())));
     last_size =
         encoder.encode(tile.shape, {tile.data, tile.stride}, base_tile(base, blob.tiling(), index), room);
     blob.add(index, room.first(last_size));
@@ -140,7 +108,7 @@ size_t encode_in_parallel(const TensorView& tensor, const TensorView* base, cons
     const ConstBytes chunk = std::exchange(worker.held, {});
     if (chunk.empty()) return;
     const Bytes home = out.subspan(placer.wait_for(worker.held_index), chunk.size());
-    map_pages(home);
+    populate_if_fresh(home);
     std::memcpy(home.data(), chunk.data(), chunk.size());
     blob.add(worker.held_index, chunk);
   };
@@ -224,7 +192,8 @@ void read_blob(ConstBytes blob, const TensorView* base, const TensorView& tensor
     for (size_t index = item * run; index < std::min(chunks, (item + 1) * run); ++index) {
       const TileView tile = view_tile(tensor, reader.tiling, index);
       if (reader.tiling.tile(index).col == 0) {
-        map_pages({tile.data, tile.shape.rows == 1 ? tile.shape.row_bytes() : tile.shape.rows * tile.stride});
+        populate_if_fresh(
+            {tile.data, tile.shape.rows == 1 ? tile.shape.row_bytes() : tile.shape.rows * tile.stride});
       }
       decoders[id].decode(reader, index, base_tile(base, reader.tiling, index), tile);
     }

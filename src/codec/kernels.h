@@ -187,6 +187,7 @@ class Scratch {
     if (count + kOverrun > capacity_) {
       items_.reset(new (kAlignment) T[count + kOverrun]);
       capacity_ = count + kOverrun;
+      populate_if_fresh({reinterpret_cast<std::byte*>(items_.get()), count * sizeof(T)});
     }
     return items_.get();
   }
