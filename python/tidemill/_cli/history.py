@@ -51,8 +51,15 @@ class History:
         self._store = None if locate(path).local else ObjectStore(self._given, {})
         self._logged: dict[int, Facts] | None = None
 
-    def time(self, saved: Saved) -> str | None:
-        """The manifest is written last, to commit a checkpoint, and is never changed."""
+    def times(self, saved: Saved) -> Facts:
+        """A rewrite replaces the manifest and renames the files. The time of the save is then not known."""
+        time = self._committed(saved)
+        if time is None or saved.is_file or saved.storage.exists(f"{saved.path}/rank-0.tide"):
+            return {"time": time, "rewritten": None}
+        return {"time": None, "rewritten": time}
+
+    def _committed(self, saved: Saved) -> str | None:
+        """The manifest is written last, to commit a checkpoint."""
         path = saved.path if saved.is_file else f"{saved.path}/manifest.tide"
         try:
             if self._store:

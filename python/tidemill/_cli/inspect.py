@@ -20,6 +20,7 @@ from tidemill._state.reader import held_entries, read_tree, sizes
 
 _LARGEST = 10
 _SIZE_TITLES = ("raw", "stored", "ratio")
+_TIMES = {"saved": "time", "rewritten": "rewritten"}
 _LOSSES = {"loss": "loss", "held-out loss": "eval_loss"}
 
 Facts = dict[str, Any]
@@ -94,8 +95,9 @@ def _size_cells(facts: Facts) -> tuple[str, str, str]:
 def _history_cells(facts: Facts) -> dict[str, str]:
     """What is known of the time and the losses, by title."""
     cells = {}
-    if facts["time"]:
-        cells["saved"] = f"{datetime.fromisoformat(facts['time']).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+    for title, key in _TIMES.items():
+        if facts.get(key):
+            cells[title] = f"{datetime.fromisoformat(facts[key]).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     cells |= {title: f"{facts[key]:.4f}" for title, key in _LOSSES.items() if facts.get(key) is not None}
     # A run's metric is its held-out loss.
     if facts.get("metric") not in (None, facts.get("eval_loss")):
@@ -127,7 +129,7 @@ def _print_form(facts: Facts) -> None:
 
 def _print_steps(summaries: list[Facts], total: Facts) -> None:
     known = [_history_cells(facts) for facts in summaries]
-    titles = [title for title in ("saved", *_LOSSES, "metric") if any(title in each for each in known)]
+    titles = [title for title in (*_TIMES, *_LOSSES, "metric") if any(title in each for each in known)]
     rows = [("step", *titles, *_SIZE_TITLES, "", "")]
     for facts, history in zip(summaries, known, strict=True):
         cells = ("", "", "unreadable") if "error" in facts else _size_cells(facts)
@@ -194,7 +196,7 @@ def inspect(
                 raise
             note(f"error: {error}")
             return {"path": saved.path, "step": saved.step, "time": None, "error": str(error)}
-        return facts | history.missing_losses(saved, facts) | {"time": history.time(saved)}
+        return facts | history.missing_losses(saved, facts) | history.times(saved)
 
     summaries: list[Facts] = []
     newest: Facts = {}

@@ -277,8 +277,13 @@ class Run:
         signal: int | None = None,
     ) -> Summary:
         last: dict[str, Any] = scan(self._folder.metrics, step)[1]
-        best = best_line(self._folder.metrics, self._record["held_out_since"], step)
-        stored = checkpointer.forms().get(best["step"]) if best else None
+        since, forms = self._record["held_out_since"], checkpointer.forms()
+        # Checkpoints that were copied without metrics.jsonl still have their losses.
+        lines = [{"step": at, "eval_loss": form.metric} for at, form in forms.items() if since < at <= step]
+        lines.insert(0, best_line(self._folder.metrics, since, step))
+        evaluated: list[dict[str, Any]] = [line for line in lines if line.get("eval_loss") is not None]
+        best: dict[str, Any] = min(evaluated, key=lambda line: line["eval_loss"], default={})
+        stored = forms.get(best["step"]) if best else None
         return Summary(
             step=step,
             steps=self._record["steps"],

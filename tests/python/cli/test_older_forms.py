@@ -42,6 +42,7 @@ def test_inspect_tells_each_form_and_counts_only_what_is_held(command, saved):
     assert [(each["metric"], each["thinned"]) for each in listed] == [(n / 4, n < 3) for n in range(1, 7)]
     assert [each["base"] for each in listed[2:]] == [at(saved, 4).name, at(saved, 5).name, None, None]
     assert [each["raw_bytes"] // (64 * 256) for each in listed] == [6, 6, 10, 10, 10, 10]
+    assert [(bool(x["time"]), bool(x["rewritten"])) for x in listed] == [(n > 4, n < 5) for n in range(1, 7)]
     assert list(listed[0]["components"]) == ["weights"]
     assert facts["total"]["stored_bytes"] == sum(file.stat().st_size for file in saved.glob("*/rank-*"))
     printed = command("inspect", saved).out

@@ -49,14 +49,15 @@ def test_the_best_is_saved_between_saves_and_outlasts_a_resume_without_the_flag(
     summary = json.loads(scored({1: 3, 2: 1, 3: float("nan"), 4: 4}, keep_best=1, json=True).out)
     assert [saved["step"] for saved in summary["checkpoints"]] == [1, 2, 4]
     assert summary["best_step"] == 2 and summary["best_checkpoint"].endswith("-step-2")
-    (out / "run.json").unlink()
+    for name in ("run.json", "metrics.jsonl"):
+        (out / name).unlink()
     resumed = scored({5: 2, 6: 5})
     assert "goes on with --keep-best 1" in resumed.err and list(forms()) == [2, 6]
     assert f"at step 2. `{summary['best_export']}` gives" in resumed.out
     assert command(*shlex.split(summary["best_export"])[1:]).code == 0
     assert weights(out / "step-2") != weights(out / "model")
 
-    assert "No checkpoint of it is kept; --keep-best 1" in scored({7: 5}, keep_best=0).out
+    assert "at step 5. No checkpoint of it is kept; --keep-best 1" in scored({7: 5}, keep_best=0).out
     assert list(forms()) == [7]
 
 
