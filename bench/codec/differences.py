@@ -118,7 +118,7 @@ def compare(coders: list[Coder], later: State, earlier: State) -> dict[str, Resu
 def parts(history: State, step: int) -> dict[str, State]:
     state = histories.snapshot(history, step)
     weights = {key: tensor.bfloat16() for key, tensor in state.items() if key.startswith("weight/")}
-    return {STATE: state, WEIGHTS: weights}
+    return {STATE: state, "float32 weights": {key: state[key] for key in weights}, WEIGHTS: weights}
 
 
 def measure(title: str, coders: list[Coder], history: State) -> dict[tuple[str, int], dict[str, Result]]:
