@@ -38,7 +38,7 @@ add_library(tidemill_internal INTERFACE)
 target_include_directories(tidemill_internal INTERFACE src)
 target_link_libraries(tidemill_internal INTERFACE tidemill ${TIDEMILL_DEPENDENCIES})
 
-foreach(layer base device codec store snapshot rewrite archive offload engine)
+foreach(layer base device codec store snapshot rewrite mirror archive offload engine)
   add_subdirectory(src/${layer})
 endforeach()
 

@@ -19,6 +19,8 @@ void bind_snapshot(nb::module_& module);
 
 void bind_rewrite(nb::module_& module);
 
+void bind_mirror(nb::module_& module);
+
 void bind_archive(nb::module_& module);
 
 void bind_engine(nb::module_& module);

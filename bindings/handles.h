@@ -4,6 +4,7 @@
 
 #include <memory>
 
+#include "mirror/mirror.h"
 #include "rewrite/rewriter.h"
 #include "store/sink.h"
 
@@ -26,6 +27,17 @@ struct RewriterHandle {
   pid_t process;
 
   ~RewriterHandle();
+};
+
+struct MirrorHandle {
+  std::shared_ptr<mirror::Mirror> get;
+  pid_t process;
+
+  ~MirrorHandle();
+};
+
+struct RetentionHandle {
+  store::Retention get;
 };
 
 struct SinkHandle {

@@ -9,6 +9,7 @@ NB_MODULE(_core, module) {
   bind_store(module);
   bind_snapshot(module);
   bind_rewrite(module);
+  bind_mirror(module);
   bind_archive(module);
   bind_engine(module);
 }

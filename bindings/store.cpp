@@ -21,10 +21,6 @@ using namespace store;
 
 namespace {
 
-struct RetentionHandle {
-  Retention get;
-};
-
 struct AttachmentHandle {
   std::shared_ptr<const Attachment> get;
 };
@@ -64,11 +60,11 @@ void bind_folder(nb::module_& module) {
       .def(
           "__init__",
           [](ExtrasHandle* self, const std::vector<AttachmentHandle>& attachments,
-             std::optional<double> metric, const RewriterHandle& rewriter) {
-            new (self) ExtrasHandle{{{}, metric, rewriter.get}};
+             std::optional<double> metric, const RewriterHandle& rewriter, const MirrorHandle* mirror) {
+            new (self) ExtrasHandle{{{}, metric, rewriter.get, mirror != nullptr ? mirror->get : nullptr}};
             for (const AttachmentHandle& each : attachments) self->get.attachments.push_back(each.get);
           },
-          "attachments"_a, "metric"_a.none(), "rewriter"_a);
+          "attachments"_a, "metric"_a.none(), "rewriter"_a, "mirror"_a.none());
 
   module.attr("TRAINER_STATE_NAME") = kTrainerStateName;
 

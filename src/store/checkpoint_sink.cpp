@@ -47,17 +47,22 @@ class CheckpointSink : public Sink {
         group_(std::move(group)),
         extras_(std::move(extras)),
         leads_(group_->rank() == 0),
-        pause_(extras_.upkeep ? extras_.upkeep->pause() : nullptr) {}
+        pause_(extras_.upkeep ? extras_.upkeep->pause() : nullptr),
+        followers_pause_(extras_.follower ? extras_.follower->pause() : nullptr) {}
 
   std::unique_ptr<WriteFile> open() override {
     // Only the name travels, since hosts may mount the folder in different places.
-    draft_ = folder_->path() + decide([&] { return folder_->begin(step_); });
+    draft_ = folder_->path() + decide([&] {
+               folder_->lock();
+               if (extras_.follower) extras_.follower->before_save();
+               return folder_->begin(step_);
+             });
     return folder_->storage()->create(join(draft_, rank_file_name(group_->rank())));
   }
 
   std::string commit(RankReport report) override {
     report.step = step_;
-    return conclude(formatted("{}{}", kFine, encode_report(report)));
+    return committed_ = conclude(formatted("{}{}", kFine, encode_report(report)));
   }
 
   void abandon(const std::exception_ptr& cause) noexcept override {
@@ -84,6 +89,7 @@ class CheckpointSink : public Sink {
     } catch (const std::exception& error) {
       folder_->warn(formatted("older checkpoints stay as they are until the next save: {}", error.what()));
     }
+    if (extras_.follower) extras_.follower->after_save(committed_);
   }
 
  private:
@@ -129,9 +135,11 @@ class CheckpointSink : public Sink {
   CheckpointExtras extras_;
   bool leads_;
   std::shared_ptr<void> pause_;
+  std::shared_ptr<void> followers_pause_;
   bool shares_upkeep_ = false;
   size_t ranks_ = 1;
   std::string draft_;
+  std::string committed_;
 };
 
 class RankSink : public Sink {

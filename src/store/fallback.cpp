@@ -11,11 +11,21 @@ void Patience::spend(const std::string& cause) {
 }
 
 std::optional<Checkpoint> Fallback::next() {
+  std::optional<Checkpoint> found = find();
+  if (!found) explain_absence();
+  return found;
+}
+
+std::optional<Checkpoint> Fallback::find() {
   if (!left_) left_ = folder_.scan();
   const auto wanted = [&](const Checkpoint& each) {
     return (!step_ || each.step == *step_) && !damaged_.contains(each.path);
   };
   if (std::optional<Checkpoint> found = folder_.take_newest(*left_, wanted)) return current_ = *found;
+  return std::nullopt;
+}
+
+void Fallback::explain_absence() const {
   if (!first_cause_.empty()) {
     fail<CorruptionError>("{} holds no good checkpoint{}: {}", folder_.path(),
                           step_ ? formatted(" of step {}", *step_) : "", first_cause_);
@@ -25,7 +35,6 @@ std::optional<Checkpoint> Fallback::next() {
          *step_, lost_one_ ? "was pruned while it was being read" : "has been pruned, or was never saved");
   }
   if (lost_one_) fail("the checkpoints in {} were removed while they were being read", folder_.path());
-  return std::nullopt;
 }
 
 void Fallback::damaged(const std::string& cause) {

@@ -31,6 +31,10 @@ class Fallback {
   // Empty only if the folder has no checkpoint and no step was asked for. Throws CorruptionError once every
   // one has proved damaged, so that a run never starts from scratch by mistake.
   std::optional<Checkpoint> next();
+  // The two halves of `next`, for a reader that has another folder to try.
+  std::optional<Checkpoint> find();
+  void explain_absence() const;
+  bool has_met_damage() const { return !first_cause_.empty(); }
 
   // Reading the checkpoint that `next` gave last threw CorruptionError. Leaves a warning with the folder.
   void damaged(const std::string& cause);

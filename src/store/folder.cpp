@@ -111,6 +111,8 @@ void Folder::lock() {
 void Folder::unlock() {
   const MutexLock one_at_a_time(locking_);
   std::shared_ptr<WriterLock> released;
+  const MutexLock writing(writing_);
+  last_save_is_durable_ = false;  // So a thread that is late prunes nothing.
   const MutexLock guard(mutex_);
   released = std::move(lock_);
 }
@@ -165,12 +167,59 @@ std::string Folder::begin(int64_t step) {
   strategy_->recover([&] { check_lock(); });
   CommitStrategy::Scan& found = catalog_.current();
   remove_leftovers(found);
+  MutexLock guard(mutex_);
+  found.last_sequence = std::max(found.last_sequence, ordered_after_) + 1;
+  guard.unlock();
+  return begin_draft(found.last_sequence, step);
+}
+
+std::string Folder::begin_copy(uint64_t sequence, int64_t step, const std::optional<Base>& base) {
+  lock();
+  const MutexLock writing(writing_);
+  last_save_is_durable_ = false;
+  catalog_.forget();
+  remove_leftovers(catalog_.current());
+  last_leftover_ = 0;
+  catalog_.forget();  // Until the next prune, since the copy need not be the newest.
+  const std::string name = checkpoint_name(sequence, step);
+  const std::string committed = join(path(), name);
+  const Health health = refresh(committed).health;
+  if (health > Health::kDamaged || health == Health::kNotOurs) fail("cannot write {}: it exists", committed);
+  check_lock();
+  if (health == Health::kDamaged) strategy_->remove(committed, [&] { check_lock(); });
+  if (health == Health::kUnfinished) strategy_->abandon(committed);
+  if (base) {
+    const std::string folder = join(path(), base->name);
+    const std::string pin = formatted("{}/{}{}", folder, kPinPrefix, name);
+    known_.erase(folder);
+    if (!storage()->exists(pin)) write_whole(*storage(), pin, "");
+    storage()->sync_folder(folder);
+  }
+  return begin_draft(sequence, step);
+}
+
+void Folder::order_after(uint64_t sequence) {
+  const MutexLock guard(mutex_);
+  ordered_after_ = std::max(ordered_after_, sequence);
+}
+
+void Folder::hold(std::string path) {
+  const MutexLock guard(mutex_);
+  held_ = std::move(path);
+}
+
+bool Folder::is_held(const std::string& path) const {
+  const MutexLock guard(mutex_);
+  return path == held_;
+}
+
+std::string Folder::begin_draft(uint64_t sequence, int64_t step) {
   CommitStrategy::Draft draft;
   catalog_.change([&] {
-    draft = strategy_->begin(++found.last_sequence, step);
+    draft = strategy_->begin(sequence, step);
     check_lock();
   });
-  begun_ = {found.last_sequence, step, draft.committed_path};
+  begun_ = {sequence, step, draft.committed_path};
   // A name comes round again if the user has deleted a checkpoint, or if it is made from the step alone.
   last_commit_.clear();
   noted_.erase(begun_.path);

@@ -84,9 +84,16 @@ class Folder {
   // Makes the folder and becomes its one writer. Later calls do nothing, and concurrent ones wait.
   void lock();
   void unlock();
+  // Throws if another writer has taken the folder over.
+  void check_lock();
 
   // Clears leftovers, and returns the folder in which the ranks write their files.
   std::string begin(int64_t step);
+  // Instead of `begin`, for a copy that keeps its name and so its place in the order. It removes a damaged or
+  // unfinished checkpoint of that name, and pins the base that the copy will have.
+  std::string begin_copy(uint64_t sequence, int64_t step, const std::optional<Base>& base);
+  // The saves that begin from now on get higher sequence numbers than this.
+  void order_after(uint64_t sequence);
   // The ranks' files are durable. Returns the checkpoint's final path, once that is durable too.
   std::string commit(const std::string& draft, const Manifest& manifest, const Attachments& attachments = {});
   void abandon(const std::string& draft) noexcept;
@@ -95,6 +102,9 @@ class Folder {
   std::vector<Standing> prune(const Retention& retention) noexcept;
   // For another thread than the one that saves. Does nothing unless the last save that began has committed.
   void prune_between_saves(const Retention& retention) noexcept;
+
+  // No prune removes this one checkpoint, until another is held instead, or "".
+  void hold(std::string path);
 
   // For the writer, which remembers what it has seen.
   Summary summary(const std::string& path);
@@ -114,8 +124,9 @@ class Folder {
 
   Health look(const std::string& path, const std::vector<Listed>& files) const;
   void attach(const std::string& draft, const Attachment& attachment);
-  void check_lock();
   bool holds_lock();
+  bool is_held(const std::string& path) const;
+  std::string begin_draft(uint64_t sequence, int64_t step) REQUIRES(writing_);
   void remove_leftovers(CommitStrategy::Scan& found) REQUIRES(writing_);
   void write_damage_notes() noexcept REQUIRES(writing_);
 
@@ -145,6 +156,8 @@ class Folder {
   std::shared_ptr<WriterLock> lock_ GUARDED_BY(mutex_);
   std::map<std::string, std::string> damaged_ GUARDED_BY(mutex_);
   std::set<std::string> unreadable_ GUARDED_BY(mutex_);
+  uint64_t ordered_after_ GUARDED_BY(mutex_) = 0;
+  std::string held_ GUARDED_BY(mutex_);
   std::vector<std::string> warnings_ GUARDED_BY(mutex_);
 };
 

@@ -56,10 +56,23 @@ class Upkeep {
   virtual void start(const std::string& plan) = 0;
 };
 
+// Hears of a folder's saves on rank 0, and must never hold one up. Any thread may call.
+class Follower {
+ public:
+  virtual ~Follower() = default;
+  // As Upkeep's.
+  virtual std::shared_ptr<void> pause() = 0;
+  // The folder is locked, and the save has no name yet.
+  virtual void before_save() noexcept = 0;
+  // It is committed, the folder is pruned, and its upkeep has started.
+  virtual void after_save(const std::string& path) noexcept = 0;
+};
+
 struct CheckpointExtras {
   Attachments attachments = {};
   std::optional<double> metric = {};
-  std::shared_ptr<Upkeep> upkeep = nullptr;  // On every rank, or on none.
+  std::shared_ptr<Upkeep> upkeep = nullptr;      // On every rank, or on none.
+  std::shared_ptr<Follower> follower = nullptr;  // On rank 0 only.
 };
 
 // One file, which replaces any old one atomically. Where a mount cannot do that, only a new name is accepted.

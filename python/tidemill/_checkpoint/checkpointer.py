@@ -1,10 +1,9 @@
 """Lazy checkpoints for any PyTorch loop."""
 
 import functools
-import warnings
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack, closing
-from typing import Any, Self, SupportsFloat, TypeVar
+import logging
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, SupportsFloat
 
 import torch
 
@@ -13,19 +12,17 @@ from tidemill._arguments import AcceptedChanges, accepted_changes, whole_number
 from tidemill._checkpoint import pending
 from tidemill._checkpoint.dynamo import untraced
 from tidemill._checkpoint.files import loading
-from tidemill._checkpoint.foreign import describe_other_checkpoints
 from tidemill._checkpoint.handle import SaveHandle
 from tidemill._checkpoint.keeping import Keeping, Upkeep, checked_metric
+from tidemill._checkpoint.mirror import Mirror, MirrorBehind, free_folder, locate_both
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.ranks import Ranks
+from tidemill._checkpoint.restoring import Restoring
 from tidemill._checkpoint.saver import Saver
 from tidemill._checkpoint.signals import StopSignals
-from tidemill._core import CorruptionError, Error, Gone, Unreadable
+from tidemill._core import Error
 from tidemill._state import tree
-from tidemill._state.restorer import Restorer
-from tidemill._storage.location import PathLike, locate
-
-T = TypeVar("T")
+from tidemill._storage.location import PathLike
 
 
 class Checkpointer:
@@ -37,6 +34,9 @@ class Checkpointer:
         keep_best: This many more stay, by the `metric` given to `save`: the lowest, unless `best` is "max".
         keep_weights: This many of those that would be deleted stay without optimizer state and gradients.
         differences: Whether all but the two newest are stored as differences from newer ones.
+        mirror: A second folder or URL, to which checkpoints are copied in the background, and from which they
+            are restored when `folder` lacks them. A URL gets `mirror_options`, or else `storage_options` if
+            `folder` is local. It counts as unreachable after `mirror_timeout` seconds without an answer.
         codec, level: As for `compress`. `threads` encode: by default the cores available, up to 8.
         lazy: False copies the whole state before `save` returns. It is still written in the background.
         staging_bytes: The most host memory for such copies. By default, half of what is available.
@@ -76,8 +76,13 @@ class Checkpointer:
         best: str = "min",
         keep_weights: int | None = None,
         differences: bool = False,
+        mirror: PathLike | None = None,
+        mirror_options: Mapping[str, Any] | None = None,
+        mirror_timeout: float = 60.0,
     ) -> None:
-        self._location = locate(folder, storage_options)
+        if mirror is not None and self._FOR_TRAINER:
+            raise Error("a Trainer's output folder cannot have a mirror; leave `mirror` out")
+        self._location, far = locate_both(folder, storage_options, mirror, mirror_options)
         self._folder = _core.Folder(self._location.storage, self._location.path, self._FOR_TRAINER)
         self._keeping = Keeping.checked(keep, keep_every, keep_best, best, keep_weights, differences)
         self._retention = self._keeping.retention()
@@ -86,7 +91,11 @@ class Checkpointer:
         self._ranks = Ranks(group, timeout)
         self._saver = Saver(encoding, lazy, self._ranks)
         self._upkeep = Upkeep(self._folder, self._keeping, encoding, self._ranks.rank, timeout)
-        self._locked = self._closed = self._half_restored = self._stopping = False
+        self._mirror = far and Mirror(
+            self, far, self._folder, self._location, self._upkeep, self._retention, mirror_timeout
+        )
+        self._restoring = Restoring(self._location, self._folder, self._mirror, self._upkeep, self._ranks)
+        self._locked = self._closed = self._stopping = False
         self._signals = StopSignals(stop_signals)
 
     @untraced
@@ -104,7 +113,7 @@ class Checkpointer:
         step = whole_number("step", step, least=0)
         score = checked_metric(metric)
         self._saver.refuse_forked(f"step {step}")
-        if self._half_restored:
+        if self._restoring.is_half_done:
             raise Error(
                 f"cannot save step {step}: a restore has been interrupted, and has filled only part of the "
                 "state; restore again first"
@@ -113,9 +122,10 @@ class Checkpointer:
             if self._closed:
                 raise Error(f"cannot save step {step}: this Checkpointer is closed")
             if self._ranks.alone:  # In a group, rank 0 locks in the background and tells the others.
-                self.lock()
-            messages = self._folder.take_warnings()
-            extras = _core.Extras(self._attachments, score, self._upkeep.rewriter)
+                self._lock()
+            messages = self._take_warnings()
+            follower = self._mirror.for_a_save() if self._mirror and self._ranks.rank == 0 else None
+            extras = _core.Extras(self._attachments, score, self._upkeep.rewriter, follower)
             sink = functools.partial(
                 _core.Sink.checkpoint, self._folder, step, self._retention, self._group(), extras
             )
@@ -142,73 +152,14 @@ class Checkpointer:
             The checkpoint's step, or None if there are no checkpoints. Other tools' then give a warning.
         Raises:
             CorruptionError: If all are damaged.
-            Error: If the state does not match; it is then unchanged.
+            Error: If the state does not match; it is then unchanged. Also if the folder has no checkpoint
+                and the mirror cannot be reached.
         Example:
             step = ckpt.restore({"model": model}, partial=True)
         """
-        before = self._half_restored
-        try:
-            with ExitStack() as opened:
-                return self._restore(state, step, partial, accepted_changes(accept_changes), opened)
-        except Error:
-            # The message tells what was overwritten, and the caller may go on with a new model.
-            self._half_restored = before
-            raise
-
-    def _restore(
-        self,
-        state: object,
-        step: int | None,
-        partial: bool,
-        accepted: bool | tuple[str, ...],
-        opened: ExitStack,
-    ) -> int | None:
+        accepted = accepted_changes(accept_changes)
         self._saver.join()
-        pending.fence_all()
-        if not self._ranks.alone:
-            self._ranks.begin()
-        together = self._ranks.together
-        touched = False
-
-        def attempt(path: str) -> Restorer:
-            nonlocal touched
-            opened.close()
-            restorer = together(
-                lambda: Restorer(opened.enter_context(self._open(path)), self._ranks.rank, state, accepted)
-            )
-            touched = self._half_restored = True
-            together(restorer.read)
-            return restorer
-
-        try:
-            restorer = self._newest(step, attempt, self._ranks)
-        except Error as error:
-            if touched:
-                overwritten = "The state's tensors are partly overwritten; do not use them."
-                raise type(error)(f"{error}\n{overwritten}") from None
-            raise
-        if restorer is None:
-            if self._ranks.rank == 0 and (others := describe_other_checkpoints(self._location)):
-                warnings.warn(others, stacklevel=3)
-            return None
-        reader = restorer.reader
-        together(restorer.apply)
-        self._half_restored = False
-        for warning in restorer.warnings:
-            warnings.warn(warning, stacklevel=3)
-        if restorer.left_out and not partial:
-            left_out = ", ".join(restorer.left_out[:20])
-            warnings.warn(
-                f"{left_out} in {reader.path} was not restored; pass partial=True if so meant", stacklevel=3
-            )
-        if not self._ranks.alone and self._ranks.size != reader.ranks:
-            warnings.warn(
-                f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: "
-                f"rank r takes the per-rank values of rank r % {reader.ranks}, "
-                "and new ranks keep their own RngState",
-                stacklevel=3,
-            )
-        return reader.step
+        return self._restoring.restore(state, step, partial, accepted)
 
     def load(
         self,
@@ -225,17 +176,11 @@ class Checkpointer:
         Example:
             weights = ckpt.load(only=["model"])["model"]
         """
-        load = loading(device, only, rank)
-
-        def attempt(path: str) -> Any:
-            with self._open(path) as reader:
-                return load(reader)
-
-        return self._newest(step, attempt, Ranks())
+        return self._restoring.load(step, loading(device, only, rank))
 
     def steps(self) -> list[int]:
-        """The steps that are durable now, oldest commit first."""
-        return self._folder.steps()
+        """The steps that are durable now, in the folder or its mirror, oldest commit first."""
+        return self._mirror.steps() if self._mirror else self._folder.steps()
 
     def best_step(self) -> int | None:
         """The step with the best `metric`, once pending saves have ended. None if no checkpoint has one.
@@ -244,17 +189,21 @@ class Checkpointer:
             ckpt.restore({"model": model}, ckpt.best_step(), partial=True)
         """
         self._saver.join()
-        return next(iter(self._folder.ranking(self._keeping.highest)), None)
+        return next(iter((self._mirror or self._folder).ranking(self._keeping.highest)), None)
 
     @untraced
-    def wait(self) -> None:
+    def wait(self, *, mirror: bool = False) -> None:
         """Returns once every save has ended, and older checkpoints are thinned or stored as differences.
 
         It raises the first failure, and warns of a discarded save. Once stopping, it waits for saves only.
+        It waits for the mirror only if `mirror` is true, and then raises as `close` does.
         """
         self._saver.wait()
         self._await_upkeep()
-        warn_all(self._folder.take_warnings())
+        shortfall = self._mirror.drain(self._is_stopping) if mirror and self._mirror else None
+        warn_all(self._take_warnings())
+        if shortfall:
+            raise shortfall
 
     def fence(self) -> None:
         """Returns once pending saves no longer read the live tensors. Each optimizer step does this."""
@@ -272,71 +221,81 @@ class Checkpointer:
         return self._stopping
 
     def lock(self) -> None:
-        """Becomes the folder's one writer now, instead of at the first save. Raises if that cannot be."""
+        """Becomes the folder's one writer now, instead of at the first save. Raises if that cannot be.
+
+        The mirror then begins to get what it lacks.
+        """
         with self._saver.lock:
-            if not self._locked and self._ranks.rank == 0:
-                pending.join_all(self._location.path)
-                self._folder.lock()
-                self._locked = True
+            self._lock()
+            if self._mirror and self._ranks.rank == 0 and not self._closed:
+                self._mirror.catch_up()
 
     @untraced
     def close(self) -> None:
-        """Waits as `wait` does, then frees the staging memory and the folder."""
+        """Waits as `wait` does, and for a mirror that answers. Then frees the staging memory and the folder.
+
+        Raises:
+            Error: If a save failed, or if steps did not reach the mirror. All is closed even so.
+        """
         if self._saver.forked:
             return
         with self._saver.lock:
             self._saver.join()
             self._await_upkeep()
             self._upkeep.stop()
+            shortfall = self._mirror.end(self._is_stopping) if self._mirror else None
             self._closed, self._locked = True, False
             self._signals.close()
             self._folder.unlock()
-            self._saver.close()
-        warn_all(self._folder.take_warnings())
+            try:
+                self._saver.close()
+            except Error as failure:
+                if shortfall:
+                    _report_beside(failure, shortfall)
+                raise
+        messages = self._take_warnings()
+        if shortfall:
+            for message in messages:
+                shortfall.add_note(message)
+            raise shortfall
+        warn_all(messages)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *raised: object) -> None:
         self._stopping = self._stopping or any(each is not None for each in raised)
-        self.close()
+        leaving = next((each for each in raised if isinstance(each, BaseException)), None)
+        try:
+            self.close()
+        except MirrorBehind as shortfall:
+            if leaving is None:
+                raise
+            _report_beside(leaving, shortfall)
+
+    def _lock(self) -> None:
+        if not self._locked and self._ranks.rank == 0:
+            pending.join_all(self._location.path)
+            free_folder(self._location.path)
+            self._folder.lock()
+            self._locked = True
+
+    def _take_warnings(self) -> list[str]:
+        return self._folder.take_warnings() + (self._mirror.take_warnings() if self._mirror else [])
+
+    def _is_stopping(self) -> bool:
+        return self._stopping or bool(self._signals.received)
 
     def _await_upkeep(self) -> None:
         """Short waits let signals through."""
-        while not (self._stopping or self._signals.received or self._upkeep.is_idle_within(0.1)):
+        while not (self._is_stopping() or self._upkeep.is_idle_within(0.1)):
             pass
 
     def _group(self) -> _core.Group | None:
         return None if self._ranks.alone else _core.Group(self._ranks.begin())
 
-    def _open(self, path: str) -> closing[_core.Reader]:
-        return closing(_core.Reader.open_folder(self._location.storage, path))
 
-    def _newest(self, step: int | None, attempt: Callable[[str], T], ranks: Ranks) -> T | None:
-        """Tries checkpoints until one is neither damaged nor pruned meanwhile. Rank 0 chooses for all."""
-        pending.join_all(self._location.path)
-        fallback = _core.Fallback(self._folder, None if step is None else whole_number("step", step, least=0))
-        report: Callable[[], None] | None = None  # On the last attempt. It may raise, so `choose` calls it.
-
-        def choose() -> str | None:
-            if report:
-                report()
-                warn_all(self._folder.take_warnings())
-            checkpoint = fallback.next()
-            if checkpoint is None and self._location.is_checkpoint():
-                raise Error(f"{self._location.path} is one checkpoint; give the folder above it, and step=")
-            return checkpoint.path.removeprefix(self._location.path) if checkpoint else None
-
-        while name := ranks.decide(choose):
-            path = self._location.path + name
-            try:
-                with self._upkeep.paused():
-                    return attempt(path)
-            except CorruptionError as error:
-                report = functools.partial(fallback.damaged, str(error))
-            except Gone as error:
-                report = functools.partial(fallback.gone, str(error))
-            except Unreadable:
-                self._folder.note_unreadable(path)
-                raise
-        return None
+def _report_beside(leaving: BaseException, shortfall: Error) -> None:
+    """Not as a warning, which a filter could turn into an exception that takes the other's place."""
+    leaving.add_note(f"tidemill: {shortfall}")
+    logging.getLogger("tidemill").warning("tidemill: %s", shortfall)

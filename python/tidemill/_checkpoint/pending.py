@@ -19,16 +19,32 @@ class Queue(Protocol):
     def close(self) -> None: ...
 
 
+class Follower(Protocol):
+    """Work that comes after the saves. It reads no live tensor, and only the exit waits for it."""
+
+    def forget_if_settled(self) -> None: ...
+    def finish(self) -> None: ...
+    def close(self) -> None: ...
+
+
 # Keeps each queue alive until the outcome of all its saves has been seen.
 unsettled: set[Queue] = set()
 # Those that wait for the next fence even so, to learn what the loop has written by then.
 on_probation: weakref.WeakSet[Queue] = weakref.WeakSet()
+followers: set[Follower] = set()
 _guarded: set[int] = set()
 
 
 def track(queue: Queue) -> None:
     _forget_settled()
     unsettled.add(queue)
+    _guard_exit()
+
+
+def follow(follower: Follower) -> None:
+    for each in tuple(followers):
+        each.forget_if_settled()
+    followers.add(follower)
     _guard_exit()
 
 
@@ -51,10 +67,17 @@ def join_all(place: str | None = None) -> None:
         queue.join(place)
 
 
+def _finish_all() -> None:
+    join_all()
+    for follower in tuple(followers):
+        follower.finish()
+
+
 def _settle_all() -> bool:
     """Closes every queue, and tells whether all was well."""
     well = True
-    for queue in tuple(unsettled):
+    queues: list[Queue | Follower] = [*unsettled, *followers]
+    for queue in queues:
         try:
             queue.close()
         except Exception as error:
@@ -86,7 +109,7 @@ def _guard_exit() -> None:
     atexit.register(settle_at_exit)
     if threading.main_thread().is_alive():
         # Runs before concurrent.futures shuts down, which the clients of object stores rely on.
-        threading._register_atexit(join_all)  # type: ignore[attr-defined]
+        threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
     if multiprocessing.parent_process() is not None:
         # A child of multiprocessing may leave by os._exit, which skips atexit.
         multiprocessing.util.Finalize(None, lambda: _settle_all() or _exit_now(), exitpriority=100)

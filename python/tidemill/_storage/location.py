@@ -31,11 +31,15 @@ def is_url(text: str) -> bool:
     return bool(_URL.match(text))
 
 
-def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
+def path_text(path: PathLike) -> str:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise Error(f"expected a path or a URL, found {path!r}")
-    text = text.removeprefix("file://").removeprefix("local://")
+    return text.removeprefix("file://").removeprefix("local://")
+
+
+def locate(path: PathLike, storage_options: Mapping[str, Any] | None = None) -> Location:
+    text = path_text(path)
     if is_url(text):
         from tidemill._storage.object_store import ObjectStore
 

@@ -19,13 +19,17 @@ _USER_AND_PASSWORD = re.compile(r"(?<=://)([^/:@]*):([^/]*)@")
 _SECRET_NAME = re.compile("secret|token|pass|key|credential|connection_string|authorization", re.IGNORECASE)
 
 
+def public_url(url: str) -> str:
+    """Without its password. Paths begin with this, and end up in messages."""
+    return _USER_AND_PASSWORD.sub(r"\1@", url)
+
+
 class ObjectStore:
     def __init__(self, url: str, storage_options: Mapping[str, Any]) -> None:
         if not isinstance(storage_options, Mapping):
             raise Error(f"storage_options must be a dict; found a {type(storage_options).__name__}")
         options = dict(storage_options)
-        # Paths begin with this, and end up in messages.
-        self.url = _USER_AND_PASSWORD.sub(r"\1@", url)
+        self.url = public_url(url)
         self._secrets = sorted(set(_secrets([url, options])), key=len, reverse=True)
         seconds = options.pop("retry_seconds", _RETRY_SECONDS)
         if not isinstance(seconds, int | float) or not seconds >= 0:

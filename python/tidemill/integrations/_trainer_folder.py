@@ -13,7 +13,7 @@ from tidemill._checkpoint.options import warn_all
 from tidemill._core import TRAINER_STATE_NAME, Attachment, CorruptionError, Error
 from tidemill._state import tree
 from tidemill._state.reader import read_at, read_tree
-from tidemill._storage.location import locate
+from tidemill._storage.location import Location, locate
 from tidemill._storage.publish import publishing
 
 _NO_OPTIMIZER = (
@@ -67,8 +67,8 @@ class TrainerFolder(Checkpointer):
         self.save(step, state)
         self._begun.add(step)
 
-    def wait(self) -> None:
-        super().wait()
+    def wait(self, *, mirror: bool = False) -> None:
+        super().wait(mirror=mirror)
         self._ranks.together(lambda: None)  # Rank 0 prunes after the others' saves have ended.
 
     def choose(self, given: str | None) -> str:
@@ -78,7 +78,8 @@ class TrainerFolder(Checkpointer):
         # Trainer reads a checkpoint in stages and cannot turn back, so damage must be found first.
         has_older = self._ranks.decide(lambda: len(self._folder.checkpoints()) > 1)
 
-        def attempt(path: str) -> str:
+        def attempt(place: Location) -> str:
+            path = place.path
             try:
                 return self._ranks.together(lambda: self._check(path, read_all=has_older))
             except CorruptionError as error:
@@ -86,7 +87,7 @@ class TrainerFolder(Checkpointer):
                     warn_all([f"passing over the damaged checkpoint {path}: {error}"])
                 raise
 
-        if (path := self._newest(None, attempt, self._ranks)) is None:
+        if (path := self._restoring.newest(None, attempt, self._ranks)) is None:
             raise Error(f"cannot resume: {self._location.path} holds no finished checkpoint")
         self._folder.record_damage()
         warn_all(self._folder.take_warnings())

@@ -12,8 +12,10 @@ import torch
 import tidemill
 from checkpoint.drifting import state_at, stored_bytes
 from integration_support import assert_same
+from tidemill._checkpoint.restoring import opened
 from tidemill._state import thinning
 from tidemill._state.flatten import Flattened
+from tidemill._storage.location import locate
 
 
 def save_all(folder, steps, **options):
@@ -166,7 +168,7 @@ def test_all_three_work_on_an_object_store(s3, url):
     assert (ckpt.steps(), ckpt.best_step()) == ([1, 2, 3, 4, 5], 1)
     assert_same(ckpt.load(1), state_at(1))
     assert_same(ckpt.load(2, only=["model"])["model"], state_at(2)["model"])
-    with ckpt._open(ckpt._folder.checkpoints()[1].path) as reader:
+    with opened(locate(ckpt._folder.checkpoints()[1].path, s3.options)) as reader:
         assert (reader.thinned, reader.base_name) == (True, "000004-step-3")
 
 

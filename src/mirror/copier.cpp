@@ -1,0 +1,207 @@
+#include "mirror/copier.h"
+
+#include "snapshot/threads.h"
+#include "store/names.h"
+
+namespace tidemill::mirror {
+namespace {
+
+using store::Health;
+
+std::string key_of(const rewrite::Job& job) {
+  return formatted("{} {} {}", job.checkpoint.name, job.form.base ? job.form.base->name : "",
+                   job.form.thinned);
+}
+
+// A prune leaves the checkpoint that is being copied, or else a slow mirror might never get any.
+class Hold {
+ public:
+  Hold(store::Folder& folder, const std::string& path, const store::Retention& retention)
+      : folder_(folder), retention_(retention) {
+    folder.hold(path);
+  }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold() {
+    folder_.hold("");
+    folder_.prune_between_saves(retention_);
+  }
+
+ private:
+  store::Folder& folder_;
+  const store::Retention& retention_;
+};
+
+}  // namespace
+
+Copier::Copier(std::shared_ptr<store::Folder> local, std::shared_ptr<store::Folder> remote,
+               store::Retention retention, rewrite::RewriteOptions options, Hooks hooks)
+    : local_(std::move(local)),
+      remote_(std::move(remote)),
+      retention_(std::move(retention)),
+      options_(std::move(options)),
+      hooks_(std::move(hooks)),
+      planner_(remote_, options_) {}
+
+Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
+  if (std::exchange(saves_, course.saves) != course.saves) tried_.clear();
+  if (local_->scan().named.empty()) return Next::kNothing;
+  const Holdings remote = survey_mirror();
+  const Holdings local = survey(*local_);
+  if (!may_write(local, remote, course)) return Next::kNothing;
+  local_->order_after(remote.last_sequence);
+  // All is looked at again under the lock.
+  if (!locked_) {
+    remote_->lock();
+    locked_ = true;
+    return Next::kMore;
+  }
+  take_over(local, remote);
+
+  // The newest and the rest take turns, so that neither starves when the mirror is slower than the saves.
+  const std::vector<Held> lacked = lacking(local, remote, retention_);
+  const Held* newest = choose(lacked, remote, true);
+  if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course.reshapes)) {
+    if (const Held* older = choose(lacked, remote, false)) {
+      copy(*older, remote, false);
+      return Next::kMore;
+    }
+    const Next next = reshape(local, remote, course, pace);
+    if (next == Next::kMore || newest == nullptr) return next;
+  }
+  copy(*newest, remote, true);
+  older_ones_turn_ = true;
+  return Next::kMore;
+}
+
+Holdings Copier::survey_mirror() {
+  Holdings remote = survey(*remote_);
+  expect_newest_readable(*remote_, remote);
+  hooks_.surveyed(remote);
+  return remote;
+}
+
+bool Copier::may_write(const Holdings& local, const Holdings& remote, const Course& course) {
+  if (local.all.empty()) return false;
+  if (are_unrelated(local, remote)) {
+    fail<Refused>(
+        "it holds another run, up to step {}, which is left as it is; to go on with that run, restore with "
+        "an "
+        "empty folder, and otherwise give this run a mirror of its own",
+        remote.all.back().step);
+  }
+  const Held* theirs = remote.newest_good();
+  if (is_ours_ || theirs == nullptr || theirs->sequence <= course.known || local.twin(*theirs) != nullptr)
+    return true;
+  // Another machine went further than the checkpoint from which this run went on.
+  const Held* ours = local.newest_good();
+  if (ours == nullptr || ours->sequence <= course.known) return false;
+  if (ours->step > theirs->step) return true;
+  fail<Refused>(
+      "it holds step {}, which this run has not resumed from, so it is left as it is until this run has "
+      "passed "
+      "that step; to resume from it, restore again",
+      theirs->step);
+}
+
+void Copier::take_over(const Holdings& local, const Holdings& remote) {
+  remote_->check_lock();
+  is_ours_ = true;
+  // The folder comes first: a mirror without a mark is empty, or is known by its checkpoints.
+  std::string run = remote.all.empty() ? store::random_digits() : run_of(remote);
+  if (!local.runs.empty() && (remote.all.empty() || remote.runs.empty())) run = local.runs.front();
+  mark_run(*local_, local.runs, run);
+  mark_run(*remote_, remote.runs, run);
+  for (const Held& each : remote.unfinished) {
+    contested_.insert(each.name);
+    if (!each.is_link) remote_->abandon(each.path);
+  }
+}
+
+const Held* Copier::choose(const std::vector<Held>& lacked, const Holdings& remote, bool newest) const {
+  const Held* last = remote.newest_good();
+  for (const Held& each : lacked) {
+    const Held* theirs = remote.find(each.name);
+    if (theirs != nullptr && (theirs->health != Health::kDamaged || theirs->is_link)) continue;
+    if (tried_.contains(each.name)) continue;
+    if (newest == (last == nullptr || committed_before(*last, each))) return &each;
+  }
+  return nullptr;
+}
+
+Copying Copier::copying(const Holdings& remote, bool is_newest) {
+  return {*local_,
+          *remote_,
+          remote,
+          options_.codec,
+          snapshot::threads_or_default(options_.threads),
+          [this, is_newest](double done) { hooks_.proceed(is_newest, done); }};
+}
+
+void Copier::copy(const Held& held, const Holdings& remote, bool is_newest) {
+  try {
+    const Hold hold(*local_, held.path, retention_);
+    standing_.reset();
+    copy_checkpoint(copying(remote, is_newest), held, contested_.contains(held.name));
+  } catch (const BadSource& trouble) {
+    return note(held, trouble);
+  }
+  tried_.insert(held.name);
+  survey_mirror();
+  standing_ = remote_->prune(retention_);
+}
+
+void Copier::note(const Held& held, const BadSource& trouble) {
+  // One that was only rewritten gets a second try.
+  if (trouble.health != Health::kGone || !tried_.insert(held.name + " gone").second) tried_.insert(held.name);
+  if (trouble.health == Health::kGone) return;
+  if (trouble.health == Health::kDamaged) local_->note_damaged(held.path, trouble.what());
+  local_->warn(formatted("step {} is not copied to the mirror: {}", held.step, trouble.what()));
+}
+
+// The mirror has a plan of its own, since it may hold more checkpoints than the folder, or fewer.
+Copier::Next Copier::reshape(const Holdings& local, const Holdings& remote, const Course& course,
+                             rewrite::Pace& pace) {
+  if (!standing_) {
+    standing_ = remote_->prune(retention_);
+    return Next::kMore;
+  }
+  if (!course.reshapes || !rewrites_work_) return Next::kNothing;
+  for (const rewrite::Job& job : rewrite::decode_jobs(planner_.plan(*standing_, retention_, 1))) {
+    const Held* theirs = remote.find(job.checkpoint.name);
+    if (theirs == nullptr || tried_.contains(key_of(job)) || fruitless_.contains(key_of(job))) continue;
+    const Held* ours = local.twin(*theirs);
+    const bool is_ready =
+        ours != nullptr && rewrite::Form{ours->summary.base, ours->summary.thinned} == job.form;
+    if (ours != nullptr && !is_ready) {
+      if (course.folder_is_being_rewritten) return Next::kAfterRewriting;
+      // The folder has found that these differences save nothing.
+      if (job.optional && !ours->summary.base && job.form.base && local.find(job.form.base->name) != nullptr)
+        continue;
+    }
+    standing_.reset();
+    run(job, is_ready ? ours : nullptr, remote, pace);
+    tried_.insert(key_of(job));
+    return Next::kMore;
+  }
+  return Next::kNothing;
+}
+
+// Copying the folder's files spares reading two checkpoints from the mirror.
+void Copier::run(const rewrite::Job& job, const Held* ours, const Holdings& remote, rewrite::Pace& pace) {
+  try {
+    if (ours != nullptr && copy_form(copying(remote, false), *ours)) return;
+  } catch (const BadSource& trouble) {
+    if (trouble.health == Health::kDamaged) {
+      local_->note_damaged(ours->path, trouble.what());
+      local_->warn(formatted("an older checkpoint is damaged: {}", trouble.what()));
+    }
+  } catch (const store::Unsupported&) {
+    // The job meets the same, and says what to do about it.
+  }
+  const rewrite::Outcome outcome = run_job(job, *remote_, options_, pace);
+  if (outcome == rewrite::Outcome::kFruitless) fruitless_.insert(key_of(job));
+  if (outcome == rewrite::Outcome::kUnsupported) rewrites_work_ = false;
+}
+
+}  // namespace tidemill::mirror

@@ -1,0 +1,74 @@
+// Brings a mirror up to date with a folder, one checkpoint at a time. It has no thread of its own, and one
+// thread at a time calls it. The mirror is an ordinary folder of checkpoints under the same retention, and
+// this is its writer.
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "mirror/copy.h"
+#include "rewrite/rewriter.h"
+
+namespace tidemill::mirror {
+
+// The mirror is left as it is, because writing to it could cost checkpoints that are only there.
+class Refused : public Error {
+ public:
+  using Error::Error;
+};
+
+// What the folder's writer knows.
+struct Course {
+  uint64_t saves = 0;  // Grows whenever there may be something new to do.
+  // Checkpoints up to this sequence number were there before its first save, or a restore has seen them.
+  uint64_t known = 0;
+  bool reshapes = true;  // False leaves thinning and differences for later.
+  bool folder_is_being_rewritten = false;
+};
+
+class Copier {
+ public:
+  struct Hooks {
+    std::function<void(const Holdings&)> surveyed;  // What the mirror holds now.
+    // As Copying's. `is_newest` is false for all work but a copy that will be the mirror's newest.
+    std::function<void(bool is_newest, double done)> proceed;
+  };
+  enum class Next { kMore, kAfterRewriting, kNothing };
+
+  Copier(std::shared_ptr<store::Folder> local, std::shared_ptr<store::Folder> remote,
+         store::Retention retention, rewrite::RewriteOptions options, Hooks hooks);
+
+  // Makes one copy or one rewrite, or prunes. If it throws, the mirror is still sound, and it may be called
+  // again. `pace` is for rewrites that are computed on the mirror.
+  Next step(const Course& course, rewrite::Pace& pace);
+
+ private:
+  Holdings survey_mirror();
+  bool may_write(const Holdings& local, const Holdings& remote, const Course& course);
+  void take_over(const Holdings& local, const Holdings& remote);
+  const Held* choose(const std::vector<Held>& lacked, const Holdings& remote, bool newest) const;
+  Copying copying(const Holdings& remote, bool is_newest);
+  void copy(const Held& held, const Holdings& remote, bool is_newest);
+  void note(const Held& held, const BadSource& trouble);
+  Next reshape(const Holdings& local, const Holdings& remote, const Course& course, rewrite::Pace& pace);
+  void run(const rewrite::Job& job, const Held* ours, const Holdings& remote, rewrite::Pace& pace);
+
+  const std::shared_ptr<store::Folder> local_;
+  const std::shared_ptr<store::Folder> remote_;
+  const store::Retention retention_;
+  const rewrite::RewriteOptions options_;
+  const Hooks hooks_;
+  rewrite::Rewriter planner_;  // It never starts a job.
+
+  bool locked_ = false;
+  bool is_ours_ = false;  // Whatever is committed there from now on comes from this folder.
+  bool older_ones_turn_ = false;
+  bool rewrites_work_ = true;
+  uint64_t saves_ = 0;
+  std::optional<std::vector<store::Standing>> standing_;  // After the last prune, unless a change followed.
+  std::set<std::string> tried_;                           // The copies and rewrites since the last save.
+  std::set<std::string> fruitless_;
+  std::set<std::string> contested_;  // Names under which another writer may still finish a file.
+};
+
+}  // namespace tidemill::mirror

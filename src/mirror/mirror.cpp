@@ -1,0 +1,373 @@
+#include "mirror/mirror.h"
+
+#include <fmt/ranges.h>
+
+#include <array>
+
+#include "store/names.h"
+
+namespace tidemill::mirror {
+namespace {
+
+constexpr double kLongestRetrySeconds = 30;
+constexpr double kPollSeconds = 0.05;
+
+// The copy that is under way makes room for a newer checkpoint's.
+class Superseded : public Error {
+ public:
+  using Error::Error;
+};
+
+auto in_seconds(double seconds) {
+  return std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+}
+
+int64_t step_of(const std::string& path) {
+  return store::number_after(store::name_of(path), "-step-");
+}
+
+bool is_ready(const std::shared_future<Holdings>& answer, double seconds = 0) {
+  return answer.wait_until(in_seconds(seconds)) == std::future_status::ready;
+}
+
+}  // namespace
+
+Mirror::Mirror(std::shared_ptr<store::Folder> local, std::shared_ptr<rewrite::Rewriter> rewriter,
+               std::shared_ptr<store::Storage> storage, std::string path, MirrorOptions options)
+    : local_(std::move(local)),
+      rewriter_(std::move(rewriter)),
+      storage_(std::move(storage)),
+      watched_(std::make_shared<WatchedStorage>(storage_)),
+      remote_(std::make_shared<store::Folder>(watched_, std::move(path))),
+      options_(std::move(options)) {}
+
+Mirror::~Mirror() {
+  stop(0);
+  if (thread_.joinable()) thread_.join();
+}
+
+std::shared_ptr<void> Mirror::pause() {
+  const MutexLock lock(mutex_);
+  ++sinks_;
+  return {this, [this, pauses = std::array{pace_->pause(), rewriting_pace_->pause()}](void*) mutable {
+            pauses = {};
+            const MutexLock lock(mutex_);
+            --sinks_;
+          }};
+}
+
+void Mirror::before_save() noexcept {
+  try {
+    start();
+  } catch (const std::exception& error) {
+    const MutexLock lock(mutex_);
+    note_trouble(error.what(), false);
+  }
+}
+
+void Mirror::start() {
+  const MutexLock one_at_a_time(starting_);
+  MutexLock lock(mutex_);
+  if (stopped_ || (started_ && adopted_run_.empty())) return;
+  const std::string run = adopted_run_;
+  lock.unlock();
+  const Holdings local = survey(*local_, true);
+  if (!run.empty()) mark_run(*local_, local.runs, run);
+  lock.lock();
+  adopted_run_.clear();
+  if (started_) return;
+  if (!local.all.empty()) course_.known = std::max(course_.known, local.all.back().sequence);
+  thread_ = std::thread([this] { work(); });
+  started_ = running_ = true;
+}
+
+void Mirror::after_save(const std::string& path) noexcept {
+  const MutexLock lock(mutex_);
+  owed_.push_back(path);
+  has_saved_ = true;
+  wake();
+}
+
+void Mirror::catch_up() noexcept {
+  before_save();
+  const MutexLock lock(mutex_);
+  wake();
+}
+
+void Mirror::wake() {
+  if (!running_) return;
+  if (!std::exchange(busy_, true)) watched_->restart_clock();
+  ++course_.saves;
+  judge_urgency();
+  changed_.notify_all();
+}
+
+// The work waits while a save is written, but saves that follow one another without a gap must not starve it.
+void Mirror::judge_urgency() {
+  const bool urgent = waiters_ > 0 || course_.saves > saves_at_step_;
+  pace_->set_urgent(urgent);
+  rewriting_pace_->set_urgent(urgent);
+}
+
+void Mirror::work() {
+  {
+    Copier copier(local_, remote_, options_.retention, options_.rewriting,
+                  {[this](const Holdings& remote) { surveyed(remote); },
+                   [this](bool is_newest, double done) { proceed(is_newest, done); }});
+    double retry_seconds = options_.first_retry_seconds;
+    MutexLock lock(mutex_);
+    while (!stopped_) {
+      if (!busy_) {
+        changed_.wait(mutex_);
+        continue;
+      }
+      const Course course = course_;
+      const uint64_t hurries = hurries_;
+      saves_at_step_ = course.saves;
+      judge_urgency();
+      lock.unlock();
+      const std::optional<Copier::Next> next = attempt(copier, course);
+      lock.lock();
+      const auto is_unchanged = [&]() REQUIRES(mutex_) {
+        return !stopped_ && course_.saves == course.saves && hurries_ == hurries;
+      };
+      if (!next) failed_hurry_ = hurries;
+      if (next == Copier::Next::kNothing && course_.saves == course.saves) busy_ = false;
+      changed_.notify_all();
+      if (!next) {
+        const auto deadline = in_seconds(retry_seconds);
+        while (is_unchanged() && changed_.wait_until(mutex_, deadline)) {
+        }
+        retry_seconds = std::min(2 * retry_seconds, kLongestRetrySeconds);
+      } else if (next == Copier::Next::kAfterRewriting) {
+        while (is_unchanged() && !rewriter_->wait_for(0)) {
+          changed_.wait_until(mutex_, in_seconds(kPollSeconds));
+          watched_->restart_clock();
+        }
+      } else {
+        retry_seconds = options_.first_retry_seconds;
+      }
+    }
+  }
+  remote_->unlock();
+  const MutexLock lock(mutex_);
+  running_ = false;
+  changed_.notify_all();
+}
+
+// Empty if it failed.
+std::optional<Copier::Next> Mirror::attempt(Copier& copier, Course course) {
+  std::optional<Copier::Next> next;
+  try {
+    course.folder_is_being_rewritten = rewriter_ && !rewriter_->wait_for(0);
+    note_skipped();
+    next = copier.step(course, *rewriting_pace_);
+  } catch (const Superseded&) {
+    return Copier::Next::kMore;
+  } catch (const std::exception& error) {
+    remote_->take_warnings();  // They tell of the same trouble.
+    const MutexLock lock(mutex_);
+    const bool is_refusal = dynamic_cast<const Refused*>(&error) != nullptr;
+    if (!stopped_) note_trouble(error.what(), is_refusal);
+    return is_refusal ? std::optional(Copier::Next::kNothing) : std::nullopt;
+  }
+  const MutexLock lock(mutex_);
+  for (const std::string& warning : remote_->take_warnings()) {
+    if (!stopped_) warnings_.push_back(formatted("on the mirror, {}", warning));
+  }
+  if (next != Copier::Next::kMore) {
+    trouble_.clear();
+    warned_ = refused_ = false;
+  }
+  return next;
+}
+
+void Mirror::surveyed(const Holdings& remote) {
+  const Holdings local = survey(*local_);
+  const MutexLock lock(mutex_);
+  std::erase_if(owed_, [&](const std::string& path) REQUIRES(mutex_) {
+    const Held* theirs = remote.find(store::name_of(path));
+    if (theirs == nullptr || !theirs->is_good()) return false;
+    // One that has been pruned since cannot be compared, and is no longer owed either way.
+    if (local.find(theirs->name) != nullptr ? local.twin(*theirs) == nullptr : refused_) return false;
+    trouble_.clear();
+    warned_ = refused_ = false;
+    return true;
+  });
+  seen_ = remote;
+}
+
+void Mirror::proceed(bool is_newest, double done) {
+  pace_->proceed();
+  watched_->restart_clock();  // Time spent paused is not the store's.
+  const MutexLock lock(mutex_);
+  if (!course_.reshapes && course_.saves > saves_at_step_ && (!is_newest || done < 0.5))
+    throw Superseded("a newer checkpoint goes first");
+}
+
+void Mirror::note_trouble(const std::string& cause, bool is_refusal) {
+  trouble_ = cause;
+  const bool is_news = !warned_ || is_refusal != refused_;
+  warned_ = true;
+  refused_ = is_refusal;
+  if (!is_news) return;
+  warnings_.push_back(formatted("checkpoints are not reaching the mirror {}: {}. They are safe in {}{}",
+                                path(), cause, local_->path(),
+                                is_refusal ? "" : ", and are copied once it works again"));
+}
+
+void Mirror::note_skipped() {
+  MutexLock lock(mutex_);
+  std::vector<std::string> gone = owed_;
+  lock.unlock();
+  std::erase_if(gone, [&](const std::string& path) { return is_committed(local_->summary(path).health); });
+  lock.lock();
+  for (const std::string& path : gone) std::erase(owed_, path);
+  if (gone.empty() || refused_ || std::exchange(warned_of_skipping_, true)) return;
+  warnings_.push_back(formatted(
+      "the mirror {} is behind, so it skips the checkpoints that are pruned before their turn, such as "
+      "step {}",
+      path(), step_of(gone.front())));
+}
+
+std::shared_ptr<void> Mirror::hurry(bool last) {
+  const MutexLock lock(mutex_);
+  ++hurries_;
+  ++waiters_;
+  watched_->restart_clock();
+  if (last && std::exchange(course_.reshapes, false)) rewriting_pace_->stop();
+  judge_urgency();
+  changed_.notify_all();
+  return {this, [this](void*) {
+            const MutexLock lock(mutex_);
+            --waiters_;
+            judge_urgency();
+          }};
+}
+
+Mirror::Progress Mirror::wait_for(double seconds) {
+  const auto deadline = in_seconds(seconds);
+  const MutexLock lock(mutex_);
+  while (busy_ && !stopped_) {
+    if (failed_hurry_ == hurries_ && !trouble_.empty()) return Progress::kFailing;
+    if (watched_->silence() > options_.timeout_seconds) return Progress::kFailing;
+    if (std::chrono::steady_clock::now() >= deadline) return Progress::kWorking;
+    changed_.wait_until(mutex_, std::min(deadline, in_seconds(kPollSeconds)));
+  }
+  return Progress::kDone;
+}
+
+bool Mirror::is_settled() {
+  const MutexLock lock(mutex_);
+  return sinks_ == 0 && !busy_ && owed_.empty();
+}
+
+std::string Mirror::shortfall() {
+  if (const MutexLock lock(mutex_); !started_ && !has_saved_) return "";
+  const Holdings local = survey(*local_);
+  const MutexLock lock(mutex_);
+  // While it refuses, the mirror's own checkpoints push none of these out.
+  std::vector<Held> lacked = lacking(local, refused_ ? Holdings() : seen_, options_.retention);
+  if (refused_) std::erase_if(lacked, [&](const Held& each) REQUIRES(mutex_) { return seen_.twin(each); });
+  std::set<int64_t> steps;
+  for (const Held& each : lacked) steps.insert(each.step);
+  // The last save counts even if it has proved damaged, or the mirror has later names.
+  if (!owed_.empty() && !local.all.empty() && owed_.back() == local.all.back().path)
+    steps.insert(local.all.back().step);
+  if (steps.empty()) return "";
+
+  std::string cause = trouble_;
+  if (cause.empty() && busy_) cause = formatted("it has not answered for {:.1f} s", watched_->silence());
+  if (cause.empty()) cause = "it has another checkpoint in that place, or the local one cannot be read";
+  return formatted("{} {} did not reach the mirror {}: {}", steps.size() == 1 ? "step" : "steps",
+                   fmt::join(steps, ", "), path(), cause);
+}
+
+std::vector<std::string> Mirror::take_warnings() {
+  const MutexLock lock(mutex_);
+  if (busy_ && !stopped_ && !warned_ && watched_->silence() > options_.timeout_seconds)
+    note_trouble(formatted("it has not answered for {:.1f} s", watched_->silence()), false);
+  return std::exchange(warnings_, {});
+}
+
+bool Mirror::stop(double seconds) {
+  watched_->stop();
+  pace_->stop();
+  rewriting_pace_->stop();
+  const auto deadline = in_seconds(seconds);
+  MutexLock lock(mutex_);
+  stopped_ = true;
+  for (const Question& question : questions_) question.storage->stop();
+  changed_.notify_all();
+  while (running_ && changed_.wait_until(mutex_, deadline)) {
+  }
+  if (running_) return false;
+  const std::list<Question> questions = questions_;
+  lock.unlock();
+  return std::ranges::all_of(questions, [&](const Question& question) {
+    return question.answer.wait_until(deadline) == std::future_status::ready;
+  });
+}
+
+Holdings Mirror::ask(bool newest_only, const std::function<void()>& proceed) {
+  const auto storage = std::make_shared<WatchedStorage>(storage_);
+  const std::shared_future<Holdings> answer =
+      std::async(std::launch::async, [storage, newest_only, path = path()] {
+        store::Folder folder(storage, path);
+        Holdings found = survey(folder, newest_only);
+        expect_newest_readable(folder, found);
+        return found;
+      });
+  {
+    // Kept here, because the last copy of such a future waits for its thread.
+    const MutexLock lock(mutex_);
+    questions_.remove_if([](const Question& each) { return is_ready(each.answer); });
+    questions_.push_back({storage, answer});
+  }
+  try {
+    while (!is_ready(answer, kPollSeconds)) {
+      if (storage->silence() > options_.timeout_seconds)
+        fail("it has not answered for {:g} s", options_.timeout_seconds);
+      if (proceed) proceed();
+    }
+  } catch (...) {
+    storage->stop();
+    throw;
+  }
+  Holdings found = answer.get();
+  const MutexLock lock(mutex_);
+  for (Held& each : found.all) {
+    if (damaged_.contains(each.path)) each.health = store::Health::kDamaged;
+  }
+  return found;
+}
+
+bool Mirror::is_ahead() {
+  const MutexLock lock(mutex_);
+  return has_saved_ && !refused_ && !stopped_;
+}
+
+std::optional<Holdings> Mirror::last_seen() {
+  const MutexLock lock(mutex_);
+  if (!has_saved_ || stopped_) return std::nullopt;
+  return seen_;
+}
+
+void Mirror::adopt(const Holdings& remote) {
+  local_->order_after(remote.last_sequence);
+  if (remote.all.empty()) return;
+  const MutexLock lock(mutex_);
+  adopted_run_ = run_of(remote);
+  course_.known = std::max(course_.known, remote.all.back().sequence);
+  if (seen_.all.empty()) seen_ = remote;
+  wake();
+}
+
+void Mirror::note_damaged(const std::string& path, const std::string& cause) {
+  remote_->note_damaged(path, cause);
+  const MutexLock lock(mutex_);
+  damaged_.insert(path);
+  wake();
+}
+
+}  // namespace tidemill::mirror

@@ -1,0 +1,250 @@
+"""mirror=, as a user meets it. tests/cpp/mirror has the power cuts, and a mirror that is slow."""
+
+import gc
+import shutil
+import socket
+import time
+import warnings
+
+import pytest
+
+import tidemill
+from checkpoint import mirrored
+from checkpoint.drifting import state_at
+from forked import drain, start
+from integration_support import assert_same
+from tidemill import Checkpointer
+
+pytestmark = pytest.mark.filterwarnings("error:.*mirror")
+
+
+@pytest.fixture
+def far(tmp_path):
+    return tmp_path / "far"
+
+
+@pytest.fixture
+def hanging():
+    """Options for a server that takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield {"endpoint_url": f"http://127.0.0.1:{server.getsockname()[1]}", "key": "a", "secret": "none"}
+
+
+def save_all(folder, far, steps, *, restore=False, **options):
+    with Checkpointer(folder, mirror=far, **options) as ckpt:
+        restored = ckpt.restore(state_at(0, 4)) if restore else None
+        for step in steps:
+            ckpt.save(step, state_at(step, 4), metric=abs(step - 1))
+            ckpt.wait(mirror=True)
+    return restored
+
+
+def names(folder):
+    return sorted(path.name for path in folder.glob("0*"))
+
+
+def damage(checkpoint):
+    (file,) = checkpoint.glob("rank-0*")
+    data = bytearray(file.read_bytes())
+    data[100] ^= 1
+    file.write_bytes(data)
+
+
+def test_a_new_machine_goes_on_from_the_mirror_and_retention_counts_what_is_only_there(tmp_path, far):
+    options = {"keep": 2, "keep_every": 4, "keep_best": 1, "keep_weights": 2, "differences": True}
+    save_all(tmp_path / "a", far, range(1, 8), **options)
+    assert names(far) == names(tmp_path / "a")
+    moved = Checkpointer(tmp_path / "b", mirror=far, **options)
+    assert (moved.steps(), moved.best_step()) == ([1, 3, 4, 5, 6, 7], 1)
+    assert_same(moved.load(), state_at(7, 4))
+    assert not (tmp_path / "b").exists()
+
+    assert save_all(tmp_path / "b", far, [9, 10], restore=True, **options) == 7
+    assert names(tmp_path / "b") == ["000008-step-9", "000009-step-10"]
+    assert Checkpointer(far).steps() == moved.steps() == [1, 4, 6, 7, 9, 10]
+    assert_same(moved.load(4), state_at(4, 4))
+    assert_same(moved.load(7, only=["model"])["model"], state_at(7, 4)["model"])
+    with pytest.raises(tidemill.Error, match="keep_weights"):
+        moved.restore(state_at(0, 4), 7)
+    with pytest.raises(tidemill.Error, match=r"neither .* nor its mirror .* step 2"):
+        moved.load(2)
+
+
+def test_an_old_node_resumes_from_the_mirror_and_a_rollback_is_the_newest_there(tmp_path, far):
+    save_all(tmp_path / "a", far, [1, 2], keep=2)
+    save_all(tmp_path / "b", far, [3, 4, 5], restore=True, keep=2)
+    assert save_all(tmp_path / "a", far, [6], restore=True, keep=2) == 5
+    save_all(tmp_path / "a", far, [4], keep=2)
+    assert Checkpointer(far).steps() == [6, 4]
+
+
+def test_a_run_that_has_not_seen_the_mirrors_newest_leaves_it_until_it_has_gone_further(tmp_path, far):
+    save_all(tmp_path / "a", far, [1], keep=1)
+    save_all(tmp_path / "b", far, [3], restore=True, keep=1)
+    with Checkpointer(tmp_path / "a", mirror=far, keep=1) as ckpt:
+        ckpt.save(2, state_at(2, 4))
+        with (
+            pytest.warns(match="not reaching"),
+            pytest.raises(tidemill.Error, match=r"step 2 .* holds step 3"),
+        ):
+            ckpt.wait(mirror=True)
+        assert names(far) == ["000002-step-3"]
+        ckpt.save(4, state_at(4, 4))
+    assert names(far) == ["000003-step-4"]
+
+
+def test_another_run_does_not_touch_the_mirror(tmp_path, far):
+    save_all(tmp_path / "a", far, [1, 2])
+    before = {path: path.read_bytes() for path in far.rglob("*") if path.is_file()}
+    ckpt = Checkpointer(tmp_path / "b", mirror=far, keep=1)
+    ckpt.save(9, state_at(9, 4))
+    with pytest.raises(tidemill.Error, match=r"step 9 did not reach .* another run"):
+        ckpt.close()
+    with pytest.raises(tidemill.Error, match="different runs"):
+        Checkpointer(tmp_path / "b", mirror=far).load()
+    assert before == {path: path.read_bytes() for path in far.rglob("*") if path.is_file()}
+
+
+def test_a_folder_that_exists_gains_a_mirror_or_becomes_one(tmp_path, far):
+    save_all(tmp_path / "a", None, [1, 2])
+    with Checkpointer(tmp_path / "a", mirror=far) as ckpt:
+        ckpt.lock()
+    assert Checkpointer(far).steps() == [1, 2]
+    save_all(tmp_path / "plain", None, [5])
+    assert save_all(tmp_path / "b", tmp_path / "plain", [6], restore=True) == 5
+    assert Checkpointer(tmp_path / "plain").steps() == [5, 6]
+
+
+def test_damage_on_either_side_is_passed_over_and_the_mirrors_is_repaired(tmp_path, far):
+    save_all(tmp_path / "a", far, [1, 2])
+    damage(tmp_path / "a/000002-step-2")
+    with pytest.warns(match="passing over the damaged checkpoint of step 2"):
+        assert_same(Checkpointer(tmp_path / "a", mirror=far).load(), state_at(2, 4))
+    damage(far / "000002-step-2")
+    with pytest.warns(match="passing over") as caught:
+        assert_same(Checkpointer(tmp_path / "a", mirror=far).load(), state_at(1, 4))
+    assert len(caught) == 2
+    (far / "000001-step-1/rank-0.tide").unlink()
+    with pytest.warns(match="passing over"), pytest.raises(tidemill.CorruptionError):
+        Checkpointer(tmp_path / "b", mirror=far).load()
+    save_all(tmp_path / "a", far, [3])
+    assert_same(Checkpointer(far).load(1), state_at(1, 4))
+
+
+def test_an_outage_warns_and_the_mirror_catches_up_by_itself(tmp_path, s3, url):
+    options = {"mirror": url, "storage_options": {**s3.options, "retry_seconds": 0}, "keep": 2}
+    with Checkpointer(tmp_path / "a", **options) as ckpt:
+        assert ckpt.restore(state_at(0, 4)) is None
+        s3.stop()
+        with pytest.warns(match="not reaching the mirror"):
+            for step in (1, 2):
+                ckpt.save(step, state_at(step, 4)).wait()
+            with pytest.raises(tidemill.Error, match="steps 1, 2 did not reach"):
+                ckpt.wait(mirror=True)
+        assert ckpt.steps() == [1, 2]
+        assert_same(ckpt.load(), state_at(2, 4))
+        with pytest.raises(tidemill.Error, match="cannot be reached"):
+            Checkpointer(tmp_path / "b", **options).restore(state_at(0, 4))
+        with pytest.warns(match="may hold newer"):
+            assert_same(Checkpointer(tmp_path / "a", **options).load(), state_at(2, 4))
+        s3.start()
+        deadline = time.monotonic() + 60
+        while "000001-step-1/manifest.tide" not in s3.keys(url):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    state = state_at(0, 4)
+    assert Checkpointer(tmp_path / "b", **options).restore(state) == 2
+    assert_same(state, state_at(2, 4))
+
+
+def test_a_mirror_that_hangs_holds_nothing_up_and_close_names_the_steps(tmp_path, s3, hanging):
+    options = {"mirror": "s3://bucket/run", "storage_options": hanging, "mirror_timeout": 0.1}
+    ckpt = Checkpointer(tmp_path / "a", keep=2, **options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*mirror")
+        for step in (1, 2, 3):
+            ckpt.save(step, state_at(step, 4))
+            ckpt.wait()
+    with pytest.raises(tidemill.Error, match=r"steps 2, 3 did not reach .* has not answered"):
+        ckpt.close()
+    assert ckpt._mirror._core.stop(0)
+    ckpt.close()
+    save_all(tmp_path / "a", None, [4])
+    with pytest.raises(tidemill.Error, match=r"cannot be reached: it has not answered for 0\.1 s"):
+        Checkpointer(tmp_path / "b", **options).load()
+
+
+def test_what_did_not_arrive_never_masks_an_exception(tmp_path, far, caplog):
+    far.write_text("a file is in the way")
+    with pytest.raises(ZeroDivisionError) as caught, Checkpointer(tmp_path / "a", mirror=far) as ckpt:
+        ckpt.save(1, {})
+        raise ZeroDivisionError
+    assert "step 1 did not reach" in caught.value.__notes__[0]
+    assert "step 1 did not reach" in caplog.text
+
+
+def test_the_exit_waits_for_a_mirror_that_answers_and_fails_without_one(tmp_path, far, s3, hanging):
+    dead = {"storage_options": hanging, "mirror_timeout": 0.1}
+    (tmp_path / "dead").mkdir()
+    children = [
+        start(mirrored.save_and_return, tmp_path, far, {})[0],
+        start(mirrored.save_and_return, tmp_path / "dead", "s3://bucket/run", dead)[0],
+    ]
+    for child in children:
+        child.join(60)
+    assert [child.exitcode for child in children] == [0, 1]
+    assert Checkpointer(far).steps() == [7]
+    assert "step 7 did not reach the mirror" in (tmp_path / "dead/stderr").read_text()
+
+
+def test_a_checkpointer_that_is_dropped_leaves_both_folders_to_the_next(tmp_path, far):
+    Checkpointer(tmp_path / "a", mirror=far).save(1, state_at(1, 4))
+    gc.collect()
+    save_all(tmp_path / "a", far, [2])
+    assert Checkpointer(far).steps() == [1, 2]
+
+
+def test_a_forked_child_reads_from_the_mirror(tmp_path):
+    assert drain(start(mirrored.read_in_a_fork, tmp_path)[1]) == [0]
+
+
+def test_ranks_that_are_told_to_stop_all_resume_from_the_mirror(tmp_path, far):
+    ranks = [start(mirrored.move_together, tmp_path, rank) for rank in (0, 1)]
+    assert [drain(channel) for _, channel in ranks] == [[(4, 40)], [(4, 41)]]
+    assert Checkpointer(far).steps() == [2, 3, 4, 5]
+
+
+def test_both_may_be_urls_each_with_its_own_options(tmp_path, s3, url):
+    folder = f"memory://{tmp_path.name}"
+    save_all(folder, url, [1], mirror_options=s3.options, storage_options={"retry_seconds": 1})
+    assert "000001-step-1/manifest.tide" in s3.keys(url)
+
+
+def test_a_mirror_that_has_been_emptied_is_filled_again(tmp_path, far):
+    with Checkpointer(tmp_path / "a", mirror=far) as ckpt:
+        ckpt.save(1, {})
+        ckpt.wait(mirror=True)
+        shutil.rmtree(far)
+        ckpt.save(2, {})
+    assert Checkpointer(far).steps() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mirror": "run"}, "are the same"),
+        ({"mirror": "run/inner"}, "inside"),
+        ({"mirror": "link/"}, "are the same"),
+        ({"mirror": "."}, "inside"),
+        ({"mirror": 3}, "a path or a URL"),
+        ({"mirror": "nowhere://a"}, "cannot use nowhere://a"),
+        ({"mirror": "s3://a/b", "storage_options": {"keys": 1}}, "no storage option 'keys'"),
+        ({"mirror": "far", "mirror_options": {}}, "mirror_options is for"),
+        ({"mirror": "far", "mirror_timeout": 0}, "mirror_timeout"),
+    ],
+)
+def test_bad_options_are_refused_at_once(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "link").symlink_to("run")
+    with pytest.raises(tidemill.Error, match=message):
+        Checkpointer("run", **options)
