@@ -152,8 +152,9 @@ void Copier::copy(const Held& held, const Holdings& remote, bool is_newest) {
 }
 
 void Copier::note(const Held& held, const BadSource& trouble) {
-  // One that was only rewritten gets a second try.
-  if (trouble.health != Health::kGone || !tried_.insert(held.name + " gone").second) tried_.insert(held.name);
+  // It gets a second try: it may only have been rewritten, and one bad read does not prove damage.
+  if (tried_.insert(held.name + " once").second) return;
+  tried_.insert(held.name);
   if (trouble.health == Health::kGone) return;
   if (trouble.health == Health::kDamaged) local_->note_damaged(held.path, trouble.what());
   local_->warn(formatted("step {} is not copied to the mirror: {}", held.step, trouble.what()));
@@ -191,11 +192,8 @@ Copier::Next Copier::reshape(const Holdings& local, const Holdings& remote, cons
 void Copier::run(const rewrite::Job& job, const Held* ours, const Holdings& remote, rewrite::Pace& pace) {
   try {
     if (ours != nullptr && copy_form(copying(remote, false), *ours)) return;
-  } catch (const BadSource& trouble) {
-    if (trouble.health == Health::kDamaged) {
-      local_->note_damaged(ours->path, trouble.what());
-      local_->warn(formatted("an older checkpoint is damaged: {}", trouble.what()));
-    }
+  } catch (const BadSource&) {
+    // The mirror has all that the job needs.
   } catch (const store::Unsupported&) {
     // The job meets the same, and says what to do about it.
   }

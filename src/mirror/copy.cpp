@@ -14,13 +14,15 @@ using store::join;
 using store::Manifest;
 using store::Reader;
 
-// For work that reads nothing but the local checkpoint. Only a Reader throws these three.
+// For work that reads nothing but the local checkpoint. Only a Reader throws these.
 template <typename Read>
 auto from_source(const Read& read) {
   try {
     return read();
   } catch (const store::Gone& error) {
     throw BadSource(error.what(), Health::kGone);
+  } catch (const store::MissingBase& error) {
+    throw BadSource(error.what(), Health::kUnreadable);
   } catch (const CorruptionError& error) {
     throw BadSource(error.what(), Health::kDamaged);
   } catch (const store::Unreadable& error) {

@@ -206,7 +206,7 @@ std::vector<Standing> Folder::remove_unwanted(const Retention& retention) noexce
           if (!known_.contains(left[seen].path) && !doubtful_.contains(left[seen].path))
             refresh(left[seen].path);
         }
-        choice.standing.is_needed = !replacer().dependents(path, choice.files).empty();
+        choice.standing.is_needed = is_held(path) || !replacer().dependents(path, choice.files).empty();
       }
       if (choice.remove && !choice.standing.is_needed) {
         check_lock();

@@ -95,6 +95,7 @@ class Checkpointer:
             self, far, self._folder, self._location, self._upkeep, self._retention, mirror_timeout
         )
         self._restoring = Restoring(self._location, self._folder, self._mirror, self._upkeep, self._ranks)
+        self._last_metric: dict[int | None, float | None] = {}  # Of the step last saved or restored.
         self._locked = self._closed = self._stopping = False
         self._signals = StopSignals(stop_signals)
 
@@ -102,7 +103,8 @@ class Checkpointer:
     def save(self, step: int, state: object, *, metric: SupportsFloat | None = None) -> SaveHandle:
         """Begins a checkpoint of `state`, which holds what `tidemill.save` takes, as `step` (0 or more).
 
-        `metric` is stored with it, for `keep_best` and `best_step`. In a group, rank 0's counts.
+        `metric` is stored with it, for `keep_best` and `best_step`. In a group, rank 0's counts. Without
+        one, the step that was last saved or restored keeps the metric that it has.
 
         Raises:
             Error: If the state cannot be stored or is in the middle of an optimizer step, or the folder has
@@ -123,12 +125,14 @@ class Checkpointer:
                 raise Error(f"cannot save step {step}: this Checkpointer is closed")
             if self._ranks.alone:  # In a group, rank 0 locks in the background and tells the others.
                 self._lock()
+            score = self._last_metric.get(step) if score is None else score
             messages = self._take_warnings()
             follower = self._mirror.for_a_save() if self._mirror and self._ranks.rank == 0 else None
             extras = _core.Extras(self._attachments, score, self._upkeep.rewriter, follower)
             sink = functools.partial(
                 _core.Sink.checkpoint, self._folder, step, self._retention, self._group(), extras
             )
+            self._last_metric = {step: score}
             try:
                 return self._saver.save(state, sink, self._location.path, f"step {step}")
             finally:
@@ -159,7 +163,11 @@ class Checkpointer:
         """
         accepted = accepted_changes(accept_changes)
         self._saver.join()
-        return self._restoring.restore(state, step, partial, accepted)
+        reader = self._restoring.restore(state, step, partial, accepted)
+        if reader is None:
+            return None
+        self._last_metric = {reader.step: reader.metric}
+        return reader.step
 
     def load(
         self,

@@ -144,8 +144,8 @@ class Mirror:
         if not self._may_have_work or not (steps := self._core.shortfall()):
             return None
         return MirrorBehind(
-            f"{steps}. {self._near.path} is as it was saved, and a Checkpointer with the same folder and mirror "
-            "tries again after lock() or a save"
+            f"{steps}. {self._near.path} is as it was saved, and a Checkpointer with the same folder and "
+            "mirror tries again after lock() or a save"
         )
 
     def end(self, is_stopping: Callable[[], bool]) -> MirrorBehind | None:

@@ -43,7 +43,8 @@ class Restoring:
 
     def restore(
         self, state: object, step: int | None, partial: bool, accepted: bool | tuple[str, ...]
-    ) -> int | None:
+    ) -> _core.Reader | None:
+        """Returns the checkpoint's reader, which is closed."""
         before = self.is_half_done
         try:
             with ExitStack() as stack:
@@ -57,7 +58,7 @@ class Restoring:
             raise
         for warning in self._remarks(restorer, partial):
             warnings.warn(warning, stacklevel=3)
-        return restorer.reader.step if restorer else None
+        return restorer.reader if restorer else None
 
     def _read(
         self, state: object, step: int | None, accepted: bool | tuple[str, ...], stack: ExitStack

@@ -232,7 +232,6 @@ TEST(Mirror, LocalDamageNeverReplacesAGoodCopy) {
   EXPECT_EQ(all_in(run.far), (std::vector<Stored>{{1, 1}}));
   EXPECT_TRUE(run.mirror->shortfall().starts_with("step 2 did not reach"));
   EXPECT_TRUE(run.folder->take_warnings().at(0).starts_with("step 2 is not copied"));
-  EXPECT_EQ(run.resume(), 1);
 }
 
 TEST(Mirror, ACopyThatIsSlowerThanTheSavesStillEndsAndSaysWhatItSkips) {

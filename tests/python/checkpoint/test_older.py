@@ -128,6 +128,20 @@ def test_thinning_drops_only_what_is_surely_not_the_model(state, dropped):
     assert thinning.droppable(Flattened(state).text) == dropped
 
 
+def test_the_step_last_saved_or_restored_keeps_its_metric_when_it_is_saved_without_one(tmp_path):
+    with tidemill.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(1, {}, metric=5)
+        ckpt.save(2, {}, metric=0)
+        ckpt.save(2, {})
+        assert ckpt.best_step() == 2
+    with tidemill.Checkpointer(tmp_path) as ckpt:
+        ckpt.save(ckpt.restore({}), {})
+        assert ckpt.best_step() == 2
+        ckpt.save(3, {})
+        ckpt.save(2, {})
+        assert ckpt.best_step() == 1
+
+
 def test_thinning_says_so_if_it_finds_nothing_to_drop(tmp_path):
     ckpt = tidemill.Checkpointer(tmp_path, keep=1, keep_weights=1)
     with pytest.warns(UserWarning, match="finds no optimizer state"), ckpt:
