@@ -1,5 +1,6 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
@@ -79,6 +80,21 @@ void bind_mirror(nb::module_& module) {
           ReleaseGil())
       .def(
           "steps", [](MirrorHandle& self) { return steps(good_in_both(*self.get, check_signals)); },
+          ReleaseGil())
+      .def(
+          "checkpoints",
+          [](MirrorHandle& self) {
+            std::vector<
+                std::tuple<int64_t, std::string, std::optional<double>, bool, std::optional<std::string>>>
+                found;
+            for (const Held& each : good_in_both(*self.get, check_signals)) {
+              const store::Summary& summary = each.summary;
+              found.emplace_back(each.step, each.path, summary.metric, summary.thinned,
+                                 summary.base ? std::optional(summary.base->name) : std::nullopt);
+            }
+            return found;
+          },
+          "The step, path, metric, thinning and base of the good ones in either place, oldest first.",
           ReleaseGil())
       .def(
           "ranking",

@@ -67,6 +67,7 @@ void bind_folder(nb::module_& module) {
           "attachments"_a, "metric"_a.none(), "rewriter"_a, "mirror"_a.none());
 
   module.attr("TRAINER_STATE_NAME") = kTrainerStateName;
+  module.attr("RUN_PREFIX") = kRunPrefix;
 
   nb::class_<FolderHandle>(module, "Folder")
       .def(

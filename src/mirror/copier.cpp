@@ -16,39 +16,31 @@ std::string key_of(const rewrite::Job& job) {
 // A prune leaves the checkpoint that is being copied, or else a slow mirror might never get any.
 class Hold {
  public:
-  Hold(store::Folder& folder, const std::string& path, const store::Retention& retention)
-      : folder_(folder), retention_(retention) {
-    folder.hold(path);
-  }
+  Hold(store::Folder& folder, const std::string& path) : folder_(folder) { folder.hold(path); }
   Hold(const Hold&) = delete;
   Hold& operator=(const Hold&) = delete;
-  ~Hold() {
-    folder_.hold("");
-    folder_.prune_between_saves(retention_);
-  }
+  ~Hold() { folder_.release(); }
 
  private:
   store::Folder& folder_;
-  const store::Retention& retention_;
 };
 
 }  // namespace
 
 Copier::Copier(std::shared_ptr<store::Folder> local, std::shared_ptr<store::Folder> remote,
-               store::Retention retention, rewrite::RewriteOptions options, Hooks hooks)
+               rewrite::RewriteOptions options, Hooks hooks)
     : local_(std::move(local)),
       remote_(std::move(remote)),
-      retention_(std::move(retention)),
       options_(std::move(options)),
       hooks_(std::move(hooks)),
       planner_(remote_, options_) {}
 
 Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
-  if (std::exchange(saves_, course.saves) != course.saves) tried_.clear();
+  if (std::exchange(course_, course).saves != course.saves) tried_.clear();
   if (local_->scan().named.empty()) return Next::kNothing;
   const Holdings remote = survey_mirror();
   const Holdings local = survey(*local_);
-  if (!may_write(local, remote, course)) return Next::kNothing;
+  if (!may_write(local, remote)) return Next::kNothing;
   local_->order_after(remote.last_sequence);
   // All is looked at again under the lock.
   if (!locked_) {
@@ -59,14 +51,14 @@ Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
   take_over(local, remote);
 
   // The newest and the rest take turns, so that neither starves when the mirror is slower than the saves.
-  const std::vector<Held> lacked = lacking(local, remote, retention_);
+  const std::vector<Held> lacked = lacking(local, remote, course_.retention);
   const Held* newest = choose(lacked, remote, true);
   if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course.reshapes)) {
     if (const Held* older = choose(lacked, remote, false)) {
       copy(*older, remote, false);
       return Next::kMore;
     }
-    const Next next = reshape(local, remote, course, pace);
+    const Next next = reshape(local, remote, pace);
     if (next == Next::kMore || newest == nullptr) return next;
   }
   copy(*newest, remote, true);
@@ -81,7 +73,7 @@ Holdings Copier::survey_mirror() {
   return remote;
 }
 
-bool Copier::may_write(const Holdings& local, const Holdings& remote, const Course& course) {
+bool Copier::may_write(const Holdings& local, const Holdings& remote) const {
   if (local.all.empty()) return false;
   if (are_unrelated(local, remote)) {
     fail<Refused>(
@@ -91,11 +83,11 @@ bool Copier::may_write(const Holdings& local, const Holdings& remote, const Cour
         remote.all.back().step);
   }
   const Held* theirs = remote.newest_good();
-  if (is_ours_ || theirs == nullptr || theirs->sequence <= course.known || local.twin(*theirs) != nullptr)
+  if (is_ours_ || theirs == nullptr || theirs->sequence <= course_.known || local.twin(*theirs) != nullptr)
     return true;
   // Another machine went further than the checkpoint from which this run went on.
   const Held* ours = local.newest_good();
-  if (ours == nullptr || ours->sequence <= course.known) return false;
+  if (ours == nullptr || ours->sequence <= course_.known) return false;
   if (ours->step > theirs->step) return true;
   fail<Refused>(
       "it holds step {}, which this run has not resumed from, so it is left as it is until this run has "
@@ -140,7 +132,7 @@ Copying Copier::copying(const Holdings& remote, bool is_newest) {
 
 void Copier::copy(const Held& held, const Holdings& remote, bool is_newest) {
   try {
-    const Hold hold(*local_, held.path, retention_);
+    const Hold hold(*local_, held.path);
     standing_.reset();
     copy_checkpoint(copying(remote, is_newest), held, contested_.contains(held.name));
   } catch (const BadSource& trouble) {
@@ -148,7 +140,7 @@ void Copier::copy(const Held& held, const Holdings& remote, bool is_newest) {
   }
   tried_.insert(held.name);
   survey_mirror();
-  standing_ = remote_->prune(retention_);
+  if (course_.has_saved) standing_ = remote_->prune(course_.retention);
 }
 
 void Copier::note(const Held& held, const BadSource& trouble) {
@@ -161,21 +153,21 @@ void Copier::note(const Held& held, const BadSource& trouble) {
 }
 
 // The mirror has a plan of its own, since it may hold more checkpoints than the folder, or fewer.
-Copier::Next Copier::reshape(const Holdings& local, const Holdings& remote, const Course& course,
-                             rewrite::Pace& pace) {
+Copier::Next Copier::reshape(const Holdings& local, const Holdings& remote, rewrite::Pace& pace) {
+  if (!course_.has_saved) return Next::kNothing;
   if (!standing_) {
-    standing_ = remote_->prune(retention_);
+    standing_ = remote_->prune(course_.retention);
     return Next::kMore;
   }
-  if (!course.reshapes || !rewrites_work_) return Next::kNothing;
-  for (const rewrite::Job& job : rewrite::decode_jobs(planner_.plan(*standing_, retention_, 1))) {
+  if (!course_.reshapes || !rewrites_work_) return Next::kNothing;
+  for (const rewrite::Job& job : rewrite::decode_jobs(planner_.plan(*standing_, course_.retention, 1))) {
     const Held* theirs = remote.find(job.checkpoint.name);
     if (theirs == nullptr || tried_.contains(key_of(job)) || fruitless_.contains(key_of(job))) continue;
     const Held* ours = local.twin(*theirs);
     const bool is_ready =
         ours != nullptr && rewrite::Form{ours->summary.base, ours->summary.thinned} == job.form;
     if (ours != nullptr && !is_ready) {
-      if (course.folder_is_being_rewritten) return Next::kAfterRewriting;
+      if (course_.folder_is_being_rewritten) return Next::kAfterRewriting;
       // The folder has found that these differences save nothing.
       if (job.optional && !ours->summary.base && job.form.base && local.find(job.form.base->name) != nullptr)
         continue;

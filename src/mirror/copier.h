@@ -22,7 +22,9 @@ struct Course {
   uint64_t saves = 0;  // Grows whenever there may be something new to do.
   // Checkpoints up to this sequence number were there before its first save, or a restore has seen them.
   uint64_t known = 0;
-  bool reshapes = true;  // False leaves thinning and differences for later.
+  store::Retention retention;
+  bool has_saved = false;  // Until then the mirror, like the folder, is not pruned.
+  bool reshapes = true;    // False leaves thinning and differences for later.
   bool folder_is_being_rewritten = false;
 };
 
@@ -36,7 +38,7 @@ class Copier {
   enum class Next { kMore, kAfterRewriting, kNothing };
 
   Copier(std::shared_ptr<store::Folder> local, std::shared_ptr<store::Folder> remote,
-         store::Retention retention, rewrite::RewriteOptions options, Hooks hooks);
+         rewrite::RewriteOptions options, Hooks hooks);
 
   // Makes one copy or one rewrite, or prunes. If it throws, the mirror is still sound, and it may be called
   // again. `pace` is for rewrites that are computed on the mirror.
@@ -44,18 +46,17 @@ class Copier {
 
  private:
   Holdings survey_mirror();
-  bool may_write(const Holdings& local, const Holdings& remote, const Course& course);
+  bool may_write(const Holdings& local, const Holdings& remote) const;
   void take_over(const Holdings& local, const Holdings& remote);
   const Held* choose(const std::vector<Held>& lacked, const Holdings& remote, bool newest) const;
   Copying copying(const Holdings& remote, bool is_newest);
   void copy(const Held& held, const Holdings& remote, bool is_newest);
   void note(const Held& held, const BadSource& trouble);
-  Next reshape(const Holdings& local, const Holdings& remote, const Course& course, rewrite::Pace& pace);
+  Next reshape(const Holdings& local, const Holdings& remote, rewrite::Pace& pace);
   void run(const rewrite::Job& job, const Held* ours, const Holdings& remote, rewrite::Pace& pace);
 
   const std::shared_ptr<store::Folder> local_;
   const std::shared_ptr<store::Folder> remote_;
-  const store::Retention retention_;
   const rewrite::RewriteOptions options_;
   const Hooks hooks_;
   rewrite::Rewriter planner_;  // It never starts a job.
@@ -64,7 +65,7 @@ class Copier {
   bool is_ours_ = false;  // Whatever is committed there from now on comes from this folder.
   bool older_ones_turn_ = false;
   bool rewrites_work_ = true;
-  uint64_t saves_ = 0;
+  Course course_;                                         // Of the step that is running.
   std::optional<std::vector<store::Standing>> standing_;  // After the last prune, unless a change followed.
   std::set<std::string> tried_;                           // The copies and rewrites since the last save.
   std::set<std::string> fruitless_;

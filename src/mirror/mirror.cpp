@@ -39,7 +39,9 @@ Mirror::Mirror(std::shared_ptr<store::Folder> local, std::shared_ptr<rewrite::Re
       storage_(std::move(storage)),
       watched_(std::make_shared<WatchedStorage>(storage_)),
       remote_(std::make_shared<store::Folder>(watched_, std::move(path))),
-      options_(std::move(options)) {}
+      options_(std::move(options)) {
+  course_.retention = options_.retention;
+}
 
 Mirror::~Mirror() {
   stop(0);
@@ -81,10 +83,11 @@ void Mirror::start() {
   started_ = running_ = true;
 }
 
-void Mirror::after_save(const std::string& path) noexcept {
+void Mirror::after_save(const std::string& path, const store::Retention& retention) noexcept {
   const MutexLock lock(mutex_);
+  course_.retention = retention;
   owed_.push_back(path);
-  has_saved_ = true;
+  course_.has_saved = true;
   wake();
 }
 
@@ -111,7 +114,7 @@ void Mirror::judge_urgency() {
 
 void Mirror::work() {
   {
-    Copier copier(local_, remote_, options_.retention, options_.rewriting,
+    Copier copier(local_, remote_, options_.rewriting,
                   {[this](const Holdings& remote) { surveyed(remote); },
                    [this](bool is_newest, double done) { proceed(is_newest, done); }});
     double retry_seconds = options_.first_retry_seconds;
@@ -124,6 +127,7 @@ void Mirror::work() {
       const Course course = course_;
       const uint64_t hurries = hurries_;
       saves_at_step_ = course.saves;
+      step_began_calmly_ = course.reshapes;
       judge_urgency();
       lock.unlock();
       const std::optional<Copier::Next> next = attempt(copier, course);
@@ -201,7 +205,9 @@ void Mirror::proceed(bool is_newest, double done) {
   pace_->proceed();
   watched_->restart_clock();  // Time spent paused is not the store's.
   const MutexLock lock(mutex_);
-  if (!course_.reshapes && course_.saves > saves_at_step_ && (!is_newest || done < 0.5))
+  if (course_.reshapes) return;
+  const bool has_newer = course_.saves > saves_at_step_;
+  if (is_newest ? has_newer && done < 0.5 : has_newer || step_began_calmly_)
     throw Superseded("a newer checkpoint goes first");
 }
 
@@ -263,11 +269,11 @@ bool Mirror::is_settled() {
 }
 
 std::string Mirror::shortfall() {
-  if (const MutexLock lock(mutex_); !started_ && !has_saved_) return "";
+  if (const MutexLock lock(mutex_); !started_ && !course_.has_saved) return "";
   const Holdings local = survey(*local_);
   const MutexLock lock(mutex_);
   // While it refuses, the mirror's own checkpoints push none of these out.
-  std::vector<Held> lacked = lacking(local, refused_ ? Holdings() : seen_, options_.retention);
+  std::vector<Held> lacked = lacking(local, refused_ ? Holdings() : seen_, course_.retention);
   if (refused_) std::erase_if(lacked, [&](const Held& each) REQUIRES(mutex_) { return seen_.twin(each); });
   std::set<int64_t> steps;
   for (const Held& each : lacked) steps.insert(each.step);
@@ -344,12 +350,12 @@ Holdings Mirror::ask(bool newest_only, const std::function<void()>& proceed) {
 
 bool Mirror::is_ahead() {
   const MutexLock lock(mutex_);
-  return has_saved_ && !refused_ && !stopped_;
+  return course_.has_saved && !refused_ && !stopped_;
 }
 
 std::optional<Holdings> Mirror::last_seen() {
   const MutexLock lock(mutex_);
-  if (!has_saved_ || stopped_) return std::nullopt;
+  if (!course_.has_saved || stopped_) return std::nullopt;
   return seen_;
 }
 

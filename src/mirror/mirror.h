@@ -14,7 +14,7 @@
 namespace tidemill::mirror {
 
 struct MirrorOptions {
-  store::Retention retention = store::keep_all();
+  store::Retention retention = store::keep_all();  // Until the first save gives its own.
   rewrite::RewriteOptions rewriting = {};
   double timeout_seconds = 60;  // A store that is silent for this long counts as unreachable.
   double first_retry_seconds = 0.25;
@@ -31,7 +31,7 @@ class Mirror : public store::Follower {
   std::shared_ptr<void> pause() override;
   // From the first of these on, this is the mirror's writer, and copies whatever the mirror lacks.
   void before_save() noexcept override;
-  void after_save(const std::string& path) noexcept override;
+  void after_save(const std::string& path, const store::Retention& retention) noexcept override;
   void catch_up() noexcept;
 
   enum class Progress { kDone, kWorking, kFailing };
@@ -107,7 +107,7 @@ class Mirror : public store::Follower {
   size_t sinks_ GUARDED_BY(mutex_) = 0;
   size_t waiters_ GUARDED_BY(mutex_) = 0;
   bool started_ GUARDED_BY(mutex_) = false;
-  bool has_saved_ GUARDED_BY(mutex_) = false;
+  bool step_began_calmly_ GUARDED_BY(mutex_) = false;  // Before the last wait.
   bool busy_ GUARDED_BY(mutex_) = false;
   bool refused_ GUARDED_BY(mutex_) = false;
   bool warned_ GUARDED_BY(mutex_) = false;  // Of this outage.

@@ -89,7 +89,7 @@ class CheckpointSink : public Sink {
     } catch (const std::exception& error) {
       folder_->warn(formatted("older checkpoints stay as they are until the next save: {}", error.what()));
     }
-    if (extras_.follower) extras_.follower->after_save(committed_);
+    if (extras_.follower) extras_.follower->after_save(committed_, retention_);
   }
 
  private:

@@ -208,6 +208,13 @@ void Folder::hold(std::string path) {
   held_ = std::move(path);
 }
 
+void Folder::release() noexcept {
+  const MutexLock writing(writing_);
+  hold("");
+  const Retention retention = std::exchange(put_off_, nullptr);
+  if (retention && last_save_is_durable_) remove_unwanted(retention);
+}
+
 bool Folder::is_held(const std::string& path) const {
   const MutexLock guard(mutex_);
   return path == held_;
@@ -222,6 +229,7 @@ std::string Folder::begin_draft(uint64_t sequence, int64_t step) {
   begun_ = {sequence, step, draft.committed_path};
   // A name comes round again if the user has deleted a checkpoint, or if it is made from the step alone.
   last_commit_.clear();
+  put_off_ = nullptr;
   noted_.erase(begun_.path);
   doubtful_.erase(begun_.path);
   known_.erase(begun_.path);

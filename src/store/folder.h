@@ -103,8 +103,9 @@ class Folder {
   // For another thread than the one that saves. Does nothing unless the last save that began has committed.
   void prune_between_saves(const Retention& retention) noexcept;
 
-  // No prune removes this one checkpoint, until another is held instead, or "".
+  // No prune removes this one checkpoint until `release`, which repeats the last prune if that spared it.
   void hold(std::string path);
+  void release() noexcept;
 
   // For the writer, which remembers what it has seen.
   Summary summary(const std::string& path);
@@ -150,6 +151,7 @@ class Folder {
   std::set<std::string> noted_ GUARDED_BY(writing_);           // The damaged ones that need no note any more.
   std::set<std::string> doubtful_ GUARDED_BY(writing_);        // Those that were not good when last examined.
   std::map<std::string, Summary> known_ GUARDED_BY(writing_);  // Those that were.
+  Retention put_off_ GUARDED_BY(writing_);  // Of the last prune, if that spared the checkpoint that is held.
   bool last_save_is_durable_ GUARDED_BY(writing_) = false;
 
   mutable Mutex mutex_;

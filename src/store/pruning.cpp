@@ -206,7 +206,9 @@ std::vector<Standing> Folder::remove_unwanted(const Retention& retention) noexce
           if (!known_.contains(left[seen].path) && !doubtful_.contains(left[seen].path))
             refresh(left[seen].path);
         }
-        choice.standing.is_needed = is_held(path) || !replacer().dependents(path, choice.files).empty();
+        const bool held = is_held(path);
+        if (held) put_off_ = retention;
+        choice.standing.is_needed = held || !replacer().dependents(path, choice.files).empty();
       }
       if (choice.remove && !choice.standing.is_needed) {
         check_lock();

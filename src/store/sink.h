@@ -65,7 +65,7 @@ class Follower {
   // The folder is locked, and the save has no name yet.
   virtual void before_save() noexcept = 0;
   // It is committed, the folder is pruned, and its upkeep has started.
-  virtual void after_save(const std::string& path) noexcept = 0;
+  virtual void after_save(const std::string& path, const Retention& retention) noexcept = 0;
 };
 
 struct CheckpointExtras {

@@ -18,6 +18,8 @@ from tidemill._checkpoint import pending
 from tidemill._checkpoint.keeping import Upkeep
 from tidemill._checkpoint.options import warn_all
 from tidemill._core import Error
+from tidemill._state.reader import Form
+from tidemill._storage.backend import T
 from tidemill._storage.location import Location, PathLike, is_url, locate, path_text
 from tidemill._storage.patient import PatientStore, Requests
 
@@ -114,9 +116,15 @@ class Mirror:
     def ranking(self, highest: bool) -> list[int]:
         return self._warning(self._here().ranking(highest))
 
-    def _warning(self, steps: list[int]) -> list[int]:
+    def is_empty(self) -> bool:
+        return not _core.Folder(self.location.storage, self.location.path).checkpoints()
+
+    def forms(self) -> dict[int, Form]:
+        return {each[0]: Form(*each[1:]) for each in self._warning(self._here().checkpoints())}
+
+    def _warning(self, result: T) -> T:
         warn_all(self._folder.take_warnings())
-        return steps
+        return result
 
     def take_warnings(self) -> list[str]:
         return self._here().take_warnings()

@@ -160,6 +160,10 @@ def train(
         bool | None,
         typer.Option(help="Store older checkpoints as differences from newer ones. [default: as before]"),
     ] = None,
+    mirror: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Copy checkpoints to this URL or folder, and resume from it."),
+    ] = None,
     from_step: Annotated[int | None, flags.count("Roll back to this step's checkpoint.", at_least=0)] = None,
     accept_changes: Annotated[
         bool, typer.Option("--accept-changes", help="Resume with other hyperparameters or data.")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable
@@ -117,6 +118,7 @@ class RunFolder:
         """Moves what came after `step` into a run folder of its own, where no resume or export can take it
         for this run's. The newest checkpoint goes first, so a kill leaves a run that is only shorter.
         """
+        self._leave_mirror()
         later = [Path(each.path) for each in self._committed() if each.step > step]
         if not later:
             return
@@ -136,6 +138,12 @@ class RunFolder:
         self.remove_unneeded_bases()
         moved = plural(len(later), "later checkpoint") + f" and all of {self.model}" * with_model
         note(f"moved {moved} to {aside.path}, which stays until you remove it")
+
+    def _leave_mirror(self) -> None:
+        """With a new run mark, a mirror that holds the old course is refused instead of resumed from."""
+        for mark in list(self.checkpoints.glob(f"{_core.RUN_PREFIX}*")):
+            mark.rename(mark.with_name(_core.RUN_PREFIX + secrets.token_hex(8)))
+            sync(self.checkpoints)
 
     def begin(self, options: Options) -> None:
         """Records the flags, and that `model/` is no longer known to be the newest checkpoint's."""

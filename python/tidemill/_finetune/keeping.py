@@ -10,7 +10,7 @@ from typing import Any
 from tidemill import Error, _core
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._checkpoint.handle import SaveHandle
-from tidemill._cli.terminal import note
+from tidemill._cli.terminal import note, warn
 from tidemill._finetune.folder import RunFolder
 from tidemill._finetune.metrics import best_line
 from tidemill._finetune.options import KEEPING, Options
@@ -19,7 +19,9 @@ from tidemill._state.reader import Form, form_of
 
 def inherit(options: Options, folder: RunFolder) -> Options:
     """Fills in the flags that were left out from the last command, so that what they kept is not deleted."""
-    before = folder.flags() or _recorded(folder)
+    before = folder.flags() or _recorded(folder, options.mirror)
+    if before.get("mirror") and not options.mirror:
+        warn(f"the run had --mirror {before['mirror']}, which is not used unless you give that flag again")
     taken = {name: before[name] for name in KEEPING if getattr(options, name) is None and before.get(name)}
     for name, value in taken.items():
         flag = name.replace("_", "-")
@@ -28,12 +30,15 @@ def inherit(options: Options, folder: RunFolder) -> Options:
     return replace(options, **taken)
 
 
-def _recorded(folder: RunFolder) -> dict[str, Any]:
-    """For checkpoints that were copied without their run.json."""
-    if not folder.has_checkpoint():
+def _recorded(folder: RunFolder, mirror: str | None) -> dict[str, Any]:
+    """For checkpoints that were copied without their run.json, or that only the mirror has."""
+    if not mirror and not folder.has_checkpoint():
         return {}
     # The resume reads the same record, and warns of damage then.
-    with Checkpointer(folder.checkpoints) as checkpointer, warnings.catch_warnings(action="ignore"):
+    with (
+        Checkpointer(folder.checkpoints, mirror=mirror) as checkpointer,
+        warnings.catch_warnings(action="ignore"),
+    ):
         run = (checkpointer.load(only=["run"]) or {}).get("run")
     return dict(run.get("keeping", {})) if isinstance(run, dict) else {}
 
@@ -49,6 +54,7 @@ class RunCheckpointer(Checkpointer):
             keep_weights=options.keep_weights,
             differences=bool(options.differences),
             staging_bytes=staging_bytes,
+            mirror=options.mirror,
         )
         self._wanted = options.keep_best or 0
         self._best: list[float] = []  # Lowest first.
@@ -56,8 +62,26 @@ class RunCheckpointer(Checkpointer):
         self._unranked: dict[str, Any] = {}  # The best line of those saved without --keep-best.
         self._metrics = folder.metrics
 
+    def lock_folder(self) -> None:
+        """Unlike `lock`, it sends nothing to the mirror, since the run may yet roll back."""
+        self._lock()
+
+    def check_mirror_allows_rolling_back(self) -> None:
+        """The next machine would resume from the later steps there, and --keep-best would rank them."""
+        if self._mirror and not self._mirror.is_empty():
+            raise Error(
+                f"--from-step begins a new course, and the mirror {self._mirror.location.path} holds the old "
+                "one; give an empty --mirror. To go back to a step that only this one has, first copy its "
+                f"checkpoints into {self._location.path}"
+            )
+
+    def is_local(self, form: Form) -> bool:
+        return form.path.startswith(f"{self._location.path}/")
+
     def forms(self) -> dict[int, Form]:
         """By step, of the checkpoints whose manifests can be read and that are not known to be damaged."""
+        if self._mirror:
+            return self._mirror.forms()
         forms, steps = {}, set(self.steps())
         for each in self._folder.checkpoints():
             if each.step in steps:
@@ -114,4 +138,7 @@ class RunCheckpointer(Checkpointer):
             note("rewriting older checkpoints; it is safe to stop")
         while not signals and not self._upkeep.is_idle_within(0.1):
             pass
+        if self._mirror and not signals:
+            note("waiting for the mirror")
+            self._mirror.drain(lambda: bool(signals))  # `close` reports what it lacks.
         self._stopping = True

@@ -9,6 +9,7 @@ from typing import Any
 from tidemill._cli.units import parse_duration
 from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
+from tidemill._storage.object_store import public_url
 
 # A resume that leaves one of these out, so that it is None, takes it from the last command.
 KEEPING = ("keep_best", "keep_weights", "differences")
@@ -115,6 +116,7 @@ class Options(Setup):
     keep_best: int | None
     keep_weights: int | None
     differences: bool | None
+    mirror: str | None
     from_step: int | None
     accept_changes: bool
     export_dtype: str
@@ -152,7 +154,8 @@ class Options(Setup):
         return self.keep + (self.keep_best or 0) + (self.keep_weights or 0)
 
     def flags(self) -> dict[str, Any]:
-        return asdict(self) | {"warmup": str(self.warmup), "save_every": str(self.save_every)}
+        shown = {"warmup": str(self.warmup), "save_every": str(self.save_every)}
+        return asdict(self) | shown | {"mirror": self.mirror and public_url(self.mirror)}
 
     def read_chat_template(self) -> str | None:
         if self.chat_template in ("auto", "none") or self.uses_builtin:

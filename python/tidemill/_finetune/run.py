@@ -73,7 +73,7 @@ class Run:
         folder.mark()
         staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
         with RunCheckpointer(folder, options, staging) as checkpointer:
-            checkpointer.lock()
+            checkpointer.lock_folder()
             course = Course(options, checkpointer, record)
             if course.is_new:
                 folder.check_no_model()
@@ -88,10 +88,13 @@ class Run:
             folder.sweep(
                 [*(corpus.path for corpus in data.corpora.values()), *data.corpus.version_1_caches()]
             )
+            if course.rolls_back:
+                checkpointer.check_mirror_allows_rolling_back()
             steps, step = schedule.steps, course.position().step
             course.announce()
             exported = folder.has_export(steps, options.export_dtype, merged=options.merge)
             if step == steps and not course.rolls_back and exported:
+                checkpointer.lock()  # The mirror may lack the last checkpoints.
                 return self._summary(inputs, checkpointer, steps, resumed=steps)
 
             self._announce(inputs, source, staging, fresh=course.before is None)
@@ -226,6 +229,8 @@ class Run:
         origin = engine._origin = engine._origin.trained_with(template, self._record["stop_tokens"])
         if course.rolls_back:
             folder.roll_back(resumed)
+        elif resumed:
+            checkpointer.lock()  # The mirror begins to catch up.
         folder.begin(options)
 
         def write_model(path: Path) -> None:
@@ -284,6 +289,7 @@ class Run:
         evaluated: list[dict[str, Any]] = [line for line in lines if line.get("eval_loss") is not None]
         best: dict[str, Any] = min(evaluated, key=lambda line: line["eval_loss"], default={})
         stored = forms.get(best["step"]) if best else None
+        elsewhere = stored.path.rpartition("/")[0] if stored and not checkpointer.is_local(stored) else None
         return Summary(
             step=step,
             steps=self._record["steps"],
@@ -293,7 +299,7 @@ class Run:
             best_step=best.get("step"),
             best_eval_loss=best.get("eval_loss"),
             best_checkpoint=stored.path if stored else None,
-            best_export=export_command(self._options.out, best["step"]) if stored else None,
+            best_export=export_command(self._options.out, best["step"], elsewhere) if stored else None,
             keeps_best=bool(self._options.keep_best),
             data=inputs.data.counts(inputs.held_out),
             checkpoints=saved or [],

@@ -18,8 +18,9 @@ def size(saved: Saved) -> str:
     return f"{raw} stored in {stored}, ratio {saved['ratio']:.2f}"
 
 
-def export_command(out: Path, step: int) -> str:
-    return shlex.join(["tidemill", "export", str(out), str(out / f"step-{step}"), "--step", str(step)])
+def export_command(out: Path, step: int, mirror: str | None = None) -> str:
+    source = mirror or str(out)
+    return shlex.join(["tidemill", "export", source, str(out / f"step-{step}"), "--step", str(step)])
 
 
 @dataclass(frozen=True, kw_only=True)

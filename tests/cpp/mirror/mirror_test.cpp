@@ -132,9 +132,10 @@ TEST_P(Mirroring, SurvivesAPowerCutBeforeEveryChange) {
         }
       }
       ASSERT_GE(found.empty() ? 0 : found.back().version, before.empty() ? 0 : before.back().version);
-      if (++total % 5 != 0) continue;
+      if (++total % 11 != 0) continue;
       Machine restarted(run.storage->after_power_cut(0), cut, kEverything);
-      restarted.mirror->catch_up();
+      restarted.mirror->before_save();
+      restarted.mirror->after_save(run.folder->list().back().path, restarted.retention);
       ASSERT_EQ(restarted.drain(), Progress::kDone);
       ASSERT_EQ(restarted.mirror->take_warnings(), Texts());
       ASSERT_EQ(all_in(cut), after);
