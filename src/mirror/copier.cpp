@@ -37,6 +37,15 @@ Copier::Copier(std::shared_ptr<store::Folder> local, std::shared_ptr<store::Fold
 
 Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
   if (std::exchange(course_, course).saves != course.saves) tried_.clear();
+  try {
+    return advance(pace);
+  } catch (const std::exception&) {
+    tried_.clear();  // An outage may be why they came to nothing.
+    throw;
+  }
+}
+
+Copier::Next Copier::advance(rewrite::Pace& pace) {
   if (local_->scan().named.empty()) return Next::kNothing;
   const Holdings remote = survey_mirror();
   const Holdings local = survey(*local_);
@@ -53,7 +62,7 @@ Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
   // The newest and the rest take turns, so that neither starves when the mirror is slower than the saves.
   const std::vector<Held> lacked = lacking(local, remote, course_.retention);
   const Held* newest = choose(lacked, remote, true);
-  if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course.reshapes)) {
+  if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course_.reshapes)) {
     if (const Held* older = choose(lacked, remote, false)) {
       copy(*older, remote, false);
       return Next::kMore;

@@ -45,6 +45,7 @@ class Copier {
   Next step(const Course& course, rewrite::Pace& pace);
 
  private:
+  Next advance(rewrite::Pace& pace);
   Holdings survey_mirror();
   bool may_write(const Holdings& local, const Holdings& remote) const;
   void take_over(const Holdings& local, const Holdings& remote);

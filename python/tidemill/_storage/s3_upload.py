@@ -2,9 +2,10 @@
 
 import io
 import re
+import threading
 import uuid
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,6 @@ class S3Upload:
         self._filling = io.BytesIO()
         self._flying: deque[Future[dict[str, Any]]] = deque()
         self._landed: list[dict[str, Any]] = []
-        self._pool = ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="tidemill-upload")
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return self._retry(lambda: self._backend.call(method, Key=self._key, **arguments))
@@ -72,10 +72,23 @@ class S3Upload:
         self._land(leave=parts_in_flight(self._part_bytes) - 1)
         body = self._take()
         try:
-            self._flying.append(self._pool.submit(self._put_part, number, body))
+            self._flying.append(self._start_part(number, body))
         except RuntimeError:  # The interpreter is exiting, and starts no more threads.
             self._land(leave=0)
             self._landed.append(self._put_part(number, body))
+
+    def _start_part(self, number: int, body: bytes) -> Future[dict[str, Any]]:
+        """Not in a pool, whose threads Python joins at exit even if the store hangs."""
+        part: Future[dict[str, Any]] = Future()
+
+        def put() -> None:
+            try:
+                part.set_result(self._put_part(number, body))
+            except BaseException as error:
+                part.set_exception(error)
+
+        threading.Thread(target=put, name="tidemill-upload", daemon=True).start()
+        return part
 
     def _put_part(self, number: int, body: bytes) -> dict[str, Any]:
         response = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
@@ -95,7 +108,6 @@ class S3Upload:
             return
         self._send()
         self._land(leave=0)
-        self._pool.shutdown()
         self._retry(self._complete)
 
     def _complete(self) -> None:
@@ -118,6 +130,6 @@ class S3Upload:
 
     def abandon(self) -> None:
         self._take()
-        self._pool.shutdown(cancel_futures=True)
+        wait(self._flying)
         if self._id is not None:  # One try: if the store is down, the next save clears it.
             self._backend.call("abort_multipart_upload", Key=self._key, UploadId=self._id)

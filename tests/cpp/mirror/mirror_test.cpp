@@ -30,6 +30,11 @@ struct Machine : History {
         ->result();
   }
 
+  void follow_the_last_save() const {
+    mirror->before_save();
+    mirror->after_save(folder->list().back().path, retention);
+  }
+
   Progress drain() const {
     settle();
     const auto hurry = mirror->hurry(false);
@@ -134,8 +139,7 @@ TEST_P(Mirroring, SurvivesAPowerCutBeforeEveryChange) {
       ASSERT_GE(found.empty() ? 0 : found.back().version, before.empty() ? 0 : before.back().version);
       if (++total % 11 != 0) continue;
       Machine restarted(run.storage->after_power_cut(0), cut, kEverything);
-      restarted.mirror->before_save();
-      restarted.mirror->after_save(run.folder->list().back().path, restarted.retention);
+      restarted.follow_the_last_save();
       ASSERT_EQ(restarted.drain(), Progress::kDone);
       ASSERT_EQ(restarted.mirror->take_warnings(), Texts());
       ASSERT_EQ(all_in(cut), after);
@@ -148,25 +152,26 @@ TEST_P(Mirroring, SurvivesAPowerCutBeforeEveryChange) {
 TEST_P(Mirroring, CatchesUpAfterAnOutageThatBeginsAtAnyChange) {
   Machine first(disk(), fresh(), kEverything);
   for (const int64_t step : {4, 5, 6, 7}) first.save_and_copy(step, step);
-  int changes = 0;
-  for (int failing = 0; failing <= changes; ++failing) {
+  first.commit_and_rewrite(9, 9);
+  const std::vector<Stored> expected = first.all();
+  int failing = 0;
+  for (bool has_failed = true; has_failed; ++failing) {
     std::atomic<bool> is_down = false;
     std::atomic<int> seen = 0;
     Machine run(first.storage->after_power_cut(0), first.far->after_power_cut(0), kEverything);
-
     run.far->before = [&](std::string_view operation) {
       if (!only_reads(operation) && seen++ == failing) is_down = true;
       if (is_down) throw Error("connection refused");
     };
-    run.save_version(9, 9);
+    run.follow_the_last_save();
     run.drain();
-    if (is_down) changes = failing + 1;
     seen = failing + 1;
-    is_down = false;
-    run.save_and_copy(10, 10);
-    ASSERT_EQ(all_in(run.far), run.all()) << failing;
+    has_failed = is_down.exchange(false);
+    ASSERT_EQ(run.drain(), Progress::kDone) << failing;
+    ASSERT_EQ(all_in(run.far), expected) << failing;
     ASSERT_EQ(run.mirror->shortfall(), "");
   }
+  EXPECT_GT(failing, 25);
 }
 
 TEST_P(Mirroring, ANewMachineThinsAndRebasesWhatOnlyTheMirrorHas) {
