@@ -91,9 +91,11 @@ class Checkpointer:
         self._ranks = Ranks(group, timeout)
         self._saver = Saver(encoding, lazy, self._ranks)
         self._upkeep = Upkeep(self._folder, self._keeping, encoding, self._ranks.rank, timeout)
-        self._mirror = far and Mirror(
-            self, far, self._folder, self._location, self._upkeep, self._retention, mirror_timeout
-        )
+        self._mirror: Mirror | None = None
+        if far is not None:
+            self._mirror = Mirror(
+                self, far, self._folder, self._location, self._upkeep, self._retention, mirror_timeout
+            )
         self._restoring = Restoring(self._location, self._folder, self._mirror, self._upkeep, self._ranks)
         self._last_metric: dict[int | None, float | None] = {}  # Of the step last saved or restored.
         self._locked = self._closed = self._stopping = False

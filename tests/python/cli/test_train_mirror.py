@@ -1,13 +1,16 @@
 """`tidemill train --mirror`."""
 
 import json
+import shlex
 
 from cli_support import weights
 from tidemill import Checkpointer
 from tidemill._finetune.loop import Loop
 
 
-def test_a_new_machine_resumes_from_the_mirror_and_keeps_the_best_there(train, monkeypatch, tmp_path, out):
+def test_a_new_machine_resumes_from_the_mirror_and_keeps_the_best_there(
+    train, command, monkeypatch, tmp_path, out
+):
     losses = iter([9, 1, 5, 4, 3])
     monkeypatch.setattr(Loop, "_evaluate", lambda _: next(losses))
     far, moved = tmp_path / "far", tmp_path / "moved"
@@ -16,6 +19,7 @@ def test_a_new_machine_resumes_from_the_mirror_and_keeps_the_best_there(train, m
     summary = json.loads(train(out=moved, steps=3, json=True, **flags).out)
     assert (summary["resumed_from"], summary["best_checkpoint"]) == (2, str(far / "000001-step-1"))
     assert Checkpointer(far).steps() == [1, 3]
+    assert command(*shlex.split(summary["best_export"])[1:]).code == 0
 
     assert "is not used unless" in train(steps=3, **flags | {"mirror": None}).err
     assert weights(moved / "model") == weights(out / "model")
