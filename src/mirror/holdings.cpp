@@ -107,7 +107,8 @@ std::vector<Held> merged(const Holdings& local, const Holdings& remote) {
   for (const Holdings* side : {&local, &remote})
     std::ranges::copy_if(side->all, std::back_inserter(good), &Held::is_good);
   std::ranges::stable_sort(good, store::committed_before);
-  good.erase(std::ranges::unique(good, {}, &Held::name).begin(), good.end());
+  const auto is_same = [](const Held& a, const Held& b) { return a.name == b.name; };
+  good.erase(std::unique(good.begin(), good.end(), is_same), good.end());
   return good;
 }
 
