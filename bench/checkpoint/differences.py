@@ -1,14 +1,13 @@
 """What `differences=True` does to a save's stall, its time to durable, restores and memory.
 
-The states are synthetic: normal values that take a random walk, in steps of 0.5% of their size. So every
-tile gains from a difference and none is sparse, which is the worst case for the time of a restore.
+The states are synthetic: normal values that take a random walk. So every tile gains from a difference,
+which is the worst case for the time of a restore.
 `codec.differences` measures the sizes on real training.
 """
 
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -21,18 +20,20 @@ from bench.checkpoint.workload import scratch_folder
 from bench.report import machine, table, target
 from tidemill._checkpoint.handle import SaveHandle
 
-SAVES, TENSORS, SHAPE, REPEATS = 10, 16, (2048, 2048), 5
+SAVES, TENSORS, SHAPE, REPEATS = 16, 16, (2048, 2048), 3
 State = dict[str, torch.Tensor]
-# What is saved, given the float32 weights.
-KINDS: dict[str, Callable[[State], State]] = {
-    "float32": lambda weights: weights,
-    "bf16": lambda weights: {name: each.bfloat16() for name, each in weights.items()},
+# The dtype that is saved, and the size of a step.
+KINDS = {
+    "float32": (torch.float32, 1e-4),
+    "bf16": (torch.bfloat16, 1e-4),
+    "bf16, few values change": (torch.bfloat16, 3e-7),
 }
 
 
 class Run:
     def __init__(self, folder: Path, kind: str, differences: bool) -> None:
-        self.folder, self._kind = folder, kind
+        self.folder = folder
+        self._dtype, self._stride = KINDS[kind]
         self._ckpt = tidemill.Checkpointer(folder, differences=differences)
         self._random = torch.Generator().manual_seed(0)
         self._weights = {f"w{index}": self._noise(0.02) for index in range(TENSORS)}
@@ -43,8 +44,8 @@ class Run:
         return torch.randn(SHAPE, generator=self._random) * size
 
     def _next_state(self) -> State:
-        self._weights = {name: each + self._noise(1e-4) for name, each in self._weights.items()}
-        return KINDS[self._kind](self._weights)
+        self._weights = {name: each + self._noise(self._stride) for name, each in self._weights.items()}
+        return {name: each.to(self._dtype) for name, each in self._weights.items()}
 
     def save_twice(self) -> None:
         """The second save begins in the middle of the rewriting that the first has set off."""
@@ -75,7 +76,7 @@ def measure(scratch: Path, kind: str) -> None:
     for _ in range(SAVES // 2):
         for run in runs:
             run.save_twice()
-    into = KINDS[kind]({f"w{index}": torch.zeros(SHAPE) for index in range(TENSORS)})
+    into = {f"w{index}": torch.zeros(SHAPE, dtype=KINDS[kind][0]) for index in range(TENSORS)}
     restores: list[list[float]] = [[], []]
     for step in range(SAVES):
         rounds = [[run.cold_restore(step, into) for run in runs] for _ in range(REPEATS)]

@@ -16,16 +16,18 @@ using store::ChunkForm;
 using store::Layer;
 using store::TensorEntry;
 
-// What following a chunk to its base adds to a restore, and the most that one tile's chain may add: 3 dense
-// differences, 8 sparse ones, or 32 tiles that did not change.
-constexpr unsigned kDenseCost = 32;
-constexpr unsigned kSparseCost = 12;
+// What following a chunk to its base adds to a restore, and the most that one tile's chain may add: 2 dense
+// differences, 3 sparse ones, or 32 tiles that did not change. A difference takes about as long to decode as
+// a plain chunk, and a dense one as long to read.
+constexpr unsigned kDenseCost = 48;
+constexpr unsigned kSparseCost = 32;
 constexpr unsigned kSameCost = 3;
 constexpr unsigned kMostLoad = 96;
+constexpr size_t kSparseRatio = 16;
 
 unsigned cost_of(ChunkForm form, size_t size, codec::ChunkShape shape) {
   if (form == ChunkForm::kSame) return kSameCost;
-  return size * 16 < shape.bytes() ? kSparseCost : kDenseCost;
+  return size * kSparseRatio < shape.bytes() ? kSparseCost : kDenseCost;
 }
 
 unsigned cost_of(std::span<const Layer> layers, uint64_t tile) {
@@ -53,7 +55,7 @@ struct Task {
   std::span<const Layer> base;  // Empty if the chunk is to stand alone.
   bool verbatim = false;        // It keeps the base that it has.
   unsigned load = 0;            // Of the chains that end in this chunk.
-  unsigned head_start = 0;      // Added to that for a difference.
+  uint64_t turn = 0;            // Where chains begin: how many differences this one counts as having had.
 };
 
 class Worker {
@@ -77,7 +79,7 @@ class Worker {
   std::optional<ConstBytes> link(const Task& task) {
     const unsigned used = task.load + cost_of(task.base, chunk_->tile_index);
     if (used + kSameCost > kMostLoad) return std::nullopt;
-    const bool may_differ = used + task.head_start + kSparseCost <= kMostLoad;
+    const bool may_differ = used + kSparseCost <= kMostLoad;
     const ChunkRead theirs = ChunkRead::in(task.base, chunk_->tile_index);
     if (!may_differ && !theirs.is_difference() && !chunk_->is_difference() &&
         theirs.stored().checksum != chunk_->stored().checksum) {
@@ -94,12 +96,15 @@ class Worker {
     }
     if (!may_differ) return std::nullopt;
 
+    // Only a sparse one would fit, so a dense one need not be encoded to the end.
+    const size_t most = used + kDenseCost > kMostLoad ? shape_.bytes() / kSparseRatio : shape_.bytes();
     // A smaller gain is not worth a second chunk to read.
-    const size_t limit = own().size() - own().size() / 32;
+    const size_t limit = std::min(most, own().size() - own().size() / 32);
     const auto size =
         differ_.encode(shape_, {ours, stride}, {base_.data(), stride}, limit, difference_.bytes());
     if (!size) return std::nullopt;
-    const unsigned added = task.head_start + cost_of(ChunkForm::kDifference, *size, shape_);
+    const unsigned cost = cost_of(ChunkForm::kDifference, *size, shape_);
+    const unsigned added = cost * (1 + task.turn % (kMostLoad / cost + 1));
     if (used + added > kMostLoad) return std::nullopt;
     const ConstBytes bytes = difference_.bytes().first(*size);
     check(bytes);
@@ -178,11 +183,10 @@ class Contents {
       Task task{&result.chunks[tile], base};
       for (const TensorEntry* theirs : above)
         task.load = std::max<unsigned>(task.load, theirs->chunks[tile].load);
-      // Where chains begin, they begin out of step. So each later checkpoint holds a quarter of the tiles
-      // whole, and none has to follow the longest chain for all of them.
-      if (rewrite_.dependents.empty() && rewrite_.chains_grow) {
-        task.head_start = bytes_before_ / codec::kMaxTileBytes % (kMostLoad / kDenseCost + 1) * kDenseCost;
-      }
+      // Chains begin out of step. So each later checkpoint holds some tiles whole, and none has to follow the
+      // longest chain for all of them.
+      if (rewrite_.dependents.empty() && rewrite_.chains_grow)
+        task.turn = bytes_before_ / codec::kMaxTileBytes;
       bytes_before_ += entry.shape_of(entry.tiling.tile(tile)).bytes();
       reads.push_back(ChunkRead::in(layers, tile, tasks.size()));
       tasks.push_back(task);

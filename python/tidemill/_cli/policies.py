@@ -17,7 +17,7 @@ _WEIGHTS_ALONE, _WEIGHTS_DIFFERENCE = 1.204, 1.832
 _WEIGHTS_OF_STATE = 1 / 3  # Beside AdamW's two moments.
 # See src/rewrite: the newest stand alone, and the others keep some tiles whole so that chains stay short.
 _ALONE = 2
-_TILES_KEPT_WHOLE = 1 / 4
+_TILES_KEPT_WHOLE = 1 / 3
 
 
 class Shares(NamedTuple):

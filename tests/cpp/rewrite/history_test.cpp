@@ -110,12 +110,12 @@ std::vector<int> passed(const History& run, const std::string& path, const std::
 
 TEST(Chains, AreOutOfStepSoThatNoCheckpointFollowsTheLongestEverywhere) {
   History run(std::make_shared<MemoryStorage>(), {});
-  run.rows = 16384;  // Four tiles.
-  for (int64_t step = 0; step < 6; ++step) run.commit_and_rewrite(step, step);
+  run.rows = 12288;  // Three tiles.
+  for (int64_t step = 0; step < 5; ++step) run.commit_and_rewrite(step, step);
   EXPECT_EQ(passed(run, "run/000001-step-0", "weights", store::ChunkForm::kDifference),
-            (std::vector{3, 2, 1, 0}));
+            (std::vector{2, 1, 0}));
   EXPECT_EQ(passed(run, "run/000002-step-1", "weights", store::ChunkForm::kDifference),
-            (std::vector{2, 1, 0, 3}));
+            (std::vector{1, 0, 2}));
   EXPECT_EQ(read_checked(run.storage, "run/000002-step-1", run.rows).version, 1);
 }
 
@@ -126,7 +126,7 @@ TEST(Chains, StoreAnUnchangedTensorOnceIn33) {
   for (int i = 0; i < 38; ++i) {
     EXPECT_EQ(passed(run, listed[i].path, "frozen", store::ChunkForm::kSame)[0],
               i <= 32 ? 32 - i : std::max(36 - i, 0));
-    EXPECT_LE(passed(run, listed[i].path, "weights", store::ChunkForm::kDifference)[0], 3);
+    EXPECT_LE(passed(run, listed[i].path, "weights", store::ChunkForm::kDifference)[0], 2);
     EXPECT_EQ(passed(run, listed[i].path, "moments", store::ChunkForm::kDifference)[0], 0);
   }
   run.storage->descriptors = 2;
