@@ -16,26 +16,19 @@ using store::ChunkForm;
 using store::Layer;
 using store::TensorEntry;
 
-// What following a chunk to its base adds to a restore, and the most that one tile's chain may add: 2 dense
-// differences, 3 sparse ones, or 32 tiles that did not change. A difference takes about as long to decode as
-// a plain chunk, and a dense one as long to read.
-constexpr unsigned kDenseCost = 48;
-constexpr unsigned kSparseCost = 32;
+// What following a chunk to its base adds to a restore, and the most that one tile's chain may add: 2
+// differences, or 32 tiles that did not change. Even a small difference takes about as long to decode as a
+// plain chunk, and with a third one a restore would take over three times as long.
+constexpr unsigned kDifferenceCost = 48;
 constexpr unsigned kSameCost = 3;
 constexpr unsigned kMostLoad = 96;
-constexpr size_t kSparseRatio = 16;
-
-unsigned cost_of(ChunkForm form, size_t size, codec::ChunkShape shape) {
-  if (form == ChunkForm::kSame) return kSameCost;
-  return size * kSparseRatio < shape.bytes() ? kSparseCost : kDenseCost;
-}
 
 unsigned cost_of(std::span<const Layer> layers, uint64_t tile) {
   unsigned cost = 0;
   for (const Layer& layer : layers) {
-    const ChunkEntry& chunk = layer.entry->chunks[tile];
-    if (chunk.form == ChunkForm::kOwn) break;
-    cost += cost_of(chunk.form, chunk.size, layer.entry->shape_of(layer.entry->tiling.tile(tile)));
+    const ChunkForm form = layer.entry->chunks[tile].form;
+    if (form == ChunkForm::kOwn) break;
+    cost += form == ChunkForm::kSame ? kSameCost : kDifferenceCost;
   }
   return cost;
 }
@@ -79,7 +72,8 @@ class Worker {
   std::optional<ConstBytes> link(const Task& task) {
     const unsigned used = task.load + cost_of(task.base, chunk_->tile_index);
     if (used + kSameCost > kMostLoad) return std::nullopt;
-    const bool may_differ = used + kSparseCost <= kMostLoad;
+    const unsigned added = kDifferenceCost * (1 + task.turn % (kMostLoad / kDifferenceCost + 1));
+    const bool may_differ = used + added <= kMostLoad;
     const ChunkRead theirs = ChunkRead::in(task.base, chunk_->tile_index);
     if (!may_differ && !theirs.is_difference() && !chunk_->is_difference() &&
         theirs.stored().checksum != chunk_->stored().checksum) {
@@ -96,16 +90,11 @@ class Worker {
     }
     if (!may_differ) return std::nullopt;
 
-    // Only a sparse one would fit, so a dense one need not be encoded to the end.
-    const size_t most = used + kDenseCost > kMostLoad ? shape_.bytes() / kSparseRatio : shape_.bytes();
     // A smaller gain is not worth a second chunk to read.
-    const size_t limit = std::min(most, own().size() - own().size() / 32);
+    const size_t limit = own().size() - own().size() / 32;
     const auto size =
         differ_.encode(shape_, {ours, stride}, {base_.data(), stride}, limit, difference_.bytes());
     if (!size) return std::nullopt;
-    const unsigned cost = cost_of(ChunkForm::kDifference, *size, shape_);
-    const unsigned added = cost * (1 + task.turn % (kMostLoad / cost + 1));
-    if (used + added > kMostLoad) return std::nullopt;
     const ConstBytes bytes = difference_.bytes().first(*size);
     check(bytes);
     *task.result = {0, 0, 0, ChunkForm::kDifference, uint8_t(task.load + added)};
