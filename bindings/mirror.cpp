@@ -70,6 +70,7 @@ void bind_mirror(nb::module_& module) {
             return progress == Mirror::Progress::kDone;
           },
           "seconds"_a, "True if it is done, False if it is failing, and None while it works.", ReleaseGil())
+      .def("note_save_elsewhere", [](MirrorHandle& self) { self.get->note_save_elsewhere(); })
       .def("is_settled", [](MirrorHandle& self) { return self.get->is_settled(); })
       .def(
           "shortfall", [](MirrorHandle& self) { return self.get->shortfall(); }, ReleaseGil())
@@ -115,7 +116,7 @@ void bind_mirror(nb::module_& module) {
       .def("damaged", &Sources::damaged, "cause"_a, ReleaseGil())
       .def("gone", &Sources::gone, "cause"_a)
       .def("is_mirrored", &Sources::is_mirrored)
-      .def("accept", &Sources::accept, ReleaseGil());
+      .def("accept", &Sources::accept, "is_restore"_a, ReleaseGil());
 }
 
 }  // namespace tidemill::bindings

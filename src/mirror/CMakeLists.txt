@@ -1,1 +1,2 @@
-target_sources(tidemill PRIVATE copier.cpp copy.cpp holdings.cpp mirror.cpp sources.cpp watched_storage.cpp)
+target_sources(tidemill PRIVATE copier.cpp copy.cpp holdings.cpp lineage.cpp mirror.cpp relation.cpp
+               sources.cpp watched_storage.cpp)

@@ -48,35 +48,36 @@ Copier::Next Copier::step(const Course& course, rewrite::Pace& pace) {
 Copier::Next Copier::advance(rewrite::Pace& pace) {
   if (local_->scan().named.empty()) return Next::kNothing;
   const Holdings remote = survey_mirror();
-  const Holdings local = survey(*local_);
+  const Holdings local = survey_local(*local_);
   if (!may_write(local, remote)) return Next::kNothing;
-  local_->order_after(remote.last_sequence);
   // All is looked at again under the lock.
   if (!locked_) {
     remote_->lock();
     locked_ = true;
     return Next::kMore;
   }
-  take_over(local, remote);
+  if (take_over(local, remote)) return Next::kMore;
 
   // The newest and the rest take turns, so that neither starves when the mirror is slower than the saves.
-  const std::vector<Held> lacked = lacking(local, remote, course_.retention);
-  const Held* newest = choose(lacked, remote, true);
+  const Relation relation(local, remote);
+  const Held* newest = relation.leader();
+  if (newest != nullptr && tried_.contains(newest->name)) newest = nullptr;
   if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course_.reshapes)) {
-    if (const Held* older = choose(lacked, remote, false)) {
-      copy(*older, remote, false);
+    const std::vector<Held> lacked = relation.lacking(course_.retention);
+    if (const Held* older = choose_older(lacked, remote, relation.leader())) {
+      copy(*older, local, remote, false);
       return Next::kMore;
     }
     const Next next = reshape(local, remote, pace);
     if (next == Next::kMore || newest == nullptr) return next;
   }
-  copy(*newest, remote, true);
+  copy(*newest, local, remote, true);
   older_ones_turn_ = true;
   return Next::kMore;
 }
 
 Holdings Copier::survey_mirror() {
-  Holdings remote = survey(*remote_);
+  Holdings remote = survey_remote(*remote_);
   expect_newest_readable(*remote_, remote);
   hooks_.surveyed(remote);
   return remote;
@@ -87,45 +88,52 @@ bool Copier::may_write(const Holdings& local, const Holdings& remote) const {
   if (are_unrelated(local, remote)) {
     fail<Refused>(
         "it holds another run, up to step {}, which is left as it is; to go on with that run, restore with "
-        "an "
-        "empty folder, and otherwise give this run a mirror of its own",
+        "an empty folder, and otherwise give this run a mirror of its own",
         remote.all.back().step);
   }
-  const Held* theirs = remote.newest_good();
-  if (is_ours_ || theirs == nullptr || theirs->sequence <= course_.known || local.twin(*theirs) != nullptr)
-    return true;
-  // Another machine went further than the checkpoint from which this run went on.
-  const Held* ours = local.newest_good();
-  if (ours == nullptr || ours->sequence <= course_.known) return false;
-  if (ours->step > theirs->step) return true;
+  local_->order_after(remote.last_sequence);
+  const Relation relation(local, remote);
+  if (relation.knows_the_mirror() || relation.leader() != nullptr) return true;
+  // The folder is only behind, or a restore is yet to come.
+  if (!relation.is_fork() || !course_.has_saved) return false;
   fail<Refused>(
       "it holds step {}, which this run has not resumed from, so it is left as it is until this run has "
-      "passed "
-      "that step; to resume from it, restore again",
-      theirs->step);
+      "passed that step; to resume from it, restore again",
+      remote.newest_good()->step);
 }
 
-void Copier::take_over(const Holdings& local, const Holdings& remote) {
+// Returns whether it has changed the folder's mark.
+bool Copier::take_over(const Holdings& local, const Holdings& remote) {
   remote_->check_lock();
-  is_ours_ = true;
+  Lineage lineage = local.lineage;
+  if (!remote.all.empty() && (local.runs.empty() || !remote.runs.empty())) lineage.run = run_of(remote);
+  if (lineage.run.empty()) lineage.run = store::random_digits();
+  // A copy may have been cut off just before it was recorded.
+  if (const Held* theirs = remote.newest_good(); theirs != nullptr && local.twin(*theirs) != nullptr) {
+    lineage.anchor = {theirs->name, theirs->summary.origin};
+    lineage.since = std::max(lineage.since, theirs->sequence);
+  }
   // The folder comes first: a mirror without a mark is empty, or is known by its checkpoints.
-  std::string run = remote.all.empty() ? store::random_digits() : run_of(remote);
-  if (!local.runs.empty() && (remote.all.empty() || remote.runs.empty())) run = local.runs.front();
-  mark_run(*local_, local.runs, run);
-  mark_run(*remote_, remote.runs, run);
+  const bool is_new = lineage != local.lineage || local.runs.size() > 1;
+  if (is_new) write_lineage(*local_, lineage, local.runs);
+  if (remote.runs != std::vector{lineage.run}) write_lineage(*remote_, {lineage.run}, remote.runs);
   for (const Held& each : remote.unfinished) {
     contested_.insert(each.name);
     if (!each.is_link) remote_->abandon(each.path);
   }
+  return is_new;
 }
 
-const Held* Copier::choose(const std::vector<Held>& lacked, const Holdings& remote, bool newest) const {
-  const Held* last = remote.newest_good();
+const Held* Copier::choose_older(const std::vector<Held>& lacked, const Holdings& remote,
+                                 const Held* leader) const {
   for (const Held& each : lacked) {
     const Held* theirs = remote.find(each.name);
     if (theirs != nullptr && (theirs->health != Health::kDamaged || theirs->is_link)) continue;
     if (tried_.contains(each.name)) continue;
-    if (newest == (last == nullptr || committed_before(*last, each))) return &each;
+    // Those that came after the mirror's newest wait for the leader, unless that cannot be read.
+    const Held* last = remote.newest_good();
+    const bool is_later = last == nullptr || committed_before(*last, each);
+    if (leader == nullptr || !is_later || tried_.contains(leader->name)) return &each;
   }
   return nullptr;
 }
@@ -139,11 +147,22 @@ Copying Copier::copying(const Holdings& remote, bool is_newest) {
           [this, is_newest](double done) { hooks_.proceed(is_newest, done); }};
 }
 
-void Copier::copy(const Held& held, const Holdings& remote, bool is_newest) {
+void Copier::copy(const Held& held, const Holdings& local, const Holdings& remote, bool is_newest) {
+  // After a fork the mirror may have later names than the folder. The newest then gets another name there.
+  const Held* last = remote.newest_good();
+  const bool is_later = last == nullptr || committed_before(*last, held);
+  const uint64_t sequence = is_newest && !is_later ? remote.last_sequence + 1 : held.sequence;
+  local_->order_after(sequence);
   try {
     const Hold hold(*local_, held.path);
     standing_.reset();
-    copy_checkpoint(copying(remote, is_newest), held, contested_.contains(held.name));
+    copy_checkpoint(copying(remote, is_newest), held, sequence, contested_.contains(held.name));
+    if (is_newest || is_later) {
+      Lineage lineage = local.lineage;
+      lineage.anchor = {store::checkpoint_name(sequence, held.step), held.summary.origin};
+      lineage.since = std::max(lineage.since, held.sequence);
+      write_lineage(*local_, lineage, local.runs);
+    }
   } catch (const BadSource& trouble) {
     return note(held, trouble);
   }

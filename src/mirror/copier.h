@@ -7,6 +7,7 @@
 #include <set>
 
 #include "mirror/copy.h"
+#include "mirror/relation.h"
 #include "rewrite/rewriter.h"
 
 namespace tidemill::mirror {
@@ -20,8 +21,6 @@ class Refused : public Error {
 // What the folder's writer knows.
 struct Course {
   uint64_t saves = 0;  // Grows whenever there may be something new to do.
-  // Checkpoints up to this sequence number were there before its first save, or a restore has seen them.
-  uint64_t known = 0;
   store::Retention retention;
   bool has_saved = false;  // Until then the mirror, like the folder, is not pruned.
   bool reshapes = true;    // False leaves thinning and differences for later.
@@ -48,10 +47,10 @@ class Copier {
   Next advance(rewrite::Pace& pace);
   Holdings survey_mirror();
   bool may_write(const Holdings& local, const Holdings& remote) const;
-  void take_over(const Holdings& local, const Holdings& remote);
-  const Held* choose(const std::vector<Held>& lacked, const Holdings& remote, bool newest) const;
+  bool take_over(const Holdings& local, const Holdings& remote);
+  const Held* choose_older(const std::vector<Held>& lacked, const Holdings& remote, const Held* leader) const;
   Copying copying(const Holdings& remote, bool is_newest);
-  void copy(const Held& held, const Holdings& remote, bool is_newest);
+  void copy(const Held& held, const Holdings& local, const Holdings& remote, bool is_newest);
   void note(const Held& held, const BadSource& trouble);
   Next reshape(const Holdings& local, const Holdings& remote, rewrite::Pace& pace);
   void run(const rewrite::Job& job, const Held* ours, const Holdings& remote, rewrite::Pace& pace);
@@ -63,7 +62,6 @@ class Copier {
   rewrite::Rewriter planner_;  // It never starts a job.
 
   bool locked_ = false;
-  bool is_ours_ = false;  // Whatever is committed there from now on comes from this folder.
   bool older_ones_turn_ = false;
   bool rewrites_work_ = true;
   Course course_;                                         // Of the step that is running.

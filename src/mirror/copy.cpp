@@ -166,12 +166,12 @@ store::Attachments pins_for(const Holdings& there, const Held& held) {
 
 }  // namespace
 
-void copy_checkpoint(const Copying& copying, const Held& held, bool new_names) {
+void copy_checkpoint(const Copying& copying, const Held& held, uint64_t sequence, bool new_names) {
   Copy copy(copying, held);
   const bool make_whole = !copy.has_its_base_there();
   if (make_whole) copy.manifest.base.reset();
   if (make_whole || new_names) copy.manifest.token = store::random_digits();
-  const std::string draft = copying.to.begin_copy(held.sequence, held.step, copy.manifest.base);
+  const std::string draft = copying.to.begin_copy(sequence, held.step, copy.manifest.base);
   try {
     copy.write_files(draft, make_whole);
     copying.to.commit(draft, copy.manifest, pins_for(copying.there, held));

@@ -26,9 +26,9 @@ struct Copying {
   std::function<void(double done)> proceed;
 };
 
-// One that is stored as differences is made whole, unless the mirror has its base. With `new_names` its files
-// get names that no other writer can be using.
-void copy_checkpoint(const Copying& copying, const Held& held, bool new_names);
+// The copy's name has that sequence number. One that is stored as differences is made whole, unless the
+// mirror has its base. With `new_names` its files get names that no other writer can be using.
+void copy_checkpoint(const Copying& copying, const Held& held, uint64_t sequence, bool new_names);
 
 // Gives the mirror's twin the local form. Returns false if the mirror's other checkpoints do not allow it.
 bool copy_form(const Copying& copying, const Held& held);

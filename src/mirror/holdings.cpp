@@ -22,6 +22,26 @@ std::vector<const Held*> one_a_step(const std::vector<Held>& good) {
   return counted;
 }
 
+Holdings survey(const store::Folder& folder,
+                const std::function<store::Summary(const std::string&)>& summary_of) {
+  Holdings found;
+  found.runs = list_runs(folder);
+  const store::CommitStrategy::Scan scan = folder.scan();
+  found.last_sequence = scan.last_sequence;
+  for (const store::Checkpoint& each : scan.named) {
+    Held held{each, std::string(store::name_of(each.path)), summary_of(each.path)};
+    held.health = held.summary.health;
+    if (held.health == store::Health::kNotOurs) continue;
+    (is_committed(held.health) ? found.all : found.unfinished).push_back(std::move(held));
+  }
+  return found;
+}
+
+Holdings with_lineage(const store::Folder& folder, Holdings found) {
+  if (!found.runs.empty()) found.lineage = read_lineage(folder, found.runs.front());
+  return found;
+}
+
 }  // namespace
 
 const Held* Holdings::find(std::string_view name) const {
@@ -42,45 +62,26 @@ const Held* Holdings::newest_good() const {
   return found == all.rend() ? nullptr : &*found;
 }
 
-Holdings survey(store::Folder& folder, bool newest_only) {
-  Holdings found;
-  for (const store::Listed& file : folder.storage()->list(folder.path())) {
-    if (!file.name.starts_with(store::kRunPrefix)) continue;
-    const std::string token = file.name.substr(store::kRunPrefix.size());
-    if (store::is_token(token)) found.runs.push_back(token);
-  }
-  std::ranges::sort(found.runs);
-  store::CommitStrategy::Scan scan = folder.scan();
-  found.last_sequence = scan.last_sequence;
-  for (bool enough = false; !scan.named.empty(); scan.named.pop_back()) {
-    Held held{scan.named.back(), std::string(store::name_of(scan.named.back().path)), {}};
-    if (!enough) held.summary = folder.summary(held.path);
-    held.health = held.summary.health;
-    enough = newest_only && held.is_good();
-    if (held.health == store::Health::kNotOurs) continue;
-    (is_committed(held.health) ? found.all : found.unfinished).push_back(std::move(held));
-  }
-  std::ranges::reverse(found.all);
-  return found;
+Holdings survey_remote(store::Folder& folder) {
+  return survey(folder, [&](const std::string& path) { return folder.summary(path); });
+}
+
+Holdings survey_local(store::Folder& folder) {
+  return with_lineage(folder, survey_remote(folder));
+}
+
+Holdings view_local(const store::Folder& folder) {
+  return with_lineage(folder, survey(folder, [&](const std::string& path) {
+                        // The writer may prune or rewrite one meanwhile, so a bad sign is checked again.
+                        const store::Summary summary = folder.examine(path);
+                        return summary.health == store::Health::kGood ? summary : folder.examine(path);
+                      }));
 }
 
 void expect_newest_readable(const store::Folder& folder, const Holdings& found) {
   if (found.all.empty() || found.all.back().health != store::Health::kUnreadable) return;
   store::read_manifest(*folder.storage(), found.all.back().path);  // For its error, unless that has passed.
   fail("cannot read {}", found.all.back().path);
-}
-
-void mark_run(store::Folder& folder, const std::vector<std::string>& found, const std::string& run) {
-  if (found == std::vector{run}) return;
-  store::Storage& storage = *folder.storage();
-  const auto path = [&](const std::string& token) {
-    return formatted("{}/{}{}", folder.path(), store::kRunPrefix, token);
-  };
-  if (!storage.exists(path(run))) write_whole(storage, path(run), "");
-  storage.sync_folder(folder.path());
-  for (const std::string& other : found) {
-    if (other != run) storage.remove_file(path(other));
-  }
 }
 
 std::string run_of(const Holdings& remote) {
@@ -102,16 +103,6 @@ bool are_unrelated(const Holdings& local, const Holdings& remote) {
   });
 }
 
-std::vector<Held> merged(const Holdings& local, const Holdings& remote) {
-  std::vector<Held> good;
-  for (const Holdings* side : {&local, &remote})
-    std::ranges::copy_if(side->all, std::back_inserter(good), &Held::is_good);
-  std::ranges::stable_sort(good, store::committed_before);
-  const auto is_same = [](const Held& a, const Held& b) { return a.name == b.name; };
-  good.erase(std::unique(good.begin(), good.end(), is_same), good.end());
-  return good;
-}
-
 std::vector<int64_t> steps(const std::vector<Held>& good) {
   std::vector<int64_t> found;
   for (const Held* each : one_a_step(good)) found.push_back(each->step);
@@ -130,8 +121,7 @@ std::vector<int64_t> ranking(const std::vector<Held>& good, store::Best best) {
   return found;
 }
 
-std::vector<Held> lacking(const Holdings& local, const Holdings& remote, const store::Retention& retention) {
-  const std::vector<Held> good = merged(local, remote);
+std::vector<Held> kept(const std::vector<Held>& good, const store::Retention& retention) {
   store::Census census;
   for (const Held& each : good) ++census.copies[each.step];
   const std::map<store::Best, std::vector<int64_t>> rankings = {
@@ -145,10 +135,7 @@ std::vector<Held> lacking(const Holdings& local, const Holdings& remote, const s
     const store::Keep keep = retention(each.step, census);
     if (keep == store::Keep::kNo) continue;
     (keep == store::Keep::kWeights || each.summary.thinned ? census.thinned : census.kept).insert(each.step);
-    // Where two machines have each saved a checkpoint of one name, the mirror keeps the one that it has.
-    const Held* theirs = remote.find(each.name);
-    const bool is_there = theirs != nullptr && theirs->is_good();
-    if (!is_there || (each.name == good.back().name && remote.twin(each) == nullptr)) found.push_back(each);
+    found.push_back(each);
   }
   return found;
 }

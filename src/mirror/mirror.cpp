@@ -11,6 +11,8 @@ namespace {
 
 constexpr double kLongestRetrySeconds = 30;
 constexpr double kPollSeconds = 0.05;
+constexpr double kGlanceSeconds = 1;
+constexpr auto kQuietAfterAGlance = std::chrono::minutes(1);
 
 // The copy that is under way makes room for a newer checkpoint's.
 class Superseded : public Error {
@@ -70,15 +72,17 @@ void Mirror::before_save() noexcept {
 void Mirror::start() {
   const MutexLock one_at_a_time(starting_);
   MutexLock lock(mutex_);
-  if (stopped_ || (started_ && adopted_run_.empty())) return;
-  const std::string run = adopted_run_;
+  if (stopped_ || (started_ && !adopted_)) return;
+  std::optional<Lineage> lineage = adopted_;
   lock.unlock();
-  const Holdings local = survey(*local_, true);
-  if (!run.empty()) mark_run(*local_, local.runs, run);
+  const Holdings local = survey_local(*local_);
+  // A run that begins from nothing is a new one, whatever mark an emptied folder still has.
+  if (!lineage && local.all.empty()) lineage = Lineage{store::random_digits()};
+  if (lineage) write_lineage(*local_, *lineage, local.runs);
+  local_->order_after(lineage.value_or(local.lineage).since);  // The user may have deleted the newest.
   lock.lock();
-  adopted_run_.clear();
+  adopted_.reset();
   if (started_) return;
-  if (!local.all.empty()) course_.known = std::max(course_.known, local.all.back().sequence);
   thread_ = std::thread([this] { work(); });
   started_ = running_ = true;
 }
@@ -187,18 +191,22 @@ std::optional<Copier::Next> Mirror::attempt(Copier& copier, Course course) {
 }
 
 void Mirror::surveyed(const Holdings& remote) {
-  const Holdings local = survey(*local_);
+  const Holdings local = survey_local(*local_);
   const MutexLock lock(mutex_);
   std::erase_if(owed_, [&](const std::string& path) REQUIRES(mutex_) {
-    const Held* theirs = remote.find(store::name_of(path));
+    const std::string_view name = store::name_of(path);
+    const bool is_anchor = uint64_t(store::number_after(name, "")) == local.lineage.since;
+    const Held* theirs = remote.find(is_anchor ? local.lineage.anchor.name : name);
     if (theirs == nullptr || !theirs->is_good()) return false;
     // One that has been pruned since cannot be compared, and is no longer owed either way.
-    if (local.find(theirs->name) != nullptr ? local.twin(*theirs) == nullptr : refused_) return false;
+    const Held* ours = local.find(name);
+    if (ours != nullptr ? ours->summary.origin != theirs->summary.origin : refused_) return false;
     trouble_.clear();
     warned_ = refused_ = false;
     return true;
   });
   seen_ = remote;
+  has_surveyed_ = true;
 }
 
 void Mirror::proceed(bool is_newest, double done) {
@@ -270,15 +278,17 @@ bool Mirror::is_settled() {
 
 std::string Mirror::shortfall() {
   if (const MutexLock lock(mutex_); !started_ && !course_.has_saved) return "";
-  const Holdings local = survey(*local_);
+  const Holdings local = survey_local(*local_);
   const MutexLock lock(mutex_);
   // While it refuses, the mirror's own checkpoints push none of these out.
-  std::vector<Held> lacked = lacking(local, refused_ ? Holdings() : seen_, course_.retention);
+  const Holdings remote = refused_ ? Holdings() : seen_;
+  std::vector<Held> lacked = Relation(local, remote).lacking(course_.retention);
   if (refused_) std::erase_if(lacked, [&](const Held& each) REQUIRES(mutex_) { return seen_.twin(each); });
   std::set<int64_t> steps;
   for (const Held& each : lacked) steps.insert(each.step);
-  // The last save counts even if it has proved damaged, or the mirror has later names.
-  if (!owed_.empty() && !local.all.empty() && owed_.back() == local.all.back().path)
+  // The last save counts even if it has proved damaged.
+  if (!owed_.empty() && !local.all.empty() && owed_.back() == local.all.back().path &&
+      !local.lineage.has_left(local.all.back().sequence))
     steps.insert(local.all.back().step);
   if (steps.empty()) return "";
 
@@ -315,15 +325,14 @@ bool Mirror::stop(double seconds) {
   });
 }
 
-Holdings Mirror::ask(bool newest_only, const std::function<void()>& proceed) {
+Holdings Mirror::ask_within(double seconds, const std::function<void()>& proceed) {
   const auto storage = std::make_shared<WatchedStorage>(storage_);
-  const std::shared_future<Holdings> answer =
-      std::async(std::launch::async, [storage, newest_only, path = path()] {
-        store::Folder folder(storage, path);
-        Holdings found = survey(folder, newest_only);
-        expect_newest_readable(folder, found);
-        return found;
-      });
+  const std::shared_future<Holdings> answer = std::async(std::launch::async, [storage, path = path()] {
+    store::Folder folder(storage, path);
+    Holdings found = survey_remote(folder);
+    expect_newest_readable(folder, found);
+    return found;
+  });
   {
     // Kept here, because the last copy of such a future waits for its thread.
     const MutexLock lock(mutex_);
@@ -332,8 +341,7 @@ Holdings Mirror::ask(bool newest_only, const std::function<void()>& proceed) {
   }
   try {
     while (!is_ready(answer, kPollSeconds)) {
-      if (storage->silence() > options_.timeout_seconds)
-        fail("it has not answered for {:g} s", options_.timeout_seconds);
+      if (storage->silence() > seconds) fail("it has not answered for {:g} s", seconds);
       if (proceed) proceed();
     }
   } catch (...) {
@@ -345,28 +353,42 @@ Holdings Mirror::ask(bool newest_only, const std::function<void()>& proceed) {
   for (Held& each : found.all) {
     if (damaged_.contains(each.path)) each.health = store::Health::kDamaged;
   }
+  if (!has_surveyed_) seen_ = found;
   return found;
 }
 
-bool Mirror::is_ahead() {
-  const MutexLock lock(mutex_);
-  return course_.has_saved && !refused_ && !stopped_;
+Holdings Mirror::glance(const std::function<void()>& proceed) {
+  MutexLock lock(mutex_);
+  const bool is_training = !stopped_ && (course_.has_saved || saves_elsewhere_);
+  if (is_training && (course_.has_saved || std::chrono::steady_clock::now() < quiet_until_)) return seen_;
+  lock.unlock();
+  if (!is_training) return ask(proceed);
+  // Another rank sees nothing unless it asks, but it asks briefly, and seldom when there is no answer.
+  try {
+    return ask_within(std::min(kGlanceSeconds, options_.timeout_seconds), proceed);
+  } catch (const Error&) {
+    const MutexLock again(mutex_);
+    quiet_until_ = std::chrono::steady_clock::now() + kQuietAfterAGlance;
+    return seen_;
+  }
 }
 
-std::optional<Holdings> Mirror::last_seen() {
+void Mirror::note_save_elsewhere() {
   const MutexLock lock(mutex_);
-  if (!course_.has_saved || stopped_) return std::nullopt;
-  return seen_;
+  saves_elsewhere_ = true;
 }
 
-void Mirror::adopt(const Holdings& remote) {
-  local_->order_after(remote.last_sequence);
-  if (remote.all.empty()) return;
+Mirror::Standing Mirror::standing() {
   const MutexLock lock(mutex_);
-  adopted_run_ = run_of(remote);
-  course_.known = std::max(course_.known, remote.all.back().sequence);
-  if (seen_.all.empty()) seen_ = remote;
-  wake();
+  return {(course_.has_saved || saves_elsewhere_) && !stopped_, refused_};
+}
+
+void Mirror::adopt(Lineage lineage) {
+  MutexLock lock(mutex_);
+  adopted_ = std::move(lineage);
+  const bool is_writer = started_;
+  lock.unlock();
+  if (is_writer) catch_up();
 }
 
 void Mirror::note_damaged(const std::string& path, const std::string& cause) {

@@ -51,13 +51,19 @@ class Mirror : public store::Follower {
   bool stop(double seconds);
 
   // For readers. What the mirror holds now; `proceed` is called while waiting. Throws if it is unreachable.
-  Holdings ask(bool newest_only, const std::function<void()>& proceed);
-  // Whether the folder must have the newest checkpoint, as this writer has saved it.
-  bool is_ahead();
-  // For a writer that has saved, and so must not wait for the store: the mirror as it was last seen.
-  std::optional<Holdings> last_seen();
-  // The run goes on from a restore that has seen these holdings.
-  void adopt(const Holdings& remote);
+  Holdings ask(const std::function<void()>& proceed) { return ask_within(options_.timeout_seconds, proceed); }
+  // Likewise, but once the run has saved it must not wait for the store, so this may be what was last seen.
+  Holdings glance(const std::function<void()>& proceed);
+  // For the other ranks of a group, which do not copy: the run has begun a save.
+  void note_save_elsewhere();
+
+  struct Standing {
+    bool has_saved = false;  // And has not been stopped.
+    bool is_refused = false;
+  };
+  Standing standing();
+  // The run goes on from the mirror's newest checkpoint. The folder's writer records that before it saves.
+  void adopt(Lineage lineage);
   void note_damaged(const std::string& path, const std::string& cause);
 
   store::Folder& local() const { return *local_; }
@@ -70,6 +76,7 @@ class Mirror : public store::Follower {
     std::shared_future<Holdings> answer;
   };
 
+  Holdings ask_within(double seconds, const std::function<void()>& proceed);
   void start();
   void wake() REQUIRES(mutex_);
   void judge_urgency() REQUIRES(mutex_);
@@ -95,7 +102,8 @@ class Mirror : public store::Follower {
   Condition changed_;
   Course course_ GUARDED_BY(mutex_);
   Holdings seen_ GUARDED_BY(mutex_);
-  std::string adopted_run_ GUARDED_BY(mutex_);        // Until the folder has its mark.
+  std::optional<Lineage> adopted_ GUARDED_BY(mutex_);                     // Until the folder has recorded it.
+  std::chrono::steady_clock::time_point quiet_until_ GUARDED_BY(mutex_);  // For `glance`.
   std::vector<std::string> owed_ GUARDED_BY(mutex_);  // The paths of saves that have not arrived.
   std::string trouble_ GUARDED_BY(mutex_);            // Why the last attempt failed.
   std::vector<std::string> warnings_ GUARDED_BY(mutex_);
@@ -106,6 +114,8 @@ class Mirror : public store::Follower {
   uint64_t saves_at_step_ GUARDED_BY(mutex_) = 0;
   size_t sinks_ GUARDED_BY(mutex_) = 0;
   size_t waiters_ GUARDED_BY(mutex_) = 0;
+  bool saves_elsewhere_ GUARDED_BY(mutex_) = false;
+  bool has_surveyed_ GUARDED_BY(mutex_) = false;
   bool started_ GUARDED_BY(mutex_) = false;
   bool step_began_calmly_ GUARDED_BY(mutex_) = false;  // Before the last wait.
   bool busy_ GUARDED_BY(mutex_) = false;

@@ -20,17 +20,18 @@ void warn_unreachable(Mirror& mirror, const std::string& cause) {
 }  // namespace
 
 std::vector<Held> good_in_both(Mirror& mirror, const std::function<void()>& proceed) {
-  std::optional<Holdings> remote = mirror.last_seen();
+  std::optional<Holdings> remote;
   std::string unreachable;
   try {
-    if (!remote) remote = mirror.ask(false, proceed);
+    remote = mirror.glance(proceed);
   } catch (const Error& error) {
     unreachable = error.what();
   }
-  const Holdings local = survey(mirror.local());
+  const Holdings local = view_local(mirror.local());
   if (!remote && local.newest_good() == nullptr) fail_unreachable(mirror, std::nullopt, unreachable);
   if (!remote) warn_unreachable(mirror, unreachable);
-  return merged(local, remote && !are_unrelated(local, *remote) ? *remote : Holdings());
+  if (!remote || are_unrelated(local, *remote)) remote.emplace();
+  return Relation(local, *remote).merged();
 }
 
 Sources::Sources(Mirror& mirror, std::optional<int64_t> step, std::function<void()> proceed)
@@ -43,39 +44,47 @@ Sources::Sources(Mirror& mirror, std::optional<int64_t> step, std::function<void
 
 void Sources::ask() {
   asked_ = true;
-  const Holdings local = survey(mirror_.local());
+  here_ = view_local(mirror_.local());
   try {
-    there_ = mirror_.ask(true, proceed_);
-    if (are_unrelated(local, *there_)) there_ = mirror_.ask(false, proceed_);
+    there_ = mirror_.ask(proceed_);
   } catch (const Error& error) {
-    there_.reset();
     unreachable_ = error.what();
     if (local_.candidate) warn_unreachable(mirror_, unreachable_);
     return;
   }
-  if (!are_unrelated(local, *there_)) return;
-  fail(
-      "{} and its mirror {} hold different runs, up to steps {} and {}; give an empty folder to go on with "
-      "the "
-      "mirror's run, or another mirror to go on with the folder's",
-      mirror_.local().path(), mirror_.path(), local.all.back().step, there_->all.back().step);
+  if (are_unrelated(here_, *there_)) {
+    fail(
+        "{} and its mirror {} hold different runs, up to steps {} and {}; give an empty folder to go on with "
+        "the mirror's run, or another mirror to go on with the folder's",
+        mirror_.local().path(), mirror_.path(), here_.all.back().step, there_->all.back().step);
+  }
+  if (step_ || !Relation(here_, *there_).is_fork()) return;
+  mirror_.local().warn(formatted(
+      "{} and its mirror {} have gone on separately, to steps {} and {}; the higher step is taken",
+      mirror_.local().path(), mirror_.path(), here_.newest_good()->step, there_->newest_good()->step));
 }
 
-bool Sources::mirror_may_be_better() const {
-  return there_ && std::ranges::any_of(there_->all, [&](const Held& each) {
-           return !local_.candidate ||
-                  ((!step_ || each.step == *step_) && committed_before(*local_.candidate, each));
-         });
+bool Sources::mirror_may_be_better(const Relation& relation) const {
+  if (!there_) return false;
+  return !local_.candidate || std::ranges::any_of(there_->all, [&](const Held& each) {
+    return (!step_ || each.step == *step_) && relation.prefers(each, *local_.candidate);
+  });
 }
 
 std::optional<store::Checkpoint> Sources::next() {
   if (!local_.candidate) local_.candidate = local_.fallback.find();
-  if (!asked_ && (!mirror_.is_ahead() || !local_.candidate || local_.fallback.has_met_damage())) ask();
-  if (!remote_.candidate && mirror_may_be_better()) remote_.candidate = remote_.fallback.find();
+  // A run that has saved has the newest checkpoint itself.
+  const Mirror::Standing standing = mirror_.standing();
+  const bool is_ahead = standing.has_saved && !standing.is_refused;
+  if (!asked_ && (!is_ahead || !local_.candidate || local_.fallback.has_met_damage())) ask();
 
-  const bool is_better =
-      remote_.candidate && (!local_.candidate || committed_before(*local_.candidate, *remote_.candidate));
-  current_ = is_better ? &remote_ : &local_;
+  current_ = &local_;
+  if (there_) {
+    const Relation relation(here_, *there_);
+    if (!remote_.candidate && mirror_may_be_better(relation)) remote_.candidate = remote_.fallback.find();
+    if (remote_.candidate && (!local_.candidate || relation.prefers(*remote_.candidate, *local_.candidate)))
+      current_ = &remote_;
+  }
   if (current_->candidate) return current_->candidate;
 
   if (local_.fallback.has_met_damage() && there_) local_.fallback.explain_absence();
@@ -103,8 +112,22 @@ void Sources::gone(const std::string& cause) {
   current_->fallback.gone(cause);
 }
 
-void Sources::accept() {
-  if (there_) mirror_.adopt(*there_);
+// Adopting lets later saves prune what only the mirror has, so a mere look at a checkpoint must not do it.
+void Sources::accept(bool is_restore) {
+  if (!there_) return;
+  mirror_.local().order_after(there_->last_sequence);
+  const Held* newest = there_->newest_good();
+  const Relation relation(here_, *there_);
+  if (newest == nullptr || !current_->candidate || (relation.knows_the_mirror() && !here_.all.empty()))
+    return;
+  const Mirror::Standing standing = mirror_.standing();
+  if (!is_restore && standing.has_saved) return;
+  const bool is_its_newest = is_mirrored() && (!step_ || current_->candidate->path == newest->path);
+  // Without a step, a local one that the mirror has too is read only if the newer ones there are damaged.
+  const Held* ours = here_.find(store::name_of(current_->candidate->path));
+  const bool is_its_fallback = !step_ && ours != nullptr && there_->twin(*ours) != nullptr;
+  const bool is_rollback = is_restore && step_ && !standing.is_refused;
+  if (is_its_newest || is_its_fallback || is_rollback) mirror_.adopt(relation.adoption());
 }
 
 }  // namespace tidemill::mirror

@@ -21,8 +21,8 @@ class Sources {
   void gone(const std::string& cause);
   // Whether the last that `next` gave is the mirror's.
   bool is_mirrored() const { return current_ == &remote_; }
-  // It has been read, so the saves that follow go on from it.
-  void accept();
+  // It has been read. The saves that follow go on from a restore, and perhaps from what was only loaded.
+  void accept(bool is_restore);
 
  private:
   struct Side {
@@ -31,7 +31,7 @@ class Sources {
   };
 
   void ask();
-  bool mirror_may_be_better() const;
+  bool mirror_may_be_better(const Relation& relation) const;
 
   Mirror& mirror_;
   const std::optional<int64_t> step_;
@@ -41,6 +41,7 @@ class Sources {
   Side remote_;
   Side* current_ = &local_;
   bool asked_ = false;
+  Holdings here_;
   std::optional<Holdings> there_;
   std::string unreachable_;  // Why, if it is.
 };

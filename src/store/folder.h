@@ -107,6 +107,8 @@ class Folder {
   void hold(std::string path);
   void release() noexcept;
 
+  // For a reader, which must not wait for the writer.
+  Summary examine(const std::string& path) const;
   // For the writer, which remembers what it has seen.
   Summary summary(const std::string& path);
   // As Replacer's.
@@ -132,7 +134,6 @@ class Folder {
   void write_damage_notes() noexcept REQUIRES(writing_);
 
   // In pruning.cpp.
-  Summary examine(const std::string& path) const;
   Summary refresh(const std::string& path) REQUIRES(writing_);
   Summary recall(const std::string& path) REQUIRES(writing_);
   Replacer replacer();

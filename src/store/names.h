@@ -30,7 +30,7 @@ inline constexpr std::string_view kScratchPrefix = ".tidemill-";
 inline constexpr std::string_view kProbePrefix = ".tidemill-probe-";
 // With a checkpoint's name after it, a file that says that that checkpoint may need this one.
 inline constexpr std::string_view kPinPrefix = "base-of-";
-// With random_digits after it, an empty file that a folder and its mirror both hold.
+// With random_digits after it, a small file that a folder and its mirror both hold.
 inline constexpr std::string_view kRunPrefix = ".run-";
 
 // In the output folder of a Hugging Face Trainer.

@@ -130,6 +130,8 @@ class Checkpointer:
             score = self._last_metric.get(step) if score is None else score
             messages = self._take_warnings()
             follower = self._mirror.for_a_save() if self._mirror and self._ranks.rank == 0 else None
+            if self._mirror and follower is None:
+                self._mirror.note_save_elsewhere()
             extras = _core.Extras(self._attachments, score, self._upkeep.rewriter, follower)
             sink = functools.partial(
                 _core.Sink.checkpoint, self._folder, step, self._retention, self._group(), extras
@@ -253,16 +255,11 @@ class Checkpointer:
             self._saver.join()
             self._await_upkeep()
             self._upkeep.stop()
-            shortfall = self._mirror.end(self._is_stopping) if self._mirror else None
-            self._closed, self._locked = True, False
-            self._signals.close()
-            self._folder.unlock()
+            shortfall = None
             try:
-                self._saver.close()
-            except Error as failure:
-                if shortfall:
-                    _report_beside(failure, shortfall)
-                raise
+                shortfall = self._mirror.end(self._is_stopping) if self._mirror else None
+            finally:
+                self._release(shortfall)
         messages = self._take_warnings()
         if shortfall:
             for message in messages:
@@ -282,6 +279,17 @@ class Checkpointer:
             if leaving is None:
                 raise
             _report_beside(leaving, shortfall)
+
+    def _release(self, shortfall: Error | None) -> None:
+        self._closed, self._locked = True, False
+        self._signals.close()
+        self._folder.unlock()
+        try:
+            self._saver.close()
+        except Error as failure:
+            if shortfall:
+                _report_beside(failure, shortfall)
+            raise
 
     def _lock(self) -> None:
         if not self._locked and self._ranks.rank == 0:

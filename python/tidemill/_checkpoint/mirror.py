@@ -93,6 +93,7 @@ class Mirror:
         if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
             raise Error(f"mirror_timeout must be a number of seconds above 0, not {timeout!r}")
         self.location, self._requests = far.location, far.requests
+        far.requests.read_seconds = timeout
         self._owner, self._folder, self._near, self._upkeep = weakref.ref(owner), folder, near, upkeep
         self._make = lambda: _core.Mirror(
             folder, upkeep.rewriter, far.location.storage, far.location.path, retention, timeout
@@ -135,6 +136,9 @@ class Mirror:
         pending.follow(self)
         return core
 
+    def note_save_elsewhere(self) -> None:
+        self._here().note_save_elsewhere()
+
     def catch_up(self) -> None:
         self.for_a_save().catch_up()
 
@@ -157,10 +161,10 @@ class Mirror:
         )
 
     def end(self, is_stopping: Callable[[], bool]) -> MirrorBehind | None:
-        self._was_waited_for = True  # After a Ctrl-C here, the exit does not wait again.
-        shortfall = self.drain(is_stopping)
-        self._stop()
-        return shortfall
+        try:
+            return self.drain(is_stopping)
+        finally:
+            self._stop()
 
     def _stop(self) -> None:
         self._may_have_work = False

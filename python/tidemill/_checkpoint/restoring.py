@@ -80,7 +80,7 @@ class Restoring:
             return restorer
 
         try:
-            return self.newest(step, attempt, self._ranks)
+            return self.newest(step, attempt, self._ranks, is_restore=True)
         except Error as error:
             if touched:
                 overwritten = "The state's tensors are partly overwritten; do not use them."
@@ -103,7 +103,9 @@ class Restoring:
             )
         return remarks
 
-    def newest(self, step: int | None, attempt: Callable[[Location], T], ranks: Ranks) -> T | None:
+    def newest(
+        self, step: int | None, attempt: Callable[[Location], T], ranks: Ranks, *, is_restore: bool = False
+    ) -> T | None:
         """Tries checkpoints until one is neither damaged nor pruned meanwhile. Rank 0 chooses for all."""
         pending.join_all(self._location.path)
         wanted = None if step is None else whole_number("step", step, least=0)
@@ -143,10 +145,10 @@ class Restoring:
                 raise
             else:
                 if sources:
-                    sources.accept()
+                    sources.accept(is_restore)
                 return result
         if sources:
-            sources.accept()
+            sources.accept(is_restore)
         return None
 
     def _place(self, is_mirrored: bool) -> Location:

@@ -20,6 +20,7 @@ _RETRY_SECONDS = 10.0
 class Requests:
     def __init__(self) -> None:
         self._waiting: set[threading.Event] = set()
+        self.read_seconds: float | None = None  # How long a request that only reads may take.
 
     def run(self, request: Callable[[], T], seconds: float | None = None) -> T:
         """Raises TimeoutError if there is no result after `seconds`, or at `let_go`."""
@@ -46,7 +47,7 @@ class Requests:
         if failures:
             raise failures.pop()
         if not results:
-            raise TimeoutError("the store has not answered")
+            raise TimeoutError("it has not answered" + (f" for {seconds:g} s" if seconds else ""))
         return results.pop()
 
     def let_go(self) -> None:
@@ -84,10 +85,16 @@ class PatientStore:
     def __getattr__(self, name: str) -> Callable[[str], Any]:
         return self._patient(lambda path: getattr(self._connected(), name)(path))
 
+    def _reading(self, method: Callable[..., T]) -> Callable[..., T]:
+        return lambda *arguments: self.requests.run(lambda: method(*arguments), self.requests.read_seconds)
+
+    def list(self, folder: str) -> Any:
+        return self._reading(lambda: self._connected().list(folder))()
+
     def create(self, path: str) -> SimpleNamespace:
         upload = self.requests.run(lambda: self._connected().create(path))
         return SimpleNamespace(**{name: self._patient(method) for name, method in vars(upload).items()})
 
     def open(self, path: str) -> Download:
-        file = self.requests.run(lambda: self._connected().open(path))
-        return Download(file.size, self._patient(file.read))
+        file = self._reading(lambda: self._connected().open(path))()
+        return Download(file.size, self._reading(file.read))

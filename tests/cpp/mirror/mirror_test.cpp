@@ -52,7 +52,7 @@ struct Machine : History {
     const std::optional<store::Checkpoint> found = sources.next();
     const int64_t version =
         found ? read_checked(sources.is_mirrored() ? far : storage, found->path).version : -1;
-    sources.accept();
+    sources.accept(true);
     return version;
   }
 
@@ -284,7 +284,7 @@ TEST(Mirror, OneThatHangsHoldsNobodyAndWritesNothingOnceStopped) {
       run.mirror->shortfall().starts_with("step 2 did not reach the mirror far: it has not answered"));
   EXPECT_FALSE(run.mirror->take_warnings().empty());
   EXPECT_EQ(run.resume(), 2);
-  EXPECT_THROW(run.mirror->ask(true, nullptr), Error);
+  EXPECT_THROW(run.mirror->ask(nullptr), Error);
   EXPECT_FALSE(run.mirror->stop(0.01));
   listings.open();
   EXPECT_TRUE(run.mirror->stop(100));
@@ -322,6 +322,42 @@ TEST(Mirror, ARunIsKnownAgainWhenTheTwoFoldersShareNoCheckpoint) {
   EXPECT_EQ(run.resume(), 2);
   run.save_and_copy(3, 3);
   EXPECT_EQ(all_in(far), (std::vector<Stored>{{3, 3}}));
+}
+
+TEST(Mirror, AWriterThatHangsInTheFolderHoldsUpNoReader) {
+  Machine run(disk(), disk(), {});
+  run.save_and_copy(1, 1);
+  Turnstile renames(*run.storage, "rename");
+  std::thread saving([&] { run.save_version(2, 2); });
+  renames.pass(0);
+  EXPECT_EQ(mirror::steps(good_in_both(*run.mirror)), std::vector<int64_t>{1});
+  renames.open();
+  saving.join();
+}
+
+TEST(Mirror, AnotherRankGivesUpAskingOneThatIsDown) {
+  Machine first(disk(), disk(), {});
+  first.save_and_copy(1, 1);
+  Machine other(disk(), first.far->after_power_cut(0), {}, 0.5);
+  other.mirror->note_save_elsewhere();
+  ASSERT_EQ(mirror::steps(good_in_both(*other.mirror)), std::vector<int64_t>{1});
+  std::atomic<int> requests = 0;
+  other.far->before = [&](std::string_view) {
+    ++requests;
+    throw Error("connection refused");
+  };
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(mirror::steps(good_in_both(*other.mirror)), std::vector<int64_t>{1});
+  EXPECT_EQ(requests, 1);
+}
+
+TEST(Lineage, IsReadAsItWasFirstWrittenAndRefusedIfCutShort) {
+  const std::string text =
+      "tidemill-run 1 0123456789abcdef\nanchor 000003-step-2000 77 12345\nsince 4\nleft 1 4\n";
+  const mirror::Lineage expected{"0123456789abcdef", {"000003-step-2000", {77, 12345}}, 4, 1, 4};
+  EXPECT_EQ(mirror::decode_lineage(text), expected);
+  EXPECT_EQ(encode_lineage(expected), text);
+  for (size_t size = 0; size < text.size(); ++size)
+    EXPECT_FALSE(mirror::decode_lineage(text.substr(0, size)));
 }
 
 }  // namespace

@@ -90,7 +90,101 @@ def test_a_run_that_has_not_seen_the_mirrors_newest_leaves_it_until_it_has_gone_
             ckpt.wait(mirror=True)
         assert names(far) == ["000002-step-3"]
         ckpt.save(4, state_at(4, 4))
-    assert names(far) == ["000003-step-4"]
+    assert Checkpointer(far).steps() == [4]
+
+
+def test_after_a_fork_the_higher_step_is_restored_and_the_other_branch_costs_the_mirror_nothing(
+    tmp_path, far
+):
+    save_all(tmp_path / "a", far, [100], keep=2)
+    save_all(tmp_path / "a", None, [200, 210, 220], keep=2)  # As in an outage.
+    save_all(tmp_path / "b", far, [1000, 2000], restore=True, keep=2)
+    with pytest.raises(tidemill.Error, match="holds step 2000"), warnings.catch_warnings(action="ignore"):
+        save_all(tmp_path / "a", far, [230], keep=2)
+    with Checkpointer(tmp_path / "a", mirror=far, keep=2) as ckpt:
+        with pytest.warns(match="gone on separately, to steps 230 and 2000"):
+            assert ckpt.restore(state_at(0, 4)) == 2000
+        ckpt.lock()
+    assert save_all(tmp_path / "a", far, [2100], restore=True, keep=2) == 2000
+    assert Checkpointer(far).steps() == [2000, 2100]
+
+
+def test_a_branch_that_went_further_becomes_the_mirrors_newest_under_a_later_name(tmp_path, far):
+    save_all(tmp_path / "a", far, [100], keep=2)
+    save_all(tmp_path / "b", far, [200, 210, 220], restore=True, keep=2)
+    save_all(tmp_path / "a", None, [300, 400], keep=2)
+    with Checkpointer(tmp_path / "a", mirror=far, keep=2) as ckpt:
+        with pytest.warns(match="gone on separately"):
+            assert ckpt.restore(state_at(0, 4)) == 400
+        ckpt.lock()
+    assert names(far)[-1] == "000005-step-400"
+    for machine in "abc":
+        assert Checkpointer(tmp_path / machine, mirror=far).load()["step"] == 400
+    save_all(tmp_path / "a", None, [150], keep=2)  # A rollback, under an earlier name than the mirror's.
+    assert save_all(tmp_path / "a", far, [160], restore=True, keep=2) == 150
+    assert Checkpointer(far).load()["step"] == 160
+
+
+def test_loading_a_checkpoint_does_not_give_up_the_mirrors_later_steps(tmp_path, far):
+    save_all(tmp_path / "a", far, [100], keep=2)
+    save_all(tmp_path / "b", far, [900, 1000], restore=True, keep=2)
+    ckpt = Checkpointer(tmp_path / "a", mirror=far, keep=2)
+    with warnings.catch_warnings(action="ignore"):
+        assert ckpt.load(100)["step"] == 100
+        for step in (110, 120, 130):
+            ckpt.save(step, state_at(step, 4))
+            with pytest.raises(tidemill.Error, match="holds step 1000"):
+                ckpt.wait(mirror=True)
+            assert (ckpt.load(step)["step"], ckpt.load()["step"]) == (step, 1000)
+            assert ckpt.restore(state_at(0, 4), step) == step
+    with pytest.raises(tidemill.Error, match="holds step 1000"):
+        ckpt.close()
+    assert Checkpointer(far).steps() == [900, 1000]
+
+
+def test_an_emptied_folder_begins_another_run_unless_it_restores(tmp_path, far):
+    def empty():
+        for name in names(tmp_path / "a"):
+            shutil.rmtree(tmp_path / "a" / name)
+
+    save_all(tmp_path / "a", far, [1], keep=1)
+    empty()
+    assert save_all(tmp_path / "a", far, [2], restore=True, keep=1) == 1
+    empty()
+    with pytest.raises(tidemill.Error, match="another run"), warnings.catch_warnings(action="ignore"):
+        save_all(tmp_path / "a", far, [3], keep=1)
+    assert names(far) == ["000002-step-2"]
+
+
+def test_the_best_is_known_after_a_move_even_if_the_mirror_then_goes_down(tmp_path, far):
+    save_all(tmp_path / "a", far, [1, 2, 3])
+    ckpt = Checkpointer(tmp_path / "b", mirror=far)
+    ckpt.restore(state_at(0, 4))
+    far.rename(tmp_path / "aside")
+    far.touch()
+    ckpt.save(4, {}, metric=3)
+    assert ckpt.best_step() == 1
+    with pytest.raises(tidemill.Error, match="step 4 did not reach"):
+        ckpt.close()
+
+
+def test_a_read_from_a_mirror_that_hangs_ends_at_the_timeout(tmp_path, s3, hanging):
+    ckpt = Checkpointer(tmp_path, mirror="s3://bucket/run", storage_options=hanging, mirror_timeout=0.05)
+    with pytest.raises(tidemill.Error, match=r"has not answered for 0\.05 s"):
+        tidemill._core.Reader.open_folder(ckpt._mirror.location.storage, "s3://bucket/run/000001-step-1")
+
+
+def test_ctrl_c_while_close_waits_for_the_mirror_still_closes_everything(tmp_path, far, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    ckpt = Checkpointer(tmp_path / "a", mirror=far)
+    ckpt.save(1, state_at(1, 4))
+    monkeypatch.setattr(ckpt._mirror, "drain", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        ckpt.close()
+    save_all(tmp_path / "a", far, [2])
+    assert Checkpointer(far).steps() == [1, 2]
 
 
 def test_another_run_does_not_touch_the_mirror(tmp_path, far):
