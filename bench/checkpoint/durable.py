@@ -80,7 +80,7 @@ def compare(work: Workload, folder: Path, repeats: int) -> None:
     ours = [kind(folder / kind.__name__, work.model, work.optimizer) for kind in (Tidemill, Uncompressed)]
     stored = {}
     for saver in ours:
-        # These are the times of a run that is under way, whose first saves have shown that lazy ones are safe.
+        # These are the times of a run under way, whose first saves have shown that lazy ones are safe.
         for _ in range(2):
             shutil.rmtree(saver.folder, ignore_errors=True)
             saver.save(0)

@@ -19,7 +19,10 @@ constexpr size_t kMostWritesInFlight = 4;
 // Smaller blocks do better together, as one request.
 constexpr size_t kSmallestSeparateWrite = size_t{1} << 20;
 // A disk with a write cache, as most virtual disks have, may do nearly all its work when it is told to sync.
-constexpr uint64_t kBytesBetweenSyncs = uint64_t{32} << 20;
+constexpr uint64_t kBytesBeforeFirstSync = uint64_t{32} << 20;
+constexpr uint64_t kBytesBetweenSyncs = uint64_t{128} << 20;
+// It may take no writes meanwhile, so it is not told while they queue up, which an append of this size shows.
+constexpr uint64_t kBacklogBytes = uint64_t{32} << 20;
 
 // These two reserve space without writing zeros to it, and can sync a file any number of times.
 bool is_on_local_disk(const Descriptor& fd) {
@@ -41,13 +44,16 @@ LocalWriteFile::LocalWriteFile(const std::string& path, int flags)
       direct_(fd_.set_direct(true)) {}
 
 void LocalWriteFile::append(std::span<const ConstBytes> blocks) {
+  const uint64_t start = size_;
   const auto unaligned = std::ranges::find_if_not(blocks, is_aligned);
   write({blocks.begin(), unaligned});
   if (unaligned != blocks.end()) {
     if (direct_) direct_ = fd_.set_direct(false);
     write({unaligned, blocks.end()});
   }
-  if (on_local_disk_ && size_ - size_at_last_sync_ >= kBytesBetweenSyncs) sync_in_background();
+  const uint64_t due =
+      size_at_last_sync_ == 0 ? kBytesBeforeFirstSync : size_at_last_sync_ + kBytesBetweenSyncs;
+  if (on_local_disk_ && size_ >= due && size_ - start < kBacklogBytes) sync_in_background();
 }
 
 void LocalWriteFile::write(std::span<const ConstBytes> blocks) {
