@@ -64,7 +64,7 @@ Copier::Next Copier::advance(rewrite::Pace& pace) {
   if (newest != nullptr && tried_.contains(newest->name)) newest = nullptr;
   if (newest == nullptr || (std::exchange(older_ones_turn_, false) && course_.reshapes)) {
     const std::vector<Held> lacked = relation.lacking(course_.retention);
-    if (const Held* older = choose_older(lacked, remote, relation.leader())) {
+    if (const Held* older = choose_older(lacked, remote, relation)) {
       copy(*older, local, remote, false);
       return Next::kMore;
     }
@@ -125,15 +125,13 @@ bool Copier::take_over(const Holdings& local, const Holdings& remote) {
 }
 
 const Held* Copier::choose_older(const std::vector<Held>& lacked, const Holdings& remote,
-                                 const Held* leader) const {
+                                 const Relation& relation) const {
+  // Those that are new since the last copy wait for the leader, unless that cannot be read.
+  const bool leader_is_due = relation.leader() != nullptr && !tried_.contains(relation.leader()->name);
   for (const Held& each : lacked) {
     const Held* theirs = remote.find(each.name);
     if (theirs != nullptr && (theirs->health != Health::kDamaged || theirs->is_link)) continue;
-    if (tried_.contains(each.name)) continue;
-    // Those that came after the mirror's newest wait for the leader, unless that cannot be read.
-    const Held* last = remote.newest_good();
-    const bool is_later = last == nullptr || committed_before(*last, each);
-    if (leader == nullptr || !is_later || tried_.contains(leader->name)) return &each;
+    if (!tried_.contains(each.name) && !(leader_is_due && relation.is_unsent(each))) return &each;
   }
   return nullptr;
 }

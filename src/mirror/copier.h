@@ -48,7 +48,8 @@ class Copier {
   Holdings survey_mirror();
   bool may_write(const Holdings& local, const Holdings& remote) const;
   bool take_over(const Holdings& local, const Holdings& remote);
-  const Held* choose_older(const std::vector<Held>& lacked, const Holdings& remote, const Held* leader) const;
+  const Held* choose_older(const std::vector<Held>& lacked, const Holdings& remote,
+                           const Relation& relation) const;
   Copying copying(const Holdings& remote, bool is_newest);
   void copy(const Held& held, const Holdings& local, const Holdings& remote, bool is_newest);
   void note(const Held& held, const BadSource& trouble);

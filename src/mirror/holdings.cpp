@@ -62,6 +62,12 @@ const Held* Holdings::newest_good() const {
   return found == all.rend() ? nullptr : &*found;
 }
 
+bool Holdings::has_reached_its_anchor() const {
+  return std::ranges::any_of(all, [&](const Held& each) {
+    return each.is_good() && (each.sequence > lineage.since || each.summary.origin == lineage.anchor.origin);
+  });
+}
+
 Holdings survey_remote(store::Folder& folder) {
   return survey(folder, [&](const std::string& path) { return folder.summary(path); });
 }

@@ -26,6 +26,8 @@ struct Holdings {
   // The same checkpoint, if it is good here. Its stored form may differ.
   const Held* twin(const Held& other) const;
   const Held* newest_good() const;
+  // False if a run resumed from the anchor and then saved nothing. The next may resume from an older one.
+  bool has_reached_its_anchor() const;
 };
 
 // These throw if the folder cannot be listed. The last is for readers: it takes none of the writer's locks.

@@ -78,6 +78,10 @@ void Mirror::start() {
   const Holdings local = survey_local(*local_);
   // A run that begins from nothing is a new one, whatever mark an emptied folder still has.
   if (!lineage && local.all.empty()) lineage = Lineage{store::random_digits()};
+  if (!lineage && !local.lineage.anchor.name.empty() && !local.has_reached_its_anchor()) {
+    lineage = local.lineage;
+    lineage->anchor = {};
+  }
   if (lineage) write_lineage(*local_, *lineage, local.runs);
   local_->order_after(lineage.value_or(local.lineage).since);  // The user may have deleted the newest.
   lock.lock();

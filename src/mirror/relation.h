@@ -17,6 +17,8 @@ class Relation {
   // Whether the folder descends from the mirror's newest checkpoint, or the mirror has none.
   bool knows_the_mirror() const { return known_; }
   bool is_fork() const { return !known_ && unsent_ != nullptr; }
+  // Whether it came after all that the two have exchanged.
+  bool is_unsent(const store::Checkpoint& ours) const;
   // The folder's newest checkpoint, if that has yet to become the mirror's newest and has the right to.
   const Held* leader() const;
   // Whether a restore prefers `theirs`, which is the mirror's, to `ours`.
@@ -32,7 +34,6 @@ class Relation {
  private:
   enum class Place { kBefore, kByName, kAfter };  // Beside the mirror's checkpoints.
 
-  bool is_unsent(const store::Checkpoint& ours) const;
   Place place_of(const store::Checkpoint& ours) const;
 
   const Holdings& local_;
@@ -40,7 +41,7 @@ class Relation {
   const Held* theirs_;  // The mirror's newest.
   uint64_t since_;
   bool known_ = true;
-  const Held* unsent_ = nullptr;  // The folder's newest, if it came after all that the two have exchanged.
+  const Held* unsent_ = nullptr;  // The folder's newest, if that is unsent.
 };
 
 }  // namespace tidemill::mirror

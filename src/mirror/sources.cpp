@@ -118,7 +118,8 @@ void Sources::accept(bool is_restore) {
   mirror_.local().order_after(there_->last_sequence);
   const Held* newest = there_->newest_good();
   const Relation relation(here_, *there_);
-  if (newest == nullptr || !current_->candidate || (relation.knows_the_mirror() && !here_.all.empty()))
+  if (newest == nullptr || !current_->candidate ||
+      (relation.knows_the_mirror() && here_.has_reached_its_anchor()))
     return;
   const Mirror::Standing standing = mirror_.standing();
   if (!is_restore && standing.has_saved) return;

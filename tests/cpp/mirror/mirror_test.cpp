@@ -324,6 +324,33 @@ TEST(Mirror, ARunIsKnownAgainWhenTheTwoFoldersShareNoCheckpoint) {
   EXPECT_EQ(all_in(far), (std::vector<Stored>{{3, 3}}));
 }
 
+TEST(Mirror, ASaveThatWasNamedBeforeTheMirrorCameBackStillBecomesItsNewest) {
+  Machine run(disk(), disk(), {.keep = 2});
+  run.save_and_copy(1, 1);
+  {
+    Machine other(disk(), run.far, {.keep = 2});
+    ASSERT_EQ(other.resume(), 1);
+    for (const int64_t step : {2, 3, 4, 5}) other.save_and_copy(step, step);
+  }
+  Machine back(run.storage->after_power_cut(0), run.far, {.keep = 2});
+  back.commit_and_rewrite(10, 10);
+  back.commit_and_rewrite(11, 11);
+  const std::string draft = back.folder->begin(12);
+  back.follow_the_last_save();
+  ASSERT_EQ(back.drain(), Progress::kDone);
+  ASSERT_EQ(all_in(back.far).back(), (Stored{11, 11}));
+  // The save that had begun meanwhile, with the files of step 11.
+  store::Manifest manifest = back.manifest("run/000003-step-11");
+  manifest.step = 12;
+  write_whole(*back.storage, draft + "/rank-0.tide",
+              back.storage->contents("run/000003-step-11/rank-0.tide"));
+  back.folder->commit(draft, manifest);
+  back.follow_the_last_save();
+  ASSERT_EQ(back.drain(), Progress::kDone);
+  EXPECT_EQ(all_in(back.far), (std::vector<Stored>{{11, 11}, {12, 11}}));
+  EXPECT_EQ(back.mirror->shortfall(), "");
+}
+
 TEST(Mirror, AWriterThatHangsInTheFolderHoldsUpNoReader) {
   Machine run(disk(), disk(), {});
   run.save_and_copy(1, 1);

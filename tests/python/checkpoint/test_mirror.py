@@ -125,6 +125,17 @@ def test_a_branch_that_went_further_becomes_the_mirrors_newest_under_a_later_nam
     assert Checkpointer(far).load()["step"] == 160
 
 
+def test_a_restore_that_led_to_no_save_does_not_count_for_the_next_run(tmp_path, far):
+    save_all(tmp_path / "a", far, [100], keep=1)
+    save_all(tmp_path / "b", far, [900], restore=True, keep=1)
+    with Checkpointer(tmp_path / "a", mirror=far, keep=1) as ckpt:
+        assert ckpt.restore(state_at(0, 4)) == 900
+        ckpt.lock()
+    with pytest.raises(tidemill.Error, match="holds step 900"), warnings.catch_warnings(action="ignore"):
+        save_all(tmp_path / "a", far, [110], keep=1)
+    assert Checkpointer(far).steps() == [900]
+
+
 def test_loading_a_checkpoint_does_not_give_up_the_mirrors_later_steps(tmp_path, far):
     save_all(tmp_path / "a", far, [100], keep=2)
     save_all(tmp_path / "b", far, [900, 1000], restore=True, keep=2)
