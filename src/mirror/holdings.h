@@ -26,7 +26,7 @@ struct Holdings {
   // The same checkpoint, if it is good here. Its stored form may differ.
   const Held* twin(const Held& other) const;
   const Held* newest_good() const;
-  // False if a run resumed from the anchor and then saved nothing. The next may resume from an older one.
+  // False if the anchor and all later ones are gone or damaged, so that a run may resume from an older one.
   bool has_reached_its_anchor() const;
 };
 

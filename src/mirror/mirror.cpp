@@ -78,21 +78,32 @@ void Mirror::start() {
   const Holdings local = survey_local(*local_);
   // A run that begins from nothing is a new one, whatever mark an emptied folder still has.
   if (!lineage && local.all.empty()) lineage = Lineage{store::random_digits()};
-  if (!lineage && !local.lineage.anchor.name.empty() && !local.has_reached_its_anchor()) {
+  if (!lineage && !local.lineage.anchor.name.empty() && !local.has_reached_its_anchor())
     lineage = local.lineage;
-    lineage->anchor = {};
+  if (lineage) {
+    lineage->anchor = {};  // Until a save has committed, the next run may still resume from an older one.
+    write_lineage(*local_, *lineage, local.runs);
   }
-  if (lineage) write_lineage(*local_, *lineage, local.runs);
   local_->order_after(lineage.value_or(local.lineage).since);  // The user may have deleted the newest.
   lock.lock();
-  adopted_.reset();
+  if (adopted_) after_next_save_ = std::exchange(adopted_, std::nullopt);
   if (started_) return;
   thread_ = std::thread([this] { work(); });
   started_ = running_ = true;
 }
 
 void Mirror::after_save(const std::string& path, const store::Retention& retention) noexcept {
-  const MutexLock lock(mutex_);
+  MutexLock lock(mutex_);
+  if (const std::optional<Lineage> lineage = std::exchange(after_next_save_, std::nullopt)) {
+    lock.unlock();
+    try {
+      write_lineage(*local_, *lineage, {});
+    } catch (const std::exception& error) {
+      local_->warn(
+          formatted("the folder could not record that it goes on from its mirror: {}", error.what()));
+    }
+    lock.lock();
+  }
   course_.retention = retention;
   owed_.push_back(path);
   course_.has_saved = true;

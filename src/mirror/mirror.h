@@ -62,7 +62,7 @@ class Mirror : public store::Follower {
     bool is_refused = false;
   };
   Standing standing();
-  // The run goes on from the mirror's newest checkpoint. The folder's writer records that before it saves.
+  // The run goes on from the mirror's newest checkpoint. The folder's writer records that with its next save.
   void adopt(Lineage lineage);
   void note_damaged(const std::string& path, const std::string& cause);
 
@@ -102,7 +102,8 @@ class Mirror : public store::Follower {
   Condition changed_;
   Course course_ GUARDED_BY(mutex_);
   Holdings seen_ GUARDED_BY(mutex_);
-  std::optional<Lineage> adopted_ GUARDED_BY(mutex_);                     // Until the folder has recorded it.
+  std::optional<Lineage> adopted_ GUARDED_BY(mutex_);          // Until the folder has recorded its run,
+  std::optional<Lineage> after_next_save_ GUARDED_BY(mutex_);  // and then until it has recorded its anchor.
   std::chrono::steady_clock::time_point quiet_until_ GUARDED_BY(mutex_);  // For `glance`.
   std::vector<std::string> owed_ GUARDED_BY(mutex_);  // The paths of saves that have not arrived.
   std::string trouble_ GUARDED_BY(mutex_);            // Why the last attempt failed.

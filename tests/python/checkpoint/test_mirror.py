@@ -131,6 +131,7 @@ def test_a_restore_that_led_to_no_save_does_not_count_for_the_next_run(tmp_path,
     with Checkpointer(tmp_path / "a", mirror=far, keep=1) as ckpt:
         assert ckpt.restore(state_at(0, 4)) == 900
         ckpt.lock()
+    save_all(tmp_path / "a", None, [105], keep=1)
     with pytest.raises(tidemill.Error, match="holds step 900"), warnings.catch_warnings(action="ignore"):
         save_all(tmp_path / "a", far, [110], keep=1)
     assert Checkpointer(far).steps() == [900]
