@@ -46,7 +46,7 @@ def xor_with_zstd() -> Coder:
 
     def encode(tensor: torch.Tensor, base: torch.Tensor) -> bytes:
         planes = (as_bytes(tensor) ^ as_bytes(base)).view(-1, tensor.itemsize).T.contiguous()
-        return encoder.compress(planes.view(-1).numpy().data)
+        return bytes(encoder.compress(planes.view(-1).numpy().data))
 
     def decode(blob: bytes, base: torch.Tensor) -> torch.Tensor:
         planes = as_bytes(decoder.decompress(blob)).view(base.itemsize, -1)
