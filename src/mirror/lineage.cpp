@@ -15,7 +15,8 @@ std::string mark_path(const store::Folder& folder, const std::string& run) {
 
 void replace_file(store::Storage& storage, const std::string& path, const std::string& text) {
   if (!storage.renames()) return write_whole(storage, path, text);
-  const std::string scratch = store::scratch_path(store::folder_of(path));
+  const std::string scratch = path + std::string(store::kDraftSuffix);
+  storage.remove_file(scratch);  // A writer that was killed may have left it.
   write_whole(storage, scratch, text);
   try {
     storage.rename(scratch, path);

@@ -17,7 +17,8 @@ struct Lineage {
   store::Base anchor = {};
   // The folder's checkpoints with higher sequence numbers than this came after the anchor.
   uint64_t since = 0;
-  // Those above the first number and up to the second are of a branch that a restore has left.
+  // Those above the first number and up to the second have been left behind by a restore, unless the
+  // mirror has them too.
   uint64_t left_after = 0;
   uint64_t left_until = 0;
 

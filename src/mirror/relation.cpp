@@ -29,7 +29,9 @@ const Held* Relation::leader() const {
 
 Relation::Place Relation::place_of(const store::Checkpoint& ours) const {
   if (is_unsent(ours)) return known_ || leader() != nullptr ? Place::kAfter : Place::kBefore;
-  return local_.lineage.has_left(ours.sequence) ? Place::kBefore : Place::kByName;
+  const Held* held = local_.find(store::name_of(ours.path));
+  const bool is_shared = held != nullptr && remote_.twin(*held) != nullptr;
+  return local_.lineage.has_left(ours.sequence) && !is_shared ? Place::kBefore : Place::kByName;
 }
 
 bool Relation::prefers(const store::Checkpoint& theirs, const store::Checkpoint& ours) const {
@@ -41,8 +43,12 @@ bool Relation::prefers(const store::Checkpoint& theirs, const store::Checkpoint&
 std::vector<Held> Relation::merged() const {
   std::map<Place, std::vector<Held>> parts;
   for (const Held& ours : local_.all) {
-    if (ours.is_good())
-      parts[remote_.twin(ours) != nullptr ? Place::kByName : place_of(ours)].push_back(ours);
+    if (!ours.is_good()) continue;
+    const bool is_shared = remote_.twin(ours) != nullptr;
+    Held& added = parts[is_shared ? Place::kByName : place_of(ours)].emplace_back(ours);
+    // Another machine may have replaced this step, so it must not win against what that one kept.
+    if (!is_shared && (local_.lineage.has_left(ours.sequence) || (!known_ && !is_unsent(ours))))
+      added.summary.metric.reset();
   }
   for (const Held& theirs : remote_.all) {
     if (theirs.is_good() && local_.twin(theirs) == nullptr) parts[Place::kByName].push_back(theirs);
@@ -66,6 +72,11 @@ std::vector<Held> Relation::lacking(const store::Retention& retention) const {
 
 Lineage Relation::adoption() const {
   Lineage next{run_of(remote_), {theirs_->name, theirs_->summary.origin}, local_.last_sequence};
+  // What the mirror lacks of the folder's, the other machine may have pruned or replaced.
+  if (!known_) {
+    next.left_until = local_.last_sequence;
+    return next;
+  }
   for (const Held& ours : local_.all) {
     if (!is_unsent(ours) && !local_.lineage.has_left(ours.sequence)) continue;
     if (next.left_until == 0) next.left_after = ours.sequence - 1;

@@ -17,6 +17,11 @@ void warn_unreachable(Mirror& mirror, const std::string& cause) {
                                 mirror.local().path(), mirror.path(), cause));
 }
 
+bool is_left_behind(const store::Folder& folder, const store::Checkpoint& checkpoint) {
+  const std::vector<std::string> runs = list_runs(folder);
+  return !runs.empty() && read_lineage(folder, runs.front()).has_left(checkpoint.sequence);
+}
+
 }  // namespace
 
 std::vector<Held> good_in_both(Mirror& mirror, const std::function<void()>& proceed) {
@@ -76,7 +81,10 @@ std::optional<store::Checkpoint> Sources::next() {
   // A run that has saved has the newest checkpoint itself.
   const Mirror::Standing standing = mirror_.standing();
   const bool is_ahead = standing.has_saved && !standing.is_refused;
-  if (!asked_ && (!is_ahead || !local_.candidate || local_.fallback.has_met_damage())) ask();
+  if (!asked_ && (!is_ahead || !local_.candidate || local_.fallback.has_met_damage() ||
+                  is_left_behind(mirror_.local(), *local_.candidate))) {
+    ask();
+  }
 
   current_ = &local_;
   if (there_) {

@@ -125,6 +125,24 @@ def test_a_branch_that_went_further_becomes_the_mirrors_newest_under_a_later_nam
     assert Checkpointer(far).load()["step"] == 160
 
 
+@pytest.mark.parametrize("options", [{"keep_best": 1}, {"keep_best": 1, "keep_every": 3}])
+def test_an_old_node_never_brings_back_a_step_that_another_has_replaced(tmp_path, far, options):
+    def run(node, steps, metrics, back_to=None):
+        with Checkpointer(tmp_path / node, mirror=far, keep=2, **options) as ckpt:
+            ckpt.restore({"node": ""}, back_to)
+            for step in steps:
+                ckpt.save(step, {"node": node}, metric=metrics.get(step, 1))
+                ckpt.wait(mirror=True)
+            return ckpt.best_step(), {step: ckpt.load(step)["node"] for step in ckpt.steps()}
+
+    run("a", [1, 2, 3], {3: 0.1})
+    run("b", [3, 4, 5, 6, 7], {3: 0.9, 5: 0.5}, back_to=2)
+    assert run("a", [], {})[0] == 5
+    best, nodes = run("a", [8], {})
+    assert (best, nodes[3]) == (5, "b" if "keep_every" in options else "a")
+    assert Checkpointer(far).steps() == ([3, 5, 6, 7, 8] if "keep_every" in options else [5, 7, 8])
+
+
 def test_a_restore_that_led_to_no_save_does_not_count_for_the_next_run(tmp_path, far):
     save_all(tmp_path / "a", far, [100], keep=1)
     save_all(tmp_path / "b", far, [900], restore=True, keep=1)
