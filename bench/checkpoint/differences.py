@@ -49,13 +49,15 @@ class Run:
 
     def save_twice(self) -> None:
         """The second save begins in the middle of the rewriting that the first has set off."""
-        for state in [self._next_state(), self._next_state()]:
+        states = [self._next_state(), self._next_state()]
+        base = _reset_peak()
+        for state in states:
             self._handles.append(self._ckpt.save(len(self._handles), state))
             self._handles[-1].wait()
             time.sleep(0.05)
-        base = _reset_peak()
         self.rewriting_seconds += timed(self._ckpt.wait)
-        self.rewriting_memory = max(self.rewriting_memory, _status("VmHWM") - base)
+        if len(self._handles) > 4:  # By then the staging memory has its full size.
+            self.rewriting_memory = max(self.rewriting_memory, _status("VmHWM") - base)
 
     def saves(self) -> tuple[float, float]:
         """The stall and the time to durable of those that met the rewriting."""
@@ -103,7 +105,7 @@ def measure(scratch: Path, kind: str) -> None:
     for column, name in enumerate(["stall", "time to durable", "restoring the newest"]):
         target(f"{kind}: {name}, with / without", different[column] / plain[column], at_most=1.2)
     target(f"{kind}: slowest restore / a plain one", different[3] / median(restores[0]), at_most=3)
-    target(f"{kind}: extra memory while rewriting, MiB", runs[1].rewriting_memory, at_most=64)
+    target(f"{kind}: extra memory while saving and rewriting, MiB", runs[1].rewriting_memory, at_most=64)
     for run in runs:
         run.close()
 

@@ -12,8 +12,8 @@ from tidemill._state.reader import held_entries, sizes
 
 # Compression ratios on the fine-tune of bench/codec/differences.py, in float32, this many steps apart.
 STEPS_APART = 100
-_STATE_ALONE, _STATE_DIFFERENCE = 1.257, 1.451
-_WEIGHTS_ALONE, _WEIGHTS_DIFFERENCE = 1.204, 1.832
+_STATE_ALONE, _STATE_DIFFERENCE = 1.257, 1.450
+_WEIGHTS_ALONE, _WEIGHTS_DIFFERENCE = 1.204, 1.828
 _WEIGHTS_OF_STATE = 1 / 3  # Beside AdamW's two moments.
 # See src/rewrite: the newest stand alone, and the others keep some tiles whole so that chains stay short.
 _ALONE = 2
