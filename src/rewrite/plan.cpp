@@ -1,5 +1,6 @@
 #include "rewrite/plan.h"
 
+#include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 
