@@ -69,9 +69,8 @@ tsan: build/tsan/build.ninja
 asan: build/asan/build.ninja
 	cmake --build build/asan -j $(JOBS)
 	build/asan/tests/cpp/tidemill_tests --gtest_brief=1
-	cd build/asan && for target in tests/cpp/*_fuzz; do \
-	  $$target -max_total_time=$(FUZZ_SECONDS) -timeout=10 -seed=1 -verbosity=0 -print_final_stats=1 || exit 1; \
-	done
+	cd build/asan && printf '%s\n' tests/cpp/*_fuzz | xargs -P $(JOBS) -I{} env {} \
+	  -max_total_time=$(FUZZ_SECONDS) -timeout=10 -seed=1 -verbosity=0 -print_final_stats=1
 
 wheel: .venv/.ready
 	scripts/wheel.sh . dist
