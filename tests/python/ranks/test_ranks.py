@@ -1,5 +1,6 @@
 """Several real processes over gloo. The checks that they make on each rank are in job.py."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import tidemill
 from checkpoint.training import fingerprint
 from forked import drain, start
 from ranks import job, plain_ranks
+from tidemill._cli.main import main
 from torchrun import torchrun
 
 
@@ -36,6 +38,20 @@ def test_one_process_loads_any_ranks_values(saved_by_two):
     assert [tidemill.load(saved_by_two / "per-rank", rank=rank)["position"] for rank in (0, 1)] == [0, 1]
     with pytest.raises(tidemill.Error, match="only a shard"):
         tidemill.load(next(saved_by_two.glob("own/*/rank-0.tide")))
+
+
+def test_a_difference_of_two_ranks_converts_to_a_checkpoint_that_stands_alone(saved_by_two, tmp_path, capsys):
+    def base_of(path):
+        capsys.readouterr()
+        assert main(["inspect", str(path), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["base"]
+
+    (difference,) = saved_by_two.glob("older/*-step-3")
+    assert main(["convert", str(difference), str(whole := tmp_path / difference.name)]) == 0
+    assert base_of(difference) and not base_of(whole)
+    state = job.make(seed=1)
+    assert tidemill.Checkpointer(tmp_path).restore(state) == 3
+    assert fingerprint(job.whole(state)) == fingerprint(torch.load(saved_by_two / "older.pt"))
 
 
 @pytest.mark.parametrize("size", [3, 4], ids=["three restore what two saved", "four on a grid"])
