@@ -21,6 +21,7 @@ endif()
 
 include(cmake/ccache.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/precompiled.cmake)
 
 # Checks the annotations of src/base/mutex.h. It comes after the dependencies, whose locks are their own affair.
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Werror=thread-safety>")
@@ -29,6 +30,7 @@ add_library(tidemill STATIC)
 add_library(tidemill::tidemill ALIAS tidemill)
 target_compile_features(tidemill PUBLIC cxx_std_20)
 target_compile_options(tidemill PRIVATE -Wall -Wextra)
+tidemill_precompile(tidemill)
 target_include_directories(tidemill PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 # An installed copy finds these anew, in cmake/tidemill-config.cmake.in.
 target_link_libraries(tidemill PRIVATE "$<BUILD_INTERFACE:${TIDEMILL_DEPENDENCIES}>")

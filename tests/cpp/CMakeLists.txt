@@ -9,6 +9,7 @@ file(GLOB_RECURSE tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(tidemill_tests ${tests})
 target_include_directories(tidemill_tests PRIVATE .)
 target_compile_options(tidemill_tests PRIVATE -O1 -Wall -Wextra)
+tidemill_precompile(tidemill_tests gtest/gtest.h)
 target_link_libraries(tidemill_tests PRIVATE tidemill_internal GTest::gtest_main)
 # They compile CUDA source, whose loops carry pragmas for nvcc.
 set_source_files_properties(codec/device_codec_test.cpp codec/cuda/stream_encoder_test.cpp
