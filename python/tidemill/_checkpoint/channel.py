@@ -5,7 +5,6 @@ that fails drops it, and the next round connects under its own number.
 """
 
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -27,7 +26,7 @@ class Channel:
         self.gloo: Any = None
         # Gloo's own thread may be late to let go of an exchange. If it were the last to, it would need the
         # GIL to free the tensors, and asking for that while Python exits aborts the process.
-        self.recent: deque[Any] = deque(maxlen=2)
+        self.last: Any = None
         self._rounds = 0
 
     def round(self) -> "Round":
@@ -73,11 +72,11 @@ class Round:
         try:
             if channel.gloo is None:
                 channel.gloo = self._connect()
-            channel.recent.append(start(channel.gloo))
-            channel.recent[-1].wait()
+            channel.last = start(channel.gloo)
+            channel.last.wait()
         except RuntimeError as error:
             channel.gloo = None
-            channel.recent.clear()  # They would hold the connection open.
+            channel.last = None  # It would hold the connection open.
             self._give_up()
             raise Error(
                 f"another rank has died, or did not take part within {channel.timeout:g} s: {error}"
@@ -96,12 +95,22 @@ class Round:
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
             arrived = channel.store.add(self._key, 0)
         store = dist.PrefixStore(self._key, channel.store)
-        return dist.ProcessGroupGloo(store, self.rank, channel.size, timedelta(seconds=channel.timeout))
+        return dist.ProcessGroupGloo(store, self.rank, channel.size, _options(channel.timeout))
 
     def _give_up(self) -> None:
         """Tells a rank that comes late not to wait, so that it is in time for the next round."""
         with suppress(RuntimeError):  # The store's host may be the one that died.
             self._channel.store.add(self._key, -(1 << 32))
+
+
+def _options(timeout: float) -> Any:
+    """Gloo's own choice of network interfaces, but one thread in place of two for each.
+
+    A single thread lets go of each exchange before it begins the next, so only the last needs to be held.
+    """
+    options: Any = dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timedelta(seconds=timeout)).options
+    options._threads = 1
+    return options
 
 
 def _padded(message: bytes, size: int) -> torch.Tensor:

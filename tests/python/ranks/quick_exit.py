@@ -10,3 +10,5 @@ dist.init_process_group("gloo")
 sys.setswitchinterval(1)
 with tidemill.Checkpointer(sys.argv[1], group=dist.group.WORLD) as ckpt:
     print("restored:", ckpt.restore({}))
+# With a second thread, about one exit in thirty aborts on a busy machine.
+assert ckpt._ranks._saves.gloo.options._threads == 1
