@@ -10,7 +10,6 @@ import tidemill
 from checkpoint.training import fingerprint
 from forked import drain, start
 from ranks import job, plain_ranks
-from tidemill._cli.main import main
 from torchrun import torchrun
 
 
@@ -40,14 +39,14 @@ def test_one_process_loads_any_ranks_values(saved_by_two):
         tidemill.load(next(saved_by_two.glob("own/*/rank-0.tide")))
 
 
-def test_a_difference_of_two_ranks_converts_to_a_checkpoint_that_stands_alone(saved_by_two, tmp_path, capsys):
+def test_a_difference_of_two_ranks_converts_to_one_that_stands_alone(saved_by_two, tmp_path, command):
     def base_of(path):
-        capsys.readouterr()
-        assert main(["inspect", str(path), "--json"]) == 0
-        return json.loads(capsys.readouterr().out)["base"]
+        result = command("inspect", path, "--json")
+        assert result.code == 0
+        return json.loads(result.out)["base"]
 
     (difference,) = saved_by_two.glob("older/*-step-3")
-    assert main(["convert", str(difference), str(whole := tmp_path / difference.name)]) == 0
+    assert command("convert", difference, whole := tmp_path / difference.name).code == 0
     assert base_of(difference) and not base_of(whole)
     state = job.make(seed=1)
     assert tidemill.Checkpointer(tmp_path).restore(state) == 3
