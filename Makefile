@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: build demo test test-cpp test-python test-minio test-newest test-oldest tsan asan wheel package-check
-.PHONY: test-transformers-4 ptx ptx-check lint style types tidy format bench
+.PHONY: frameworks test-frameworks test-transformers-4 ptx ptx-check lint style types tidy format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
 .venv/.created: scripts/system-packages.sh
@@ -55,6 +55,18 @@ test-transformers-4: build
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target build/transformers-4 --no-deps \
 	  transformers==4.57.6 tokenizers==0.22.2 huggingface-hub==0.36.2
 	PYTHONPATH=tests/transformers_4 $(BIN)/pytest -q tests/transformers_4
+
+# A folder apart, since Accelerate and PEFT import these libraries whenever they find them.
+build/frameworks/.ready: requirements-frameworks.txt | .venv/.ready
+	rm -rf build/frameworks
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target build/frameworks --no-deps -r $<
+	touch $@
+
+frameworks: build build/frameworks/.ready
+
+# The integrations with the libraries that .venv lacks, and on several ranks. ARGS goes to pytest.
+test-frameworks: frameworks
+	PYTHONPATH=$(CURDIR)/build/frameworks $(BIN)/pytest -q -m 'not gpu' -o testpaths=tests/frameworks $(ARGS)
 
 # The S3 tests again, against a real server in place of moto.
 test-minio: build

@@ -5,7 +5,14 @@ import os
 from unittest import mock
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["fork_server"])
+_PRELOADED = ["fork_server"]
+_SERVER.set_forkserver_preload(_PRELOADED)
+
+
+def preload(*modules):
+    """More for the server to import, if it has not started yet."""
+    _PRELOADED.extend(modules)
+    _SERVER.set_forkserver_preload(_PRELOADED)
 
 
 def launch(target, *args):

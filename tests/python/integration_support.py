@@ -1,5 +1,6 @@
 """What the integrations' tests share, in pytest's process and under torchrun."""
 
+import re
 import runpy
 import sys
 import threading
@@ -12,6 +13,18 @@ import torch
 from tidemill import _core
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+FRAGMENTS = {
+    page.stem: found
+    for page in (EXAMPLES.parent / "docs").glob("*.md")
+    if (found := re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S))
+}
+
+
+def run_fragment(page, number=0, **names):
+    """Runs one of the manual's blocks marked `py`, given the names that it leaves to the reader."""
+    names["__name__"] = "fragment"
+    exec(compile(FRAGMENTS[page][number], page, "exec"), names)
+    return names
 
 
 def run_example(name, *arguments):

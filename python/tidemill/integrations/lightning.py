@@ -1,4 +1,4 @@
-"""A CheckpointIO plugin for Lightning. See docs/integrations.md."""
+"""A CheckpointIO plugin for Lightning. See docs/lightning.md."""
 
 import functools
 import os

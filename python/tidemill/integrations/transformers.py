@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer with lazy, compressed checkpoints. See docs/integrations.md.
+"""Hugging Face's Trainer with lazy, compressed checkpoints. See docs/trainer.md.
 
 This overrides private methods of Trainer, so it checks that they are still there in a newer transformers.
 """

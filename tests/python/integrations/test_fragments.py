@@ -15,14 +15,10 @@ import transformers
 
 import tidemill
 from engine.tiny import plain, tiny_engine, tiny_model
-from integration_support import EXAMPLES
+from integration_support import EXAMPLES, FRAGMENTS, run_fragment
 from tiny_trainer import ROWS, tiny_trainer
 
-FRAGMENTS = {
-    page.stem: found
-    for page in (EXAMPLES.parent / "docs").glob("*.md")
-    if (found := re.findall(r"^```py\n(.*?)^```", page.read_text(), re.M | re.S))
-}
+CALL = r'run_fragment\(\s*"([\w-]+)"(?:,\s*(\d+))?'
 
 
 @pytest.fixture(autouse=True)
@@ -30,15 +26,10 @@ def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def run(page, number=0, **names):
-    names["__name__"] = "fragment"
-    exec(compile(FRAGMENTS[page][number], page, "exec"), names)
-    return names
-
-
-def test_every_fragment_has_a_test_here():
-    counts = {page: len(found) for page, found in FRAGMENTS.items()}
-    assert counts == {"engine": 2, "integrations": 3, "lora": 1, "many-ranks": 1, "object-storage": 1}
+def test_every_fragment_is_run_by_a_test():
+    tests = "".join(file.read_text() for file in (EXAMPLES.parent / "tests").rglob("*.py"))
+    called = {(page, int(number or 0)) for page, number in re.findall(CALL, tests)}
+    assert {(page, n) for page, found in FRAGMENTS.items() for n in range(len(found))} == called
 
 
 def test_engine():
@@ -47,7 +38,7 @@ def test_engine():
     tiny_model().save_pretrained(name)
     with tidemill.Checkpointer("runs/a") as ckpt:
         ckpt.save(990, {"engine": tidemill.Engine.from_pretrained(name), "rng": tidemill.RngState()})
-    names = run("engine", micro_batches_for=lambda step: [plain(seed=step)])
+    names = run_fragment("engine", micro_batches_for=lambda step: [plain(seed=step)])
     assert names["engine"].steps == 10
     assert tidemill.Checkpointer("runs/a").steps() == [990, 1000]
     assert Path("runs/a/model/model.safetensors").exists()
@@ -62,13 +53,13 @@ def test_engine_accepts_changes():
         names = {"ckpt": ckpt, "state": engine, "engine": engine, "tree": ckpt.load()}
         with pytest.raises(tidemill.Error, match="rope_theta"):
             ckpt.restore(engine)
-        run("engine", 1, **names)
+        run_fragment("engine", 1, **names)
     assert engine.steps == 1
 
 
 def test_lora():
     tiny_model().save_pretrained("base")
-    run("lora", tidemill=tidemill, name="base")
+    run_fragment("lora", tidemill=tidemill, name="base")
     model = transformers.AutoModelForCausalLM.from_pretrained("my-model")
     assert model.dtype == torch.bfloat16
     assert json.loads(Path("my-adapter/adapter_config.json").read_text())["r"] == 16
@@ -76,7 +67,7 @@ def test_lora():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_dcp():
-    names = run("integrations", 0, dcp=dcp, state={"w": torch.ones(3)})
+    names = run_fragment("dcp", dcp=dcp, state={"w": torch.ones(3)})
     assert names["future"].done()
     assert tidemill.Checkpointer("runs/a").steps() == [0, 200]
 
@@ -86,7 +77,7 @@ def test_trainer():
     first.train()
     args = tiny_trainer("out", max_steps=4).args
     names = {"model": first.model, "args": args, "data": ROWS, "Seq2SeqTrainer": transformers.Seq2SeqTrainer}
-    assert run("integrations", 1, **names)["trainer"].state.global_step == 4
+    assert run_fragment("trainer", **names)["trainer"].state.global_step == 4
 
 
 def test_lightning():
@@ -99,7 +90,9 @@ def test_lightning():
 
     keeper = lightning.pytorch.callbacks.ModelCheckpoint("out", save_last=True)
     model, data = Brief(width=8), torch.utils.data.DataLoader(torch.randn(8, 64), 4)
-    names = run("integrations", 2, lightning=lightning, keeper=keeper, model=model, data=data, MyModule=Brief)
+    names = run_fragment(
+        "lightning", lightning=lightning, keeper=keeper, model=model, data=data, MyModule=Brief
+    )
     torch.testing.assert_close(names["model"].cpu().state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
@@ -107,7 +100,7 @@ def test_many_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", init_method=(tmp_path / "meeting").as_uri(), rank=0, world_size=1)
     try:
-        run("many-ranks", tidemill=tidemill, torch=torch, state={"w": torch.ones(3)}, step=5)
+        run_fragment("many-ranks", tidemill=tidemill, torch=torch, state={"w": torch.ones(3)}, step=5)
     finally:
         dist.destroy_process_group()
     assert tidemill.Checkpointer("runs/a").steps() == [5]
@@ -117,4 +110,4 @@ def test_object_storage(s3):
     s3.client.create_bucket(Bucket="my-bucket")
     with tidemill.Checkpointer("s3://my-bucket/runs/a", storage_options=s3.options) as ckpt:
         ckpt.save(7, {"w": torch.ones(3)})
-    assert run("object-storage", tidemill=tidemill, state={"w": torch.zeros(3)})["last"] == 7
+    assert run_fragment("object-storage", tidemill=tidemill, state={"w": torch.zeros(3)})["last"] == 7

@@ -1,0 +1,1 @@
+"""Each integration beside its framework's own saving."""
