@@ -111,6 +111,18 @@ void bind_saving(nb::module_& module) {
             });
           },
           "storage"_a, "path"_a, "even_if_failed"_a, ReleaseGil())
+      .def(
+          "then",
+          [](Save& self, nb::object action, bool even_if_failed) {
+            Save::Task task = [call = python_check(std::move(action)), even_if_failed](bool durable) {
+              if (!durable && !even_if_failed) return;
+              if (const std::string warning = call(); !warning.empty()) throw Error(warning);
+            };
+            const nb::gil_scoped_release released;
+            self.then(std::move(task));
+          },
+          "action"_a, "even_if_failed"_a,
+          "Calls `action` before the save counts as ended. It returns a warning, or an empty string.")
       .def("take_warnings", &Save::take_warnings);
 
   module.def("heed_termination_from_parent_only", &heed_termination_from_parent_only);

@@ -31,6 +31,7 @@ class Saver:
         self._probation = Probation()
         self._on_trial: SaveHandle | None = None
         self._pending: list[SaveHandle] = []
+        self.newest: SaveHandle | None = None  # Also when `save` has raised an earlier one's failure.
         self._starting = 0
         self._discarded: Error | None = None
 
@@ -105,6 +106,7 @@ class Saver:
 
     def _track(self, handle: SaveHandle) -> SaveHandle:
         self._pending.append(handle)
+        self.newest = handle
         pending.track(self)
         return handle
 
@@ -174,7 +176,7 @@ class Saver:
             finally:
                 self._end_trial(loop=False)
                 self._pending = []
-                self._snapshotter = self._discarded = None
+                self._snapshotter = self._discarded = self.newest = None
                 pending.unsettled.discard(self)
 
     def fence(self, loop: bool) -> None:
