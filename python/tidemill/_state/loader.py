@@ -69,6 +69,22 @@ class Loader:
         else:
             self._indirect.append((name, part, offset))
 
+    def are_equal(self, first: str, second: str, like: torch.Tensor) -> bool:
+        """Whether two stored tensors have the same bits in the part that `like` holds. Reads them at once."""
+        dtype, shape = self.stored(first)
+        whole = shards.Box((0,) * len(shape), (), tuple(shape))
+        for box in shards.placement(like, first).boxes if shards.is_dtensor(like) else [whole]:
+            pair = torch.empty(2, *box.shape, dtype=_tensors.torch_dtype(dtype), device="cpu")
+            request = _core.RestoreRequest()
+            request.rank = self._rank
+            for name, part in zip((first, second), pair, strict=True):
+                request.add(name, *_tensors.describe(part), box.offset)
+            if pair.numel():
+                _core.restore(self._reader, request)
+                if not torch.equal(*pair.view(2, -1).view(torch.uint8)):
+                    return False
+        return True
+
     def want(self, node: Node, device: torch.device | None = None) -> None:
         """Allocates every tensor below this node."""
         for _, each in tree.walk(node, None, lambda *_: None):

@@ -51,11 +51,21 @@ def _overrides_layout(optimizer: Optimizer) -> bool:
 
 def _has_own_layout(optimizer: Optimizer, state: Node) -> bool:
     """Whether the saved state is anything but PyTorch's: groups, and a state for each position in them."""
-    parts = children(state)
-    groups = children(parts.get("param_groups")).values()
-    listed = [index for group in groups for index in children(children(group).get("params")).values()]
-    usual = "state" in parts and listed and all(type(index) is int for index in listed)
+    listed = saved_keys(state)
+    usual = "state" in children(state) and listed and all(type(index) is int for index in listed)
     return not usual and _overrides_layout(optimizer)
+
+
+def saved_keys(state: Node) -> list[Node]:
+    """What the saved groups call their parameters: positions, or names after DCP's get_state_dict."""
+    groups = children(children(state).get("param_groups")).values()
+    return [key for group in groups for key in children(children(group).get("params")).values()]
+
+
+def _by_key(optimizer: Optimizer, keys: list[Any]) -> dict[Any, torch.Tensor]:
+    parameters = optimizers.parameters(optimizer)
+    named = len(keys) == len(parameters) and all(type(key) is str for key in keys)
+    return dict(zip(keys, parameters, strict=True) if named else enumerate(parameters))
 
 
 def target(optimizer: Optimizer, state: Node) -> Any:
@@ -65,7 +75,7 @@ def target(optimizer: Optimizer, state: Node) -> Any:
     inner = optimizers.innermost(optimizer)
     saved = children(children(state).get("state"))
     slots = {}
-    for index, parameter in enumerate(optimizers.parameters(inner)):
+    for index, parameter in _by_key(inner, saved_keys(state)).items():
         current = inner.state.get(parameter) or {}
         slots[index] = {
             key: _slot(parameter, current.get(key))
@@ -106,7 +116,11 @@ def _groups_shared(optimizer: Optimizer) -> Iterator[None]:
 def load(optimizer: Optimizer, state: Any) -> None:
     """load_state_dict without casting moments to the parameter's dtype, or garbling strings."""
     inner = optimizers.innermost(optimizer)
-    parameters = dict(enumerate(optimizers.parameters(inner)))
+    groups = state.get("param_groups") if isinstance(state, dict) else None
+    listed = (
+        [each.get("params", ()) for each in groups if isinstance(each, dict)] if type(groups) is list else []
+    )
+    parameters = _by_key(inner, [key for keys in listed for key in keys])
     entries = state.get("state") if isinstance(state, dict) else None
     saved = {
         index: entry

@@ -69,6 +69,7 @@ class Restorer:
         self._before_reading: list[Callable[[], None]] = []
         self._last: list[Callable[[], None]] = []
         self._optimizers: list[tuple[str, Optimizer, list[str | None]]] = []
+        self._named_optimizers: list[tuple[str, Optimizer, list[str]]] = []
         self._state = state
         self._snapshots = stale.Restoring(state)
         self._in_engine = False
@@ -115,6 +116,14 @@ class Restorer:
                 if saved and here and saved != here:
                     self._targets.mismatch(
                         path, f"parameter {index} is {here} here, {saved} in the checkpoint"
+                    )
+        for path, optimizer, listed in self._named_optimizers:
+            filled, known = map(self._targets.filled_from, optimizers.parameters(optimizer)), set(listed)
+            for index, (here, saved) in enumerate(zip(filled, listed, strict=False)):
+                # A stored name ends with the key in the model's state_dict().
+                if (key := (here or "").rpartition("/")[2]) in known and key != saved:
+                    self._targets.mismatch(
+                        path, f"parameter {index} is {key} here, {saved} in the checkpoint"
                     )
 
     def _plan(self, node: Node, live: Any, path: str, mode: Mode, *, top: bool = False) -> Finish:
@@ -271,6 +280,8 @@ class Restorer:
         inner = optimizers.innermost(live)
         if wrapper:
             self._optimizers.append((path, inner, wrapper.names))
+        if names := [key for key in optimizer_state.saved_keys(state) if isinstance(key, str)]:
+            self._named_optimizers.append((path, inner, names))
         start = len(self._targets.fresh)
         finish = self._plan_value(state, optimizer_state.target(live, state), path, Mode.LOOSE, top=False)
         if any(map(shards.is_dtensor, optimizers.parameters(inner))) and self._takes_shards_whole(start):

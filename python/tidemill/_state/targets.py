@@ -119,7 +119,8 @@ class Targets:
         first = self.written.get(key, node.name)
         if mode is Mode.LOOSE and plain and (first != node.name or live.nbytes < _SMALLEST_LOOSE_IN_PLACE):
             return self.by_value(node, live.device)
-        if first != node.name:
+        # DCP stores a model's tied weights once under each name, and so does a state_dict() of clones.
+        if first != node.name and not (mode is Mode.EXACT and self._loader.are_equal(first, node.name, live)):
             return self.mismatch(path, f"tied to {first} here, but a separate tensor in the checkpoint")
         if key not in self.written:
             self.written[key] = node.name

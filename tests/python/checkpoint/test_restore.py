@@ -134,6 +134,35 @@ def test_tied_and_separate_tensors(tmp_path):
         saved(tmp_path / "separate", separate).restore({"a": one, "b": one})
 
 
+def test_a_model_with_tied_weights_takes_copies_only_if_they_are_equal(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+    model[1].weight = model[0].weight
+    copies = {"0.weight": torch.zeros(3, 3), "1.weight": torch.zeros(3, 3)}
+    saved(tmp_path / "equal", copies).restore(model)
+    assert not model[1].weight.any()
+    copies["1.weight"][2, 2] = -0.0
+    with pytest.raises(tidemill.Error, match=r"1\.weight: tied to 0\.weight here"):
+        saved(tmp_path / "unequal", copies).restore(model)
+
+
+def test_optimizer_state_that_goes_by_names_is_read_in_place_and_checked_for_order(tmp_path):
+    model = nn.Sequential(nn.Linear(3, 3, bias=False), nn.Linear(3, 3, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    names = ["0.weight", "1.weight"]
+    moments = {name: {"momentum_buffer": torch.rand(3, 3, dtype=torch.float64)} for name in names}
+    groups = [optimizer.state_dict()["param_groups"][0] | {"params": names}]
+    ckpt = saved(tmp_path, {"model": model, "optimizer": {"state": moments, "param_groups": groups}})
+    optimizer.state[model[1].weight]["momentum_buffer"] = live = torch.zeros(3, 3, dtype=torch.float64)
+    ckpt.restore({"model": model, "optimizer": optimizer})
+    assert torch.equal(live, moments["1.weight"]["momentum_buffer"])
+    assert torch.equal(
+        optimizer.state[model[0].weight]["momentum_buffer"], moments[names[0]]["momentum_buffer"]
+    )
+    swapped = torch.optim.SGD([model[1].weight, model[0].weight], momentum=0.9)
+    with pytest.raises(tidemill.Error, match=r"parameter 0 is 1\.weight here, 0\.weight in the checkpoint"):
+        ckpt.restore({"model": model, "optimizer": swapped})
+
+
 def test_the_weights_alone_are_restored_without_reading_the_rest(tmp_path):
     model, fresh = nn.Linear(4, 4), nn.Linear(4, 4)
     ckpt = saved(tmp_path, {"other": torch.randn(100_000), "model": model})
