@@ -1,7 +1,7 @@
 """What PyTorch's optimizers own, and so what may be read lazily: nothing else is sure to be fenced."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch.optim import Optimizer
@@ -11,6 +11,9 @@ from tidemill._state.shards import local
 
 # Every optimizer that has stepped, so that a state of bare state_dict()s is lazy too.
 stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+# A framework may step an optimizer on flat copies or shards, and then update the model from them. Its
+# integration fences all of that, and lists here what changes at no other time.
+claimed: weakref.WeakKeyDictionary[Optimizer, Callable[[], list[torch.Tensor]]] = weakref.WeakKeyDictionary()
 
 
 def innermost(optimizer: Optimizer) -> Optimizer:
@@ -54,6 +57,9 @@ def owned(in_state: Iterable[Optimizer]) -> list[torch.Tensor]:
     }
     tensors: list[torch.Tensor] = []
     for optimizer in everyone:
+        if optimizer in claimed:
+            tensors += claimed[optimizer]()
+            continue
         chosen = [each for each in parameters(optimizer) if id(each) not in switched]
         # An optimizer that skips Optimizer.__init__ never runs the hook that fences.
         if getattr(type(optimizer).step, "hooked", False) and not any(map(_frees_storage, chosen)):
