@@ -1,0 +1,73 @@
+"""Which of a DeepSpeed engine's tensors may be read after a save has returned, and the fence for them."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tidemill._checkpoint import pending
+from tidemill._state import optimizers
+
+# Each of these overwrites or frees the state, and no optimizer's hook comes first.
+_WRITERS = ("load_checkpoint", "offload_states", "reload_states", "destroy")
+
+_fenced: weakref.WeakSet[Any] = weakref.WeakSet()
+# An engine whose step raises stays here until it completes one, or is restored.
+stepping: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def install(engine: Any) -> None:
+    if engine in _fenced:
+        return
+    _fenced.add(engine)
+    # Not `step`, which does nothing during gradient accumulation. This runs after an overflow too.
+    engine._take_model_step = _step_behind_fence(engine, engine._take_model_step)
+    for name in _WRITERS:
+        if hasattr(type(engine), name):
+            setattr(engine, name, _behind_fence(getattr(engine, name)))
+    reference = weakref.ref(engine)
+    optimizers.claimed[_inner(engine)] = lambda: [] if (alive := reference()) is None else _unchanging(alive)
+
+
+def _step_behind_fence(engine: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(step)
+    def fenced(*args: Any, **kwargs: Any) -> Any:
+        # In this order, so that a save on another thread either is refused or is fenced.
+        stepping.add(engine)
+        pending.fence_all(loop=True)
+        result = step(*args, **kwargs)
+        stepping.discard(engine)
+        return result
+
+    return fenced
+
+
+def _behind_fence(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def fenced(*args: Any, **kwargs: Any) -> Any:
+        pending.fence_all()
+        return method(*args, **kwargs)
+
+    return fenced
+
+
+def _inner(engine: Any) -> Any:
+    return optimizers.innermost(engine.optimizer)
+
+
+def _unchanging(engine: Any) -> list[torch.Tensor]:
+    """What only the engine's step writes to. Frozen parameters are left out: they may be an EMA."""
+    inner = _inner(engine)
+    # DeepSpeed may update Muon's momentum during backward. A schedule-free optimizer's eval() writes weights.
+    if hasattr(inner, "eval") or any(group.get("use_muon") for group in inner.param_groups):
+        return []
+    tensors = [*optimizers.parameters(inner), *getattr(engine.optimizer, "fp32_partitioned_groups_flat", ())]
+    # Stage 3 empties the groups between steps, and gives a second optimizer what it has not offloaded.
+    for optimizer in (inner, getattr(engine.optimizer, "backup_optimizer", None)):
+        for state in () if optimizer is None else optimizer.state.values():
+            tensors += filter(torch.is_tensor, state.values())
+    if not engine.zero_optimization_partition_weights():
+        tensors += (each for each in engine.param_names if each.requires_grad)
+    return list({id(each): each for each in tensors}.values())

@@ -1,0 +1,26 @@
+"""Importing this makes DeepSpeed run on the CPU under gloo. Import it before anything that imports deepspeed.
+
+A test module calls `forked.preload("frameworks.deepspeed_cpu")`, and each rank then calls `start()`.
+"""
+
+import logging
+import os
+from pathlib import Path
+
+# DeepSpeedCPUAdam is compiled on its first use, which takes about a minute. This keeps the result.
+os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[2] / "build" / "deepspeed-ops"))
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+import deepspeed.comm.torch
+
+# Collectives in shared memory are optional, and would have to be compiled too.
+deepspeed.comm.torch.build_shm_op = lambda: None
+# PyTorch computes in float16 on any CPU, if slowly.
+type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
+deepspeed.utils.logger.setLevel(logging.ERROR)
+
+
+def start():
+    """Joins the process group that the environment describes."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
