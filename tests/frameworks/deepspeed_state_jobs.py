@@ -2,9 +2,9 @@
 
 import pytest
 import torch.distributed as dist
+from frameworks.deepspeed_model import initialize, snapshot, train
 
 import tidemill
-from frameworks.deepspeed_model import initialize, snapshot, train
 from integration_support import assert_same
 from tidemill.integrations import _deepspeed_state
 

@@ -1,8 +1,9 @@
 """An engine's state under one key of a Checkpointer's, as the Trainer and Accelerate store it."""
 
+from frameworks import deepspeed_state_jobs as jobs
+
 import forked
 import forked_ranks
-from frameworks import deepspeed_state_jobs as jobs
 
 forked.preload("frameworks.deepspeed_cpu")
 
