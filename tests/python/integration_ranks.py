@@ -3,6 +3,7 @@
 import copy
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import lightning
@@ -58,6 +59,33 @@ def dcp_commits_nothing_if_one_rank_fails(folder, url):
     with pytest.raises(CheckpointException, match=r"nothing was saved .*rank 1"):
         dcp.save(state, storage_writer=TidemillWriter(folder / "dcp"))
     assert sorted(path.name for path in (folder / "dcp").iterdir()) == [".lock", "000001-step-0"]
+
+
+def dcp_caches_plans(folder, url):
+    """Only rank 1's plan changes at step 2, and only rank 0's at step 4."""
+    for step, save in enumerate([dcp.save, lambda *a, **k: dcp.async_save(*a, **k).result()] * 3):
+        added = {f"of {rank}": torch.tensor(step) for rank in range(2) if step >= 4 - 2 * rank}
+        own = {name: value for name, value in added.items() if name == f"of {dist.get_rank()}"}
+        save(
+            spread(whole(step), Shard(0)) | own,
+            storage_writer=TidemillWriter(folder / "cached", step=step),
+            planner=dcp.DefaultSavePlanner(enable_plan_caching=True),
+        )
+        assert_same(tidemill.load(folder / f"cached/{step + 1:06}-step-{step}"), whole(step) | added)
+
+
+def dcp_loads_a_checkpointers(folder, url):
+    rank = dist.get_rank()
+    own = {"position": rank, "noise": torch.full([rank + 1], rank), "same": 7}
+    with tidemill.Checkpointer(folder / "checkpointer", group=dist.group.WORLD) as ckpt:
+        ckpt.save(1, {"model": spread(whole(1), Shard(0)), f"stage {rank}": torch.tensor(rank), **own})
+    state = {"position": None, "noise": torch.full([rank + 1], 9), "same": None}
+    state |= {"model": spread(whole(2), Shard(1)), f"stage {1 - rank}": torch.tensor(9)}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "each of the")
+        dcp.load(state, storage_reader=TidemillReader(folder / "checkpointer"))
+    assert_same(gathered(state.pop("model")), whole(1))
+    assert_same(state, own | {f"stage {1 - rank}": torch.tensor(1 - rank)})
 
 
 def dcp_example(folder, url):
@@ -149,6 +177,8 @@ def lightning_resumes(folder, url):
 CHECKS = (
     dcp_reshards,
     dcp_commits_nothing_if_one_rank_fails,
+    dcp_caches_plans,
+    dcp_loads_a_checkpointers,
     dcp_example,
     checkpointer_on_s3,
     trainer_resumes,

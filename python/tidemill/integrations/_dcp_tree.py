@@ -1,32 +1,21 @@
-"""DCP's metadata as one of our state trees, and back. DCP itself would pickle it."""
+"""DCP's metadata as one of our state trees. DCP itself would pickle it."""
 
 import json
 from typing import Any, TypeAlias
 
-import torch
-from torch.distributed.checkpoint.metadata import (
-    BytesStorageMetadata,
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorProperties,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItemType
 
-from tidemill import _core, _tensors
 from tidemill._core import Error
 from tidemill._state import tree
 from tidemill._state.flatten import Json
-from tidemill._state.loader import Loader
-from tidemill._state.reader import read_tree
 
 # Where a value lies in the nested state: a string is a dict's key, and a number a position in a list.
 Path: TypeAlias = tuple[str | int, ...]
 
 # What a rank's one WriteResult stands for.
 WHOLE_RANK = MetadataIndex("")
-_ORIGIN = "torch.distributed.checkpoint"
+ORIGIN = "torch.distributed.checkpoint"
 
 
 def from_plans(plans: list[SavePlan]) -> str:
@@ -50,7 +39,7 @@ def from_plans(plans: list[SavePlan]) -> str:
             place = place.setdefault(key, {}) if isinstance(place, dict) else None
         if not isinstance(place, dict) or place.setdefault(path[-1], leaf) is not leaf:
             raise Error(f"cannot save {name}: another rank has a value of another kind in its place")
-    return json.dumps(["object", _node(root), _ORIGIN], separators=(",", ":"))
+    return json.dumps(["object", _node(root), ORIGIN], separators=(",", ":"))
 
 
 def _node(value: Any) -> Json:
@@ -59,18 +48,3 @@ def _node(value: Any) -> Json:
     if value and all(type(key) is int and key >= 0 for key in value):
         return ["list", *(_node(value.get(index)) for index in range(max(value) + 1))]
     return ["dict", *(each for key, child in value.items() for each in (key, _node(child)))]
-
-
-def to_metadata(reader: _core.Reader) -> Metadata:
-    """Each tensor shows as one chunk: the core finds the shards that a read needs."""
-    root = read_tree(reader)
-    if not isinstance(root, tree.Object) or root.kind != _ORIGIN:
-        raise Error(f"{reader.path} was not saved through DCP; use tidemill.load or Checkpointer.restore")
-    leaves = {node.name: (path, node) for path, node in tree.paths(root) if isinstance(node, tree.Stored)}
-    loader, items = Loader(reader, 0), dict[str, Any]()
-    for name, (_, node) in leaves.items():
-        dtype, shape = loader.stored(name)
-        whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
-        tensor = TensorStorageMetadata(TensorProperties(_tensors.torch_dtype(dtype)), whole.sizes, [whole])
-        items[name] = tensor if tree.is_tensor(node) else BytesStorageMetadata()
-    return Metadata(items, planner_data={name: path for name, (path, _) in leaves.items()})

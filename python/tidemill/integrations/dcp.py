@@ -5,35 +5,36 @@ tidemill checkpoints, so commit, retention, `tidemill.load` and the commands all
 """
 
 import io
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, StorageReader, StorageWriter
+import torch.distributed as dist
+from torch.distributed.checkpoint import StorageReader, StorageWriter
 from torch.distributed.checkpoint.metadata import Metadata
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan, SavePlanner
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from tidemill import _core, _tensors
 from tidemill._arguments import whole_number
+from tidemill._checkpoint import pending
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.request import save_now
 from tidemill._core import Error, Gone
 from tidemill._state.flatten import Leaf
-from tidemill._state.loader import Loader
 from tidemill._state.reader import open_checkpoint, read
-from tidemill._storage.location import Location, PathLike, locate
-from tidemill.integrations import _dcp_tree
+from tidemill._storage.location import Location, PathLike, locate, path_text
+from tidemill.integrations import _dcp_caching, _dcp_tree, _torchtitan_mark
+from tidemill.integrations._dcp_contents import Contents
+from tidemill.integrations._dcp_reading import read_items
 
 __all__ = ["TidemillReader", "TidemillWriter"]
 
 T = TypeVar("T")
-
-# How much a load may set aside for tensors that it cannot read in place, beyond the last one.
-_MOST_ASIDE_BYTES = 256 << 20
 
 
 def _done(value: T) -> Future[T]:
@@ -68,9 +69,10 @@ class _Placed:
 
 @dataclass(frozen=True)
 class _Assignment:
-    draft: str  # Within the folder, which hosts may mount in different places.
+    draft: str | None  # Within the folder, which hosts may mount in different places. None after a failure.
     rank: int
-    tree: str
+    tree: str | None  # None if DCP has left out cached plans, so that only its planner has them all.
+    is_cached: bool
 
 
 class TidemillWriter(_Placed, StorageWriter):
@@ -98,17 +100,34 @@ class TidemillWriter(_Placed, StorageWriter):
         self._step = whole_number("step", step, least=0)
         self._keep = 0 if keep is None else whole_number("keep", keep, least=1)
         self._encoding = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads)
-        self._begun: tuple[_core.Folder, str] | None = None
+        self._begun: tuple[_core.Folder, str] | Error | None = None
+        self._cache: _dcp_caching.Cache = {}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise Error("cannot save with use_collectives=False: the ranks must agree on one commit")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._cache = _dcp_caching.remember()
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        tree = _dcp_tree.from_plans(plans)
+        name = tree = None
+        try:
+            tree = _dcp_tree.from_plans(plans) if all(plan.usable for plan in plans) else None
+            name = self._begin()
+        except Error as error:
+            # `finish` raises it. The ranks must still get their plans, which DCP now takes them to have.
+            self._begun = error
+        # A plan that is not usable would give way to the cached one, which names an earlier save's files.
+        return [
+            replace(
+                plan, usable=True, storage_data=_Assignment(name, rank, "" if rank else tree, not plan.usable)
+            )
+            for rank, plan in enumerate(plans)
+        ]
+
+    def _begin(self) -> str:
         location = self._locate()
         folder = _core.Folder(location.storage, location.path)
         try:
@@ -117,11 +136,7 @@ class TidemillWriter(_Placed, StorageWriter):
             folder.unlock()
             raise
         self._begun = folder, draft
-        name = draft.removeprefix(location.path)
-        return [
-            replace(plan, storage_data=_Assignment(name, rank, "" if rank else tree))
-            for rank, plan in enumerate(plans)
-        ]
+        return draft.removeprefix(location.path)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         # A failure travels as a result. If it were raised DCP would skip `finish`, which has to clean up.
@@ -133,8 +148,13 @@ class TidemillWriter(_Placed, StorageWriter):
         return _done([WriteResult(_dcp_tree.WHOLE_RANK, 0, outcome)])
 
     def _write(self, plan: SavePlan, planner: SavePlanner) -> bytes:
-        if getattr(planner, "_enable_plan_caching", False):
-            raise Error("enable_plan_caching is not supported: a cached plan names an earlier save's files")
+        assignment, cache, self._cache = plan.storage_data, self._cache, {}
+        if assignment.is_cached:
+            plan = _dcp_caching.recall(cache, planner)
+        if assignment.draft is None:
+            return b""
+        if (tree := assignment.tree) is None:
+            tree = _dcp_tree.from_plans(_dcp_caching.all_plans(planner))
         leaves = []
         for item in plan.items:
             data = planner.resolve_data(item)
@@ -147,15 +167,17 @@ class TidemillWriter(_Placed, StorageWriter):
             offset = item.tensor_data.chunk.offsets if item.tensor_data and data.numel() else [0] * len(shape)
             leaves.append(Leaf(item.index.fqn, data, share=(shape, offset, True)))
         location = self._locate()
-        draft = location.path + plan.storage_data.draft
-        part = _core.RankPart(location.storage, draft, self._step, plan.storage_data.rank)
-        save_now(plan.storage_data.tree, leaves, self._encoding, part.sink())
+        part = _core.RankPart(location.storage, location.path + assignment.draft, self._step, assignment.rank)
+        save_now(tree, leaves, self._encoding, part.sink())
         return part.report()
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         if self._begun is None:
             raise Error("no save was begun; a TidemillWriter serves one save at a time")
-        (folder, draft), self._begun = self._begun, None
+        begun, self._begun = self._begun, None
+        if isinstance(begun, Error):
+            raise begun
+        folder, draft = begun
         try:
             reports = [result.storage_data for (result,) in results]
             for rank, report in enumerate(reports):
@@ -166,16 +188,29 @@ class TidemillWriter(_Placed, StorageWriter):
             folder.abandon(draft)
             raise
         else:
+            if self._path and _torchtitan_mark.STEP_FOLDER.fullmatch(
+                path_text(self._path).rstrip("/").split("/")[-1]
+            ):
+                _torchtitan_mark.mark(path_text(self._path), self._storage_options)
             folder.prune(_core.Retention(self._keep))
         finally:
             folder.unlock()
         warn_all(folder.take_warnings())
 
 
-class TidemillReader(_Placed, StorageReader):
-    """Loads the checkpoint committed last in the folder `path`, or that of `step`.
+@dataclass(frozen=True)
+class _Source:
+    name: str | None  # Of the checkpoint that all ranks read, if the path leaves a choice.
+    rank: int
+    ranks: int
 
-    A URL's client gets `storage_options`. A missing or damaged one fails inside DCP's CheckpointException.
+
+class TidemillReader(_Placed, StorageReader):
+    """Loads the checkpoint committed last in the folder `path`, or that of `step`, or one file.
+
+    It may be a TidemillWriter's, a Checkpointer's, another integration's or `tidemill.save`'s. Of values
+    that each rank saved for itself, each rank gets its own, or those of `rank`. A URL's client gets
+    `storage_options`. A missing or damaged checkpoint fails inside DCP's CheckpointException.
 
     Example:
         dcp.load(state, storage_reader=TidemillReader("runs/a"))
@@ -186,16 +221,21 @@ class TidemillReader(_Placed, StorageReader):
         path: PathLike | None = None,
         *,
         step: int | None = None,
+        rank: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(path, storage_options)
         self._step = None if step is None else whole_number("step", step, least=0)
+        self._rank = None if rank is None else whole_number("rank", rank, least=0)
         # No file stays open between DCP's calls, since it does not tell a reader when a load has failed.
         self._found: tuple[str, Metadata] | Error = Error("read_metadata has not been called")
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        # DCP tells a reader its rank only with the plan.
+        rank = dist.get_rank() if dist.is_initialized() else 0
         try:
-            self._found = read(self._open, lambda reader: (_name(reader), _dcp_tree.to_metadata(reader)))
+            pending.join_all(self._locate().path)
+            self._found = read(self._open, lambda each: (_name(each), self._contents(each, rank).metadata()))
             return replace(self._found[1])  # DCP may add to it.
         except Error as error:
             self._found = error
@@ -206,11 +246,24 @@ class TidemillReader(_Placed, StorageReader):
 
     def _open(self) -> _core.Reader:
         location = self._locate()
+        if self._is_file(location):
+            if self._step is not None:
+                raise Error(f"{location.path} is one file, which has no step; leave out step=")
+            return _core.Reader.open_file(location.storage, location.path)
         if not (reader := open_checkpoint(location, self._step)):
             raise Error(f"{location.path} holds no tidemill checkpoint")
         if self._step not in (None, reader.step):
             raise Error(f"{location.path} is the checkpoint of step {reader.step}, not {self._step}")
         return reader
+
+    @staticmethod
+    def _is_file(location: Location) -> bool:
+        return not location.is_folder() and location.storage.exists(location.path)
+
+    def _contents(self, reader: _core.Reader, rank: int) -> Contents:
+        if self._rank is not None and self._rank >= reader.ranks:
+            raise Error(f"{reader.path} was saved by {reader.ranks} ranks, so it has no rank {self._rank}")
+        return Contents(reader, rank % reader.ranks if self._rank is None else self._rank)
 
     def _planned(self) -> tuple[str, Metadata]:
         """The name of the checkpoint for which this rank's plan is made, and what it holds."""
@@ -228,75 +281,54 @@ class TidemillReader(_Placed, StorageReader):
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Beside a running job the ranks may have found different checkpoints. All must read the same one."""
-        chosen = None if len(plans) == 1 or self._locate().is_checkpoint() else read(self._open, _name)
-        return [replace(plan, storage_data=chosen) for plan in plans]
+        location = self._locate()
+        is_fixed = len(plans) == 1 or self._is_file(location) or location.is_checkpoint()
+        chosen = None if is_fixed else read(self._open, _name)
+        return [
+            replace(plan, storage_data=_Source(chosen, rank, len(plans))) for rank, plan in enumerate(plans)
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         def open_chosen() -> _core.Reader:
             location = self._locate()
             try:
-                return _core.Reader.open_folder(location.storage, f"{location.path}/{plan.storage_data}")
+                return _core.Reader.open_folder(location.storage, f"{location.path}/{plan.storage_data.name}")
             except Gone as error:  # DCP gives the ranks no way to agree on another.
                 raise Error(f"{error}; load again, or let its writer keep more checkpoints") from None
 
-        read(open_chosen if plan.storage_data else self._open, lambda each: self._read(each, plan, planner))
+        pending.fence_all()  # A lazy save may still be reading the tensors that are about to be filled.
+        opener = open_chosen if plan.storage_data.name else self._open
+        for remark in read(opener, lambda each: self._read(each, plan, planner)):
+            warnings.warn(remark, stacklevel=1)
         return _done(None)
 
-    def _read(self, reader: _core.Reader, plan: LoadPlan, planner: LoadPlanner) -> None:
-        name, metadata = self._planned()
-        if _name(reader) != name and _dcp_tree.to_metadata(reader) != metadata:
-            raise Error(f"{reader.path} has taken the place of {name}, but holds other tensors; load again")
-        # Another planner may hand out the same buffer for each item.
-        alone = type(planner).resolve_tensor is not DefaultLoadPlanner.resolve_tensor
-        batch = _Batch(Loader(reader, 0), planner)
+    def _read(self, reader: _core.Reader, plan: LoadPlan, planner: LoadPlanner) -> list[str]:
+        """Gives the warnings."""
+        (name, metadata), source = self._planned(), plan.storage_data
+        contents, items, borrowed = self._contents(reader, source.rank), [], set()
         for item in plan.items:
-            batch.add(item)
-            if alone or batch.aside_bytes > _MOST_ASIDE_BYTES:
-                batch.read()
-        batch.read()
+            entry = contents.entry(key := item.storage_index.fqn)
+            if entry is None or contents.described(entry) != metadata.state_dict_metadata[key]:
+                if _name(reader) == name and key in contents.per_rank:
+                    raise Error(f"each rank of {reader.path} has its own {key}; give TidemillReader a rank=")
+                raise Error(
+                    f"{reader.path} has taken the place of {name}, but holds other tensors; load again"
+                )
+            contents.refuse_if_thinned(key, entry)
+            items.append((item, entry))
+            is_own = (entry.rank, reader.ranks) == (source.rank, source.ranks)
+            if key in contents.per_rank and not is_own and entry.rank != self._rank:
+                borrowed.add(f"{key} of rank {entry.rank}")
+        read_items(reader, items, planner, is_dcps=contents.is_dcps)
+        if not borrowed:
+            return []
+        listed = ", ".join(sorted(borrowed)[:10]) + (" and more" if len(borrowed) > 10 else "")
+        return [
+            f"each of the {reader.ranks} ranks that saved {reader.path} had values of its own, and rank "
+            f"{source.rank} of {source.ranks} has taken {listed}; give TidemillReader a rank= if so meant"
+        ]
 
 
 def _name(reader: _core.Reader) -> str:
     """Within the folder, which hosts may mount in different places."""
     return reader.path.rpartition("/")[2]
-
-
-class _Batch:
-    """Items that are read together, so that small ones share requests and threads."""
-
-    def __init__(self, loader: Loader, planner: LoadPlanner) -> None:
-        self._loader, self._planner = loader, planner
-        self._items: list[tuple[Any, torch.Tensor | None, torch.Tensor]] = []
-        self._storages: set[int] = set()
-        self.aside_bytes = 0
-
-    def add(self, item: Any) -> None:
-        name = item.storage_index.fqn
-        stored_dtype, shape = self._loader.stored(name)
-        dtype, target, offset = _tensors.torch_dtype(stored_dtype), None, None
-        if item.type != LoadItemType.BYTE_IO:
-            # The metadata shows each tensor as one chunk, so this offset is in the whole tensor.
-            target, offset = self._planner.resolve_tensor(item).detach(), item.storage_offsets
-            if (shape := list(target.shape)) != list(item.lengths):
-                raise Error(
-                    f"cannot load {name}: the plan reads {list(item.lengths)} into a tensor of {shape}"
-                )
-        if type(target) is torch.Tensor and target.dtype == dtype and target.data_ptr():
-            # Two threads must not decode into the same memory, as they would for tied weights.
-            if (buffer := target).untyped_storage().data_ptr() in self._storages:
-                self.read()
-            self._storages.add(buffer.untyped_storage().data_ptr())
-        else:  # DCP converts a dtype that differs.
-            buffer = torch.empty(shape, dtype=dtype, device="cpu")
-            self.aside_bytes += buffer.nbytes
-        self._loader.into(name, buffer, offset)
-        self._items.append((item, target, buffer))
-
-    def read(self) -> None:
-        items, self._items, self._storages, self.aside_bytes = self._items, [], set(), 0
-        self._loader.read()
-        for item, target, buffer in items:
-            if target is None:
-                self._planner.load_bytes(item, io.BytesIO(buffer.numpy().tobytes()))
-            else:
-                self._planner.commit_tensor(item, target if buffer is target else target.copy_(buffer))

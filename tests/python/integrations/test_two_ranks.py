@@ -7,6 +7,7 @@ import uuid
 from types import SimpleNamespace
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 
 import integration_ranks
@@ -58,6 +59,27 @@ def test_one_process_loads_what_two_ranks_saved(launch):
     assert_same(state["model"], whole(1))
     assert_same(tidemill.load(f"{launch.url}/dcp")["model"], whole(1))
     assert_same(tidemill.load(f"{launch.url}/run", rank=1), {"model": whole(2), "rank": 1})
+
+
+@pytest.mark.filterwarnings("error:each of the")
+def test_dcp_says_whose_values_one_process_takes_from_a_checkpointers_two_ranks(launch):
+    def load(state, **options):
+        dcp.load(state, storage_reader=TidemillReader(launch.folder / "checkpointer", **options))
+        return state
+
+    assert_same(load({"model": whole(0), "same": 0}), {"model": whole(1), "same": 7})
+    with pytest.warns(UserWarning, match="has taken noise of rank 0, position of rank 0;"):
+        load({"position": 9, "noise": torch.full([1], 9)})
+    assert load({"position": 9}, rank=1) == {"position": 1}
+
+
+@pytest.mark.filterwarnings("error:each of the")
+def test_dcp_loads_the_trainers_and_lightnings_checkpoints(launch):
+    for path, key in (("trainer/checkpoint-6", "model"), ("lightning/last.ckpt", "state_dict")):
+        saved = tidemill.load(launch.folder / path)[key]
+        state = {key: {name: torch.zeros_like(value) for name, value in saved.items()}}
+        dcp.load(state, storage_reader=TidemillReader(launch.folder / path))
+        assert_same(state[key], saved)
 
 
 def test_the_trainers_replicas_are_stored_once_and_resume_in_one_process(launch, tmp_path):
