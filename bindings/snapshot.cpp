@@ -96,6 +96,7 @@ void bind_saving(nb::module_& module) {
 
   nb::class_<Save>(module, "Save")
       .def("fence", &Save::fence, ReleaseGil())
+      .def("cancel", &Save::cancel, ReleaseGil())
       .def("wait_for", &Save::wait_for, "seconds"_a, ReleaseGil())
       .def("result", &Save::result, ReleaseGil())
       .def("stats", &Save::stats)

@@ -47,6 +47,12 @@ void Save::fence() {
   add_stall(watch.seconds());
 }
 
+void Save::cancel() {
+  if (const std::shared_ptr<Capture> capture = capture_.lock()) {
+    capture->fail(std::make_exception_ptr(Error("the save was cancelled")));
+  }
+}
+
 void Save::add_stall(double seconds) {
   const MutexLock lock(mutex_);
   stats_.stall_seconds += seconds;

@@ -23,6 +23,8 @@ class Save {
  public:
   // Returns once the lazy tensors may change. A failure is kept for `result`.
   void fence();
+  // Makes the save fail soon, unless all of it has been read. Its tensors stay in use until it has ended.
+  void cancel();
 
   void wait() const;
   // Whether the save has ended, within that many seconds.
