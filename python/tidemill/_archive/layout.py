@@ -21,7 +21,7 @@ from tidemill._archive.safetensors_format import byte_size
 MAX_PICKLE_BYTES = 32 << 20
 
 _MAX_DIMENSIONS = 64
-_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 
 
 class Placed(NamedTuple):
@@ -41,7 +41,7 @@ def parts(path: Path, size: int) -> list[Placed]:
 def named_tensors(path: Path) -> list[Placed]:
     """Those of a safetensors file. Raises ValueError, with the reason, for any other file."""
     with path.open("rb") as file:
-        if not _is_safetensors(file.read(32)):
+        if not is_safetensors(file.read(32)):
             raise ValueError("it is not a safetensors file")
         file.seek(0)
         try:
@@ -87,9 +87,9 @@ def _find_tensors(path: Path) -> list[Placed]:
         read: Callable[[IO[bytes]], Iterator[Placed]]
         if head.startswith(b"PK\3\4"):
             read = _torch_zip
-        elif head.startswith(b"\x80") and _LEGACY_MAGIC in head:
+        elif head.startswith(b"\x80") and LEGACY_MAGIC in head:
             read = _torch_legacy
-        elif _is_safetensors(head):
+        elif is_safetensors(head):
             read = _safetensors
         else:
             return []
@@ -105,7 +105,7 @@ def _find_tensors(path: Path) -> list[Placed]:
             return []
 
 
-def _are_counts(values: Any) -> bool:
+def are_counts(values: Any) -> bool:
     return (
         isinstance(values, list | tuple)
         and len(values) <= _MAX_DIMENSIONS
@@ -113,7 +113,7 @@ def _are_counts(values: Any) -> bool:
     )
 
 
-def _is_safetensors(head: bytes) -> bool:
+def is_safetensors(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{"
 
 
@@ -126,7 +126,7 @@ def _safetensors(file: IO[bytes]) -> Iterator[Placed]:
         match entry:
             case {"dtype": str(code), "shape": shape, "data_offsets": [int(begin), int(end)]}:
                 dtype = safetensors_format.DTYPES.get(code)
-                if dtype and _are_counts(shape) and byte_size(dtype, shape) == end - begin:
+                if dtype and are_counts(shape) and byte_size(dtype, shape) == end - begin:
                     yield Placed(8 + length + begin, end - begin, name, dtype, shape, named=True)
 
 
@@ -175,7 +175,7 @@ def _in_storage(storage: pickles.Storage, name: str, start: int, size: int) -> I
 
 def _memory_shape(view: pickles.View) -> list[int] | None:
     """The shape in the order of memory, which for a transposed tensor is not its own. None if it has gaps."""
-    if not (_are_counts([view.offset]) and _are_counts(view.shape) and _are_counts(view.strides)):
+    if not (are_counts([view.offset]) and are_counts(view.shape) and are_counts(view.strides)):
         return None
     shape: list[int] = []
     elements = 1

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "BFloat16Storage": "bfloat16",
     "HalfStorage": "float16",
     "FloatStorage": "float32",
@@ -17,6 +17,7 @@ _STORAGE_DTYPES = {
     "ShortStorage": "int16",
     "IntStorage": "int32",
     "LongStorage": "int64",
+    "ByteStorage": "uint8",
     "QInt8Storage": "int8",
     "QInt32Storage": "int32",
 }
@@ -78,7 +79,7 @@ def _result(opcode: str, argument: Any, operands: list[Any], found: dict[str, St
         case "STACK_GLOBAL", [_, str(name)]:
             return _Global(name)
         case "BINPERSID", [("storage", _Global(kind), str(key), *_)]:
-            found[key].dtype = _STORAGE_DTYPES.get(kind, "uint8")
+            found[key].dtype = STORAGE_DTYPES.get(kind, "uint8")
             return found[key]
         case "REDUCE", [_Global(name), (Storage() as storage, offset, shape, strides, *rest)]:
             if name in _REBUILDERS:

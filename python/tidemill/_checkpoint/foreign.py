@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from itertools import islice
 
 from tidemill._core import Error
@@ -16,7 +17,9 @@ _NOT_ENTERED = re.compile(
     r"\..*|.*\.[a-z][a-z0-9]{0,10}|\d+-step-\d+.*|.*\b(cache|data(sets?)?|images|logs?|tensorboard|wandb)",
     re.IGNORECASE,
 )
-_CONVERT = "load it once with {}, then save the state with the Checkpointer"
+_RESAVE = "load it once with {}, then save the state with the Checkpointer"
+_FROM_FILE = "run `tidemill convert {file} {top} --as-step N`, where N is its step"
+_FROM_FOLDER = _FROM_FILE.replace("{file}", "{quoted_folder}")
 # In order of precedence: a name, what it is a sign of, and what to do about the folder that has it.
 _SIGNS = [
     (r"\d+-step-\d+", "a Checkpointer's checkpoint", "give the Checkpointer the folder {folder!r}"),
@@ -25,13 +28,13 @@ _SIGNS = [
         "a Hugging Face Trainer's checkpoint",
         "use the Trainer's resume_from_checkpoint",
     ),
-    (r".*\.tide", "a tidemill file", _CONVERT.format("tidemill.load")),
-    (r"\.metadata|.*\.distcp", "a DCP checkpoint", _CONVERT.format("torch.distributed.checkpoint.load")),
-    (r".*\.safetensors", "weights in safetensors", _CONVERT.format("safetensors or from_pretrained")),
+    (r".*\.tide", "a tidemill file", _FROM_FILE),
+    (r"\.metadata|.*\.distcp", "a DCP checkpoint", _FROM_FOLDER),
+    (r".*\.safetensors", "weights in safetensors", _RESAVE.format("safetensors or from_pretrained")),
     (
         r".*\.(pt|pth|ckpt|pth\.tar)|(pytorch_model|adapter_model|optimizer).*\.bin",
         "a PyTorch checkpoint",
-        _CONVERT.format("torch.load"),
+        _FROM_FILE,
     ),
 ]
 _STEP_FOLDER = re.compile(r"(checkpoint|ckpt|(global_)?step|iter|epoch)[-_=]?\d+")
@@ -57,11 +60,20 @@ def _recognise(location: Location, prefix: str, names: list[str]) -> str | None:
     for pattern, what, cure in _SIGNS:
         if name := next(filter(re.compile(pattern).fullmatch, names), None):
             folder = f"{location.path}/{prefix}".rstrip("/")
-            return _warning(location, prefix + name, what, cure.format(folder=folder))
+            return _warning(location, prefix + name, what, cure.format(**_words(location, folder, name)))
     # At the top, such a folder is entered instead, which tells whose it is and whether it holds only samples.
     if prefix and _LIKELY.search(prefix) and (name := next(filter(_STEP_FOLDER.fullmatch, names), None)):
-        return _warning(location, prefix + name, "another tool's checkpoint", _CONVERT.format("that tool"))
+        words = _words(location, f"{location.path}/{prefix}{name}", "")
+        cure = f"{_RESAVE.format('that tool')}. If it is DCP's, {_FROM_FOLDER.format(**words)}"
+        return _warning(location, prefix + name, "another tool's checkpoint", cure)
     return None
+
+
+def _words(location: Location, folder: str, name: str) -> dict[str, str]:
+    """For a cure. A path is quoted as a shell needs it, unless it has characters that a terminal obeys."""
+    paths = {"top": location.path, "quoted_folder": folder, "file": f"{folder}/{name}"}
+    quoted = {key: shlex.quote(path) if path.isprintable() else repr(path) for key, path in paths.items()}
+    return quoted | {"folder": folder}
 
 
 def _warning(location: Location, name: str, what: str, cure: str) -> str:

@@ -1,9 +1,14 @@
 """Restoring from a folder that holds no checkpoint of a Checkpointer, but may hold others."""
 
+import re
+import shlex
 import uuid
+import warnings
 
 import fsspec
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 
 from tidemill import Checkpointer
 from tidemill._checkpoint import foreign
@@ -32,14 +37,14 @@ def folder_of(request, tmp_path):
             ["exp1/000001-step-5/manifest.tide"],
             "'exp1/000001-step-5'.*give the Checkpointer the folder .*/exp1'",
         ),
-        (["ckpt.pt"], r"'ckpt.pt'.*torch\.load"),
-        (["weights/epoch=3-step=40.ckpt"], r"'weights/epoch=3-step=40.ckpt'.*torch\.load"),
+        (["ckpt.pt"], "'ckpt.pt'.*`tidemill convert .*/ckpt.pt .* --as-step N`"),
+        (["weights/epoch=3-step=40.ckpt"], "'weights/epoch=3-step=40.ckpt'.*tidemill convert"),
         ([".metadata", "__0_0.distcp"], "DCP"),
-        (["step-100/.metadata"], "'step-100/.metadata'.*DCP"),
+        (["step-100/.metadata"], "'step-100/.metadata'.*DCP.*tidemill convert .*/step-100 "),
         (["checkpoint/step-100/.metadata"], "'checkpoint/step-100'"),
         (["checkpoint-500/optimizer.pt"], "'checkpoint-500'.*resume_from_checkpoint"),
         (["config.json", "model.safetensors"], "'model.safetensors'"),
-        (["state.tide"], r"'state.tide'.*tidemill\.load"),
+        (["state.tide"], "'state.tide'.*tidemill convert"),
         (["a\x1b[2J.pt"], r"'a\\x1b\[2J.pt'"),
     ],
 )
@@ -47,6 +52,22 @@ def test_other_checkpoints_are_named_with_what_to_do(folder_of, names, told):
     with pytest.warns(UserWarning, match=f"nothing was restored.*{told}") as warned:
         assert folder_of("train.log", *names).restore({"n": 0}) is None
     assert [each.filename for each in warned] == [__file__]
+
+
+@pytest.mark.parametrize("name", ["my model.pt", "step-7", "."])
+def test_the_command_that_is_named_works(command, tmp_path, name):
+    saved = {"w": torch.ones(3)}
+    if name.endswith(".pt"):
+        torch.save(saved, tmp_path / name)
+    else:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.save(saved, checkpoint_id=tmp_path / name, no_dist=True)
+    state = {"w": torch.zeros(3)}
+    with pytest.warns(UserWarning, match="nothing was restored") as warned:
+        Checkpointer(tmp_path).restore(state)
+    words = shlex.split(re.search("`tidemill (.*) N`", str(warned[0].message))[1])
+    assert command(*words, 7).code == 0
+    assert Checkpointer(tmp_path).restore(state) == 7 and state["w"].all()
 
 
 def test_logs_configs_data_and_unfinished_saves_are_not(folder_of):

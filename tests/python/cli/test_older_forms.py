@@ -128,20 +128,15 @@ def test_ctrl_c_stops_a_conversion_and_leaves_nothing(command, saved, tmp_path, 
     assert not list(tmp_path.iterdir()) and not fsspec.filesystem("memory").find(tmp_path.name)
 
 
-def test_convert_refuses_other_formats(command, saved, tmp_path):
-    torch.save({}, tmp_path / "a.pt")
-    (tmp_path / "dcp").mkdir()
-    (tmp_path / "dcp" / ".metadata").touch()
-    tidemill.save({}, tmp_path / "one")
-    for source, out, cause in (
-        (tmp_path / "a.pt", "b", "from torch.save to tidemill"),
-        (tmp_path / "dcp", "b", "from DCP to tidemill"),
-        (tmp_path / "one", "b", "is a single file"),
-        (saved, "b.pt", "from tidemill to torch.save"),
-        (saved, "b.safetensors", "`tidemill export`"),
-    ):
-        result = command("convert", source, tmp_path / out)
-        assert result.code == 1 and cause in result.err and not (tmp_path / out).exists()
+@pytest.mark.parametrize("step", [1, 3])
+def test_convert_gives_pytorch_differences_and_what_thinning_left(command, saved, tmp_path, step):
+    result = command("convert", saved, tmp_path / "a.pt", "--step", step)
+    found, expected = torch.load(tmp_path / "a.pt", weights_only=True), state_at(step)
+    assert_same(found["model"], expected["model"])
+    if step == 1:
+        assert "is left out: keep_weights has thinned" in result.err
+    else:
+        assert_same(found, expected)
 
 
 def test_cost_measures_a_folder_and_predicts_its_size(command, saved):
