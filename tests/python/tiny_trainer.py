@@ -1,14 +1,30 @@
 """A Trainer small enough to run many times, with dropout, shuffling, accumulation and tied weights."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 import transformers
 
+from tidemill.integrations._trainer_folder import TrainerFolder
 from tidemill.integrations.transformers import TidemillTrainer
 
 ROWS = [
     {"input_ids": ids, "labels": ids}
     for ids in torch.randint(64, (24, 8), generator=torch.Generator().manual_seed(0))
 ]
+ARGUMENTS = {
+    "max_steps": 8,
+    "save_steps": 2,
+    "logging_steps": 1,
+    "learning_rate": 1e-2,
+    "warmup_steps": 2,
+    "per_device_train_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "use_cpu": True,
+    "disable_tqdm": True,
+    "report_to": "none",
+}
 
 
 def tiny_model(seed=0):
@@ -25,22 +41,25 @@ def tiny_model(seed=0):
     return transformers.LlamaForCausalLM(config)
 
 
-def tiny_trainer(folder, *, kind=TidemillTrainer, seed=0, given=None, **arguments):
+def tiny_trainer(folder, *, kind=TidemillTrainer, seed=0, model=None, given=None, **arguments):
     """An epoch is 6 steps on one rank."""
-    defaults = {
-        "max_steps": 8,
-        "save_steps": 2,
-        "logging_steps": 1,
-        "learning_rate": 1e-2,
-        "warmup_steps": 2,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "use_cpu": True,
-        "disable_tqdm": True,
-        "report_to": "none",
-    }
-    args = transformers.TrainingArguments(str(folder), **{**defaults, **arguments})
-    return kind(model=tiny_model(seed), args=args, train_dataset=ROWS, eval_dataset=ROWS[:4], **(given or {}))
+    args = transformers.TrainingArguments(str(folder), **ARGUMENTS | arguments)
+    data = {"train_dataset": ROWS, "eval_dataset": ROWS[:4]}
+    return kind(model=tiny_model(seed) if model is None else model, args=args, **data | (given or {}))
+
+
+@contextmanager
+def saves_recorded():
+    """Gives a list that gets, for each save, whether it was lazy."""
+    lazy, save = [], TrainerFolder.save
+
+    def recording(*args):
+        handle = save(*args)
+        lazy.append(handle.stats.lazy)
+        return handle
+
+    with mock.patch.object(TrainerFolder, "save", recording):
+        yield lazy
 
 
 def outcome(trainer):

@@ -89,7 +89,8 @@ def export(
     out: Annotated[
         str,
         typer.Argument(
-            metavar="OUT", help="A safetensors file; for an Engine a folder, unless it is so named."
+            metavar="OUT",
+            help="A safetensors file; for an Engine or Trainer a folder, unless so named.",
         ),
     ],
     step: Annotated[int | None, flags.count("Of a folder. [default: the newest]", at_least=0)] = None,
@@ -115,7 +116,7 @@ def export(
     force: flags.Force = False,
     json: flags.Json = False,
 ) -> None:
-    """Write a checkpoint's weights as safetensors, or an Engine's as a Hugging Face folder."""
+    """Write a checkpoint's weights as safetensors, or an Engine's or a Trainer's as a Hugging Face folder."""
     target = output.local_path(out)
     done = read(
         lambda: saved.open_step(source, step),
@@ -140,13 +141,21 @@ def _export(
     force: bool,
 ) -> dict[str, Any]:
     target = output.local_path(out)
-    keys, chosen = weights.choose(read_tree(reader, rank or 0), key, reader.path)
+    root = read_tree(reader, rank or 0)
+    trainer = weights.is_trainers(root) and (key or "model").strip("/") == "model"
+    keys, chosen = weights.choose(root, "model" if trainer else key, reader.path)
     engine = weights.is_engine(chosen)
     ranks = range(reader.ranks) if rank is None else range(rank, rank + 1)
-    found = weights.gather(reader, (*keys, "model") if engine else keys, ranks)
-    folder = engine and target.suffix.lower() != ".safetensors"
+    # DeepSpeed's shards are flat, so its own code must join them.
+    joined = trainer and "deepspeed" in children(root)
+    found = (
+        {}
+        if joined and not children(chosen)
+        else weights.gather(reader, (*keys, "model") if engine else keys, ranks)
+    )
+    folder = (engine or trainer) and target.suffix.lower() != ".safetensors"
     if target.suffix.lower() in _OTHER_FORMATS and not (folder and out.endswith("/")):
-        or_folder = f", or {target.with_suffix('')} for a Hugging Face folder" if engine else ""
+        or_folder = f", or {target.with_suffix('')} for a Hugging Face folder" if engine or trainer else ""
         raise Error(
             f"cannot write {target}: export makes no {target.suffix} files; "
             f"give {target.with_suffix('.safetensors')}{or_folder}"
@@ -154,26 +163,33 @@ def _export(
     for name, value in asdict(given).items():
         if value and not folder:
             flag = "--" + name.replace("_", "-")
-            raise Error(f"{flag} goes only with an Engine's checkpoint that is exported to a folder")
+            raise Error(
+                f"{flag} goes only with an Engine's or a Trainer's checkpoint that is exported to a folder"
+            )
 
-    over_base = engine and "base" in children(chosen)
+    over_base = (engine and "base" in children(chosen)) or (trainer and "peft" in children(root))
     total = sum(safetensors_format.byte_size(each.dtype, each.shape) for each in found.values())
     with (
         output.staged(target, source=reader.path, folder=folder, force=force) as new,
         # Most of a merged model comes from the base, whose size the checkpoint does not tell.
-        nullcontext(lambda _: None) if folder and over_base else counting("exporting", total) as advance,
+        nullcontext(lambda _: None)
+        if joined or (folder and over_base)
+        else counting("exporting", total) as advance,
     ):
         tensors = _Source(reader, found, advance)
-        if folder:
+        count = len(found)
+        if trainer and (folder or joined):
+            count = _write_trainers(new, target if folder else None, tensors, joined, dtype, given)
+        elif folder:
             _write_folder(new, target, tensors, children(chosen), dtype, given)
         else:
             _write_file(new, tensors, dtype)
-            if over_base:
-                note("note: the file has only what was trained; export to a folder for the whole model")
+        if over_base and not folder:
+            note("note: the file has only what was trained; export to a folder for the whole model")
         publish.sync_tree(new)
     place = {"source": reader.path, "step": reader.step, "key": "/".join(keys)}
     kind = "peft" if given.adapter else "transformers" if folder else "safetensors"
-    return place | {"tensors": len(found), "format": kind}
+    return place | {"tensors": count, "format": kind}
 
 
 def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
@@ -189,6 +205,32 @@ def _write_file(path: Path, source: _Source, dtype: str | None) -> None:
     safetensors_format.write(
         path, ((name, dtypes[name], source.weights[name].shape) for name in names), values
     )
+
+
+def _write_trainers(
+    new: Path, folder: Path | None, source: _Source, joined: bool, dtype: str | None, given: _FolderFlags
+) -> int:
+    """`folder` is where it will be, or None for one file. Returns how many tensors the checkpoint has."""
+    from tidemill._cli import trainer_export, trainer_peft_export
+    from tidemill.integrations._trainer_record import Record
+
+    reader = source.reader
+    trained = trainer_export.Trained.of(source.weights, source.tensor, reader if joined else None)
+    if folder is None:
+        trained.cast(dtype).write(new)
+        return len(trained.blanks)
+    record = Record.of(reader, read_tree(reader))
+    if given.adapter and not record:
+        raise Error(f"{reader.path} holds no adapter; leave out --adapter")
+    files = trainer_export.small_files(reader.path, given.model, given.tokenizer, given.chat_template)
+    new.mkdir()
+    if record:
+        record.base.spare(folder, *filter(None, [given.model]), whole=True)
+        write = trainer_peft_export.write_adapters if given.adapter else trainer_peft_export.write_merged
+        write(new, trained, record, files, given.model or record.base.name, dtype)
+    else:
+        trainer_export.write_model(new, trained.cast(dtype), files)
+    return len(trained.blanks)
 
 
 def _write_folder(

@@ -1,8 +1,9 @@
 """What a path holds: one file, one checkpoint, or a folder of either."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tidemill import _core
@@ -20,6 +21,7 @@ class Saved:
     is_file: bool
     step: int | None = None  # From the folder's name, so it is known even if nothing can be read.
     folder: str | None = None  # Where it was found, unless the user named it.
+    of_trainer: bool = False
 
     def open(self) -> _core.Reader:
         if not self.is_file:
@@ -40,7 +42,7 @@ class Saved:
 
 
 def find(path: str) -> list[Saved]:
-    """In the order of their commits. The folder of a `tidemill train` run stands for its checkpoints."""
+    """In the order of their commits. A run's folder, a Trainer's too, stands for its checkpoints."""
     location = locate(path)
     storage, place = location.storage, location.path
     if not location.is_folder():
@@ -51,6 +53,12 @@ def find(path: str) -> list[Saved]:
     for folder in [place] + [f"{place}/checkpoints"] * ("checkpoints" in names):
         if checkpoints := _core.Folder(storage, folder).checkpoints():
             return [Saved(storage, each.path, False, each.step, folder) for each in checkpoints]
+    if any(name.startswith("checkpoint-") for name in names):  # A Trainer's output_dir.
+        listed = _core.Folder(storage, place, True).checkpoints()
+        if ours := [each for each in listed if storage.is_checkpoint(each.path)]:
+            if listed[-1].path != ours[-1].path:
+                warnings.warn(f"passing over {listed[-1].path}, which the plain Trainer saved", stacklevel=1)
+            return [Saved(storage, each.path, False, each.step, place, of_trainer=True) for each in ours]
     # On other file systems, macOS keeps a file's attributes in `._NAME`.
     if files := sorted(name for name in names if name.endswith(".tide") and not name.startswith("._")):
         return [Saved(storage, f"{place}/{name}", True, folder=place) for name in files]
@@ -62,6 +70,8 @@ def open_step(path: str, step: int | None) -> _core.Reader:
     *others, last = find(path)
     if others and last.is_file:
         raise Error(f"{path} holds several files; name one of them")
+    if last.of_trainer:
+        last = replace(next((each for each in others if each.step == step), last), folder=None)
     newest = open_newest(last.storage, last.folder, step) if last.folder and not last.is_file else None
     reader = newest or last.open()
     if step not in (None, reader.step):
@@ -90,5 +100,9 @@ def visit(found: list[Saved], action: Callable[[Saved], T]) -> Iterator[T]:
 
 def _successor(gone: Saved, folder: str) -> Saved:
     # `find` would look at every checkpoint, by when the newest might have gone again.
-    newest = None if gone.is_file else _core.Fallback(_core.Folder(gone.storage, folder), None).next()
+    newest = (
+        None
+        if gone.is_file or gone.of_trainer
+        else _core.Fallback(_core.Folder(gone.storage, folder), None).next()
+    )
     return Saved(gone.storage, newest.path, False, newest.step, folder) if newest else find(folder)[-1]

@@ -53,6 +53,13 @@ def _models(parts: dict[Keys, Node]) -> list[Keys]:
     return sure or possible
 
 
+def is_trainers(root: Node) -> bool:
+    """Whether TidemillTrainer saved it. A loop of the user's may have these keys too, but not this text."""
+    parts = tree.children(root)
+    text = parts.get("trainer_state", False)
+    return "model" in parts and (text is None or (isinstance(text, str) and '"stateful_callbacks"' in text))
+
+
 def choose(root: Node, key: str | None, where: str) -> tuple[Keys, Node]:
     """The part named by `key`, or else the only model, with the keys that lead to it."""
     parts = _parts(root)

@@ -20,6 +20,12 @@ _NO_OPTIMIZER = (
     "cannot resume from {}: it has no {}, so the optimizer would start afresh. "
     "To train on from its weights, load them into the model and do not resume"
 )
+# What the plain Trainer needs to resume: one name from each tuple.
+_PLAIN_FILES: dict[str | None, list[tuple[str, ...]]] = {
+    None: [("optimizer.pt",), ("scheduler.pt",)],
+    "FSDP": [("optimizer.bin", "optimizer_0"), ("scheduler.pt",)],
+    "DeepSpeed": [("global_step*",)],
+}
 
 
 class TrainerFolder(Checkpointer):
@@ -29,6 +35,7 @@ class TrainerFolder(Checkpointer):
 
     def __init__(self, path: str, group: Any, options: dict[str, Any]) -> None:
         super().__init__(os.path.realpath(path), group=group, **options)
+        self.ranks = self._ranks
         self._given = path
         self._begun: set[int] = set()
         self._description: list[Attachment] = []
@@ -71,8 +78,9 @@ class TrainerFolder(Checkpointer):
         super().wait(mirror=mirror)
         self._ranks.together(lambda: None)  # Rank 0 prunes after the others' saves have ended.
 
-    def choose(self, given: str | None) -> str:
+    def choose(self, given: str | None, sharding: str | None = None) -> str:
         """`given` if it is complete, or else the newest checkpoint that is not damaged."""
+        self._plain_files = _PLAIN_FILES[sharding]
         if given is not None:
             return self._ranks.together(lambda: self._check(given, read_all=False))
         # Trainer reads a checkpoint in stages and cannot turn back, so damage must be found first.
@@ -103,9 +111,9 @@ class TrainerFolder(Checkpointer):
                 raise Error(
                     f"cannot resume from {path}: it has no {state_file.name}, so it is not a whole checkpoint"
                 )
-            for name in ("optimizer.pt", "scheduler.pt"):
-                if not Path(path, name).is_file():
-                    raise Error(_NO_OPTIMIZER.format(path, name))
+            for names in self._plain_files:
+                if not any(any(Path(path).glob(name)) for name in names):
+                    raise Error(_NO_OPTIMIZER.format(path, names[0]))
             return path
         return read_at(location, lambda reader: self._check_ours(reader, path, read_all))
 
@@ -118,12 +126,12 @@ class TrainerFolder(Checkpointer):
                 new.write_bytes(saved_state)
         if rank == 0 and state_file.read_bytes() != saved_state:  # Trainer reads it, and it has no checksum.
             raise CorruptionError(f"{state_file} is not as it was saved")
-        if "optimizer" not in tree.children(root):
+        if tree.children(root).keys().isdisjoint(("optimizer", "deepspeed")):
             raise Error(_NO_OPTIMIZER.format(path, "optimizer state (save_only_model was set)"))
         for saved_rank in range(rank, reader.ranks, ranks) if read_all else ():
             if damage := _core.verify(reader, saved_rank, lambda _: None):
                 raise CorruptionError(damage[0])
-        if reader.ranks != ranks and rank == 0:
+        if reader.ranks != ranks and rank == 0 and "deepspeed" not in tree.children(root):
             warnings.warn(
                 f"{path} was saved by {reader.ranks} ranks and {ranks} are resuming, so batches and random "
                 "draws will differ from the saved run's",

@@ -3,6 +3,7 @@ import os
 import shutil
 from argparse import Namespace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -269,9 +270,17 @@ def test_set_ups_that_are_not_supported_are_refused(tmp_path, monkeypatch):
         tiny_trainer(tmp_path, given={"checkpoint_options": {"keep": 2}})
     with pytest.raises(tidemill.Error, match="hyperparameter_search"):
         tiny_trainer(tmp_path).train(trial={"learning_rate": 1})
-    monkeypatch.setattr(type(tiny_model()), "peft_config", {}, raising=False)
-    with pytest.raises(tidemill.Error, match="PEFT"):
+    monkeypatch.setattr(type(tiny_model()), "hf_quantizer", mock.Mock(is_trainable=True), raising=False)
+    with pytest.raises(tidemill.Error, match="a quantised model without a PEFT adapter"):
         tiny_trainer(tmp_path)
+
+
+def test_a_subclass_whose_saving_is_hidden_gets_a_warning(tmp_path):
+    class Own(transformers.Trainer):
+        def _save_checkpoint(self, model, trial): ...
+
+    with pytest.warns(UserWarning, match="Own._save_checkpoint will not run"):
+        tiny_trainer(tmp_path, kind=type("Mixed", (TidemillTrainerMixin, Own), {}))
 
 
 def test_the_example_runs_and_resumes(tmp_path):

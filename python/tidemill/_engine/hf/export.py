@@ -116,7 +116,7 @@ def _write(target: Path, pieces: list[Piece], files: Files, settled: bool) -> No
         target.mkdir(parents=True, exist_ok=True)
         with publish.stage(target) as staging:
             staging.mkdir()
-            _write_weights(staging, pieces)
+            write_weights(staging, pieces)
             for name, data in (files if settled else tokenizer_files.sharing(files, target)).items():
                 if name in (CONFIG, GENERATION_CONFIG) or not os.path.lexists(target / name):
                     (staging / name).parent.mkdir(exist_ok=True)
@@ -182,7 +182,7 @@ def _copied(
         yield {key: blanks[key]}, partial(fitted, key, unused[key])
 
 
-def _write_weights(folder: Path, pieces: list[Piece]) -> None:
+def write_weights(folder: Path, pieces: list[Piece]) -> None:
     shards: list[tuple[Tensors, list[Callable[[], Tensors]]]] = []
     room = total = 0
     for blanks, make in pieces:

@@ -17,7 +17,7 @@ OLDEST, FIRST_UNTESTED = "5.16.1", "5.28"
 CURE = f"pip install 'transformers>={OLDEST},<{FIRST_UNTESTED}'"
 TRAINER_OVERRIDES = (
     "_finalize_training", "_load_best_model", "_load_from_checkpoint", "_load_optimizer_and_scheduler",
-    "_load_rng_state", "_run_epoch", "_save_checkpoint",
+    "_load_rng_state", "_maybe_log_save_evaluate", "_prepare_for_training", "_run_epoch", "_save_checkpoint",
 )  # fmt: skip
 
 
