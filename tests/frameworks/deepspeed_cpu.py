@@ -5,6 +5,7 @@ A test module calls `forked.preload("frameworks.deepspeed_cpu")`, and each rank 
 
 import logging
 import os
+from importlib import import_module
 from pathlib import Path
 
 # DeepSpeedCPUAdam is compiled on its first use, which takes about a minute. This keeps the result.
@@ -12,13 +13,14 @@ os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[2] / "b
 os.environ["DS_ACCELERATOR"] = "cpu"
 
 import deepspeed
-import deepspeed.comm.torch
 
 # Collectives in shared memory are optional, and would have to be compiled too.
-deepspeed.comm.torch.build_shm_op = lambda: None
+import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 # PyTorch computes in float16 on any CPU, if slowly.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 deepspeed.utils.logger.setLevel(logging.ERROR)
+# Or else each rank would spend seconds on importing PyTorch's compiler for it.
+import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 
 def start():
