@@ -16,7 +16,7 @@ STEP_FOLDER = re.compile(r"step-(0|[1-9]\d*)")
 METADATA = ".metadata"
 # To pickle, "c" and two lines name a module and a class. So its error quotes the first line.
 _TEXT = (
-    b"c tidemill wrote these checkpoints, so load them with its CheckpointManager or TidemillReader, "
+    b"c tidemill wrote these checkpoints, so load them with TidemillCheckpointManager or TidemillReader, "
     b"or turn one into DCP's format with `tidemill convert`\n"
     b"This file only keeps torchtitan from starting from scratch\n"
 )
