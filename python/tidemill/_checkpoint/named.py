@@ -56,6 +56,19 @@ def remove_folder(location: Location) -> None:
             shutil.rmtree(location.path)
 
 
+def remove_old(location: Location) -> None:
+    try:
+        remove_folder(location)
+    except (OSError, Error) as error:
+        raise Error(f"the old checkpoint {location.path} stays: {error}") from None
+
+
+def is_newer(location: Location, file: PathLike) -> bool:
+    """Whether a local folder's checkpoint was committed after another tool wrote `file`."""
+    newest = _core.Folder(location.storage, location.path).checkpoints()[-1]
+    return max(each.stat().st_mtime_ns for each in os.scandir(newest.path)) >= os.stat(file).st_mtime_ns
+
+
 class NamedFolders:
     """The options are the Checkpointer's. With a group, every rank constructs, saves and restores."""
 
@@ -140,14 +153,7 @@ class NamedFolders:
             location = Location(location.storage, os.path.abspath(path), local=True)
         if f"{save._place}/".startswith(f"{location.path}/"):
             raise Error(f"cannot remove {location.path}: it holds the checkpoint that was to replace it")
-
-        def remove() -> None:
-            try:
-                remove_folder(location)
-            except (OSError, Error) as error:
-                raise Error(f"the old checkpoint {location.path} stays: {error}") from None
-
-        self.once_durable(save, remove)
+        self.once_durable(save, functools.partial(remove_old, location))
 
     def decide(self, action: Callable[[], Any]) -> Any:
         """Once all saves have ended, rank 0 acts. Every rank gets the error, or the result, which is JSON."""
