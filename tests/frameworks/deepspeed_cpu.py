@@ -3,6 +3,7 @@
 A test module calls `forked.preload("frameworks.deepspeed_cpu")`, and each rank then calls `start()`.
 """
 
+import functools
 import logging
 import os
 from importlib import import_module
@@ -12,10 +13,13 @@ from pathlib import Path
 os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(Path(__file__).parents[2] / "build" / "deepspeed-ops"))
 os.environ["DS_ACCELERATOR"] = "cpu"
 
+import cpuinfo
 import deepspeed
 
 # Collectives in shared memory are optional, and would have to be compiled too.
 import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+# DeepSpeedCPUAdam asks whenever it is constructed, which takes a second.
+cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 # PyTorch computes in float16 on any CPU, if slowly.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 deepspeed.utils.logger.setLevel(logging.ERROR)

@@ -19,7 +19,9 @@ from integration_support import EXAMPLES, assert_same
 from tiny_peft import load_base, lora
 from tiny_trainer import BEST, AtStep, saves_recorded, scripted_scores, tiny_trainer
 
-allow_fsdp_on_the_cpu = runpy.run_path(EXAMPLES.parent / "bench/frameworks/cpu_fsdp.py")["allow_fsdp_on_the_cpu"]
+allow_fsdp_on_the_cpu = runpy.run_path(EXAMPLES.parent / "bench/frameworks/cpu_fsdp.py")[
+    "allow_fsdp_on_the_cpu"
+]
 
 
 def adapted(base, seed):

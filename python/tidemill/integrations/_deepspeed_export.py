@@ -4,12 +4,29 @@ import fnmatch
 import importlib
 import importlib.util
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tidemill._core import Error
-from tidemill.integrations._deepspeed_layout import MODEL, OPTIM, Saved
+from tidemill._storage.publish import publishing
+from tidemill.integrations._deepspeed_layout import MODEL, OPTIM, ZERO, Saved
+from tidemill.integrations._deepspeed_tags import THEIR_FILE
+
+
+def write_files(saved: Saved, out: Path) -> None:
+    """One file is in memory at a time, and the folder appears whole or not at all."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with publishing(out) as new:
+        new.mkdir()
+        for rank in range(saved.ranks):
+            for part, name in saved.names(rank).items():
+                if not THEIR_FILE.fullmatch(name):
+                    raise Error(
+                        f"cannot read {saved.path}: {name!a} is not the name of a file of DeepSpeed's"
+                    )
+                torch.save(saved.read(rank, part), new / name)
 
 
 def float32_weights(saved: Saved, exclude_frozen: bool) -> dict[str, torch.Tensor]:
@@ -54,7 +71,10 @@ class _Torch:
         rank, part = self.files[name]
         if (rank, part) == (0, MODEL):
             return self._first
-        return self._saved.read(rank, part, moments=False)
+        contents = self._saved.read(rank, part, moments=False)
+        if part == OPTIM:  # BF16_Optimizer shards as stage 1 does, but does not say so.
+            contents[ZERO].setdefault("zero_stage", 1)
+        return contents
 
     def __getattr__(self, name: str) -> Any:
         return getattr(torch, name)

@@ -10,8 +10,10 @@ import torch
 from tidemill._checkpoint import pending
 from tidemill._state import optimizers
 
-# Each of these overwrites or frees the state, and no optimizer's hook comes first.
-_WRITERS = ("load_checkpoint", "offload_states", "reload_states", "destroy")
+# Each of these overwrites or frees the state. True if a training loop may call it after every save.
+_WRITERS = {"offload_states": True, "reload_states": True, "load_checkpoint": False, "destroy": False}
+# What safe_set_full_fp32_param and its kin call: on the optimizer under stage 3, and else on the parameter.
+_SETTERS = ("set_full_hp_param", "set_local_hp_param")
 
 _fenced: weakref.WeakSet[Any] = weakref.WeakSet()
 # An engine whose step raises stays here until it completes one, or is restored.
@@ -24,11 +26,19 @@ def install(engine: Any) -> None:
     _fenced.add(engine)
     # Not `step`, which does nothing during gradient accumulation. This runs after an overflow too.
     engine._take_model_step = _step_behind_fence(engine, engine._take_model_step)
-    for name in _WRITERS:
+    for name, loop in _WRITERS.items():
         if hasattr(type(engine), name):
-            setattr(engine, name, _behind_fence(getattr(engine, name)))
+            setattr(engine, name, _BehindFence(getattr(engine, name), loop))
     reference = weakref.ref(engine)
     optimizers.claimed[_inner(engine)] = lambda: [] if (alive := reference()) is None else _unchanging(alive)
+
+
+def fence_setters(engine: Any) -> None:
+    """Before each save, since DeepSpeed gives the parameters new methods when it loads a checkpoint."""
+    for owner in [engine.optimizer] if engine.zero_optimization_partition_weights() else engine.param_names:
+        for name in _SETTERS:
+            if (method := getattr(owner, name, None)) is not None and type(method) is not _BehindFence:
+                setattr(owner, name, _BehindFence(method, loop=True))
 
 
 def _step_behind_fence(engine: Any, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,13 +54,13 @@ def _step_behind_fence(engine: Any, step: Callable[..., Any]) -> Callable[..., A
     return fenced
 
 
-def _behind_fence(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def fenced(*args: Any, **kwargs: Any) -> Any:
-        pending.fence_all()
-        return method(*args, **kwargs)
+class _BehindFence:
+    def __init__(self, method: Callable[..., Any], loop: bool) -> None:
+        self.__wrapped__, self._loop = method, loop
 
-    return fenced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pending.fence_all(loop=self._loop)
+        return self.__wrapped__(*args, **kwargs)
 
 
 def _inner(engine: Any) -> Any:

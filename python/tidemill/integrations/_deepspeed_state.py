@@ -21,54 +21,17 @@ from tidemill._checkpoint import pending
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._checkpoint.steps import Torn
 from tidemill._core import Error
+from tidemill._state import optimizers
 from tidemill._state.flatten import Flattened, Loadable
 from tidemill._state.tree import Mismatch, uncompiled
 from tidemill.integrations import _deepspeed_export, _deepspeed_fence
 from tidemill.integrations._deepspeed_layout import MODEL, OPTIM, Saved, Source, reading, stored
+from tidemill.integrations._deepspeed_support import refuse_unsupported
+
+__all__ = ["capture", "consolidate", "finish_resuming", "refuse_unsupported", "restore"]
 
 _READ_TIMEOUT_SECONDS = 3600.0
-
-
-def refuse_unsupported(engine: Any) -> None:
-    """Raises `Error` unless the engine's state can be saved and restored. It is not collective."""
-    from deepspeed import DeepSpeedEngine
-
-    if not isinstance(engine, DeepSpeedEngine):
-        raise Error(f"expected the engine that deepspeed.initialize returns, found a {type(engine).__name__}")
-    if found := [name for name, is_used in _unsupported(engine).items() if is_used]:
-        raise Error(
-            f"tidemill cannot checkpoint a DeepSpeed engine with {' and '.join(found)}; train without that, "
-            "or keep DeepSpeed's own checkpoints for this engine"
-        )
-
-
-def _unsupported(engine: Any) -> dict[str, object]:
-    from deepspeed import DeepSpeedEngine, DeepSpeedHybridEngine, PipelineEngine
-
-    zero, kind = engine._config.zero_config, type(engine)
-    offloads = (zero.offload_optimizer, zero.offload_param)
-    is_pipeline = isinstance(engine, PipelineEngine)
-    saving = ("save_checkpoint", "load_checkpoint")
-    return {
-        "NVMe offload": any(each is not None and each.device == "nvme" for each in offloads),
-        "pipeline parallelism": is_pipeline,
-        "tensor parallelism": not is_pipeline
-        and (engine.mp_world_size > 1 or engine.seq_dp_world_size != dist.get_world_size()),
-        "mixture-of-experts layers": engine.has_moe_layers,
-        "use_node_local_storage": engine.use_node_local_storage(),
-        "no optimizer": not hasattr(engine.basic_optimizer, "param_groups"),
-        "MiCS": getattr(zero, "mics_shard_size", 0) > 0,
-        "elastic_checkpoint under stage 3": zero.elastic_checkpoint and zero.stage == 3,
-        # These update or move the state outside the engine's step.
-        "ZenFlow": getattr(zero, "zenflow", None) is not None,
-        "Reflow": getattr(zero, "reflow", None) is not None,
-        "SuperOffload": getattr(zero.offload_optimizer, "super_offload", False),
-        "DeepCompile": getattr(getattr(engine._config, "compile_config", None), "deepcompile", False),
-        "the hybrid engine": isinstance(engine, DeepSpeedHybridEngine),
-        f"the checkpoints of its subclass {kind.__name__}": any(
-            getattr(kind, name) is not getattr(DeepSpeedEngine, name) for name in saving
-        ),
-    }
+_NEGLIGIBLE = 1e-9  # In float32, one minus this is one.
 
 
 def capture(
@@ -97,6 +60,7 @@ class DeepSpeedState:
                 "cannot save the DeepSpeed engine: its step() is running or was cut short by an exception, "
                 "so some parameters may be updated and others not. Save between steps"
             )
+        _deepspeed_fence.fence_setters(engine)
         stage = int(engine.zero_optimization_stage())
         changes = {
             "checkpoint_engine": files,
@@ -109,8 +73,10 @@ class DeepSpeedState:
             changes["_get_param_fragment_func"] = torch.Tensor.detach
         with _changed(engine, changes):
             if stage == 3 or engine.global_rank == 0:
-                Flattened(Loadable({"client_state": dict(self._client_state)}))
                 engine._save_checkpoint("", "", self._client_state, self._exclude_frozen)
+                # An object in either would come back as its state_dict, where DeepSpeed gives the object.
+                scheduler = files.saved[MODEL][1]["lr_scheduler"]
+                Flattened(Loadable({"client_state": dict(self._client_state), "lr_scheduler": scheduler}))
             if engine.save_zero_checkpoint:
                 engine._save_zero_checkpoint("", "")
         return stored(stage, files.saved)
@@ -187,8 +153,26 @@ def restore(
             custom_load_fn=custom_load_fn,
         )
     if whole:
-        _deepspeed_fence.stepping.discard(engine)
+        finish_resuming(engine)
     return dict(client_state)
+
+
+def finish_resuming(engine: Any) -> None:
+    """After a load of the whole state, by tidemill or by DeepSpeed."""
+    _deepspeed_fence.stepping.discard(engine)
+    if type(inner := optimizers.innermost(engine.optimizer)).__name__ == "DeepSpeedCPUAdam":
+        _replay_bias_correction(inner)
+
+
+def _replay_bias_correction(adam: Any) -> None:
+    """Its C++ multiplies by the betas in each step, but rounds differently after a load: it calls pow()."""
+    steps = max((int(state.get("step", 0)) for state in adam.state.values()), default=0)
+    betas = adam.param_groups[-1]["betas"]
+    if max(betas) ** steps < _NEGLIGIBLE:
+        return
+    nothing = [torch.zeros(1, dtype=torch.float32, device="cpu") for _ in range(4)]
+    for step in range(1, steps + 1):
+        adam.ds_opt_adam.adam_update(adam.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *nothing)
 
 
 def _read(engine: Any, saved: Saved, module_only: bool, moments: bool) -> "_Files":
