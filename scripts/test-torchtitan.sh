@@ -14,9 +14,8 @@ if [ ! -x "$python" ]; then
   exit 2
 fi
 .venv/bin/uv pip install --quiet --python "$python" --target "$packages" --no-deps \
-  torchtitan==$version grain==0.2.18 spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1 \
-  attn-gym==0.0.17 renderers==0.1.12 array-record==0.10.0 einops==0.8.2 etils==1.15.0 importlib_resources==7.1.0 \
-  jiter==0.21.0 openai==3.77.0 portpicker==1.6.0 prime-pydantic-config==0.4.3 zipp==4.1.2
+  torchtitan==$version attn-gym==0.0.17 grain==0.2.18 renderers==0.1.12 spmd_types==0.3.1 torch_remat==0.2.2 \
+  array-record==0.10.0 etils==1.15.0 jiter==0.21.0 openai==3.77.0 portpicker==1.6.0 prime-pydantic-config==0.4.3
 
 export PYTHONPATH=$packages:$PWD/tests/torchtitan:$PWD/examples
 if [ "${1:-}" = bench ]; then

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import gc
+import shutil
 import sys
 from dataclasses import dataclass
 from unittest import mock
@@ -27,6 +28,7 @@ from torchtitan.config.parallelism import ParallelismConfig
 
 import tidemill
 from integration_support import assert_same, flip_a_bit, run_fragment, slow_checkpoints
+from tidemill._cli.main import main
 from tidemill.integrations.dcp import TidemillReader, TidemillWriter
 from tidemill.integrations.torchtitan import TidemillCheckpointManager
 
@@ -108,7 +110,15 @@ def resumes_after_a_kill(folder):
         pytest.warns(UserWarning, match="passing over") if dist.get_rank() == 0 else contextlib.nullcontext()
     ):
         assert_same(run(recipe(folder, seed=2, ema=True)), (expected, [5]))
+    on_rank_0(lambda: go_back(folder / "checkpoint", 5))
+    assert_same(run(recipe(folder, CheckpointManager, seed=3, ema=True), until=0)[0], expected)
     return expected
+
+
+def go_back(folder, step):
+    """As the manual says."""
+    assert main(["convert", str(folder), f"{folder}/step-{step}", "--to", "dcp"]) == 0
+    shutil.rmtree(folder / "step-999999999999")
 
 
 def resumes_in_each_layout(folder):
@@ -197,7 +207,7 @@ def follows_the_config(folder):
 
 
 def refuses_before_training(folder):
-    with pytest.raises(tidemill.Error, match="purge_exempt.*keep_every"):
+    with pytest.raises(tidemill.Error, match=r"purge_exempt.*keep_every"):
         recipe(folder, purge_exempt=Function.Config(fn=bool)).build()
     with tidemill.Checkpointer(folder / "checkpoint") as other:
         other.lock()

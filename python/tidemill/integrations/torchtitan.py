@@ -32,7 +32,6 @@ from tidemill.integrations.dcp import TidemillReader
 __all__ = ["TidemillCheckpointManager", "use_tidemill"]
 
 _log = logging.getLogger("tidemill")
-_RNG = "tidemill_rng"
 # Above any real step, so that it is the one that torchtitan's own manager would resume from.
 _MARKED = "step-999999999999"
 
@@ -100,7 +99,7 @@ class TidemillCheckpointManager(CheckpointManager):
             self._save_last_step(curr_step)
         else:
             # Under torchtitan's own names, so that the checkpoint converts to one that it can resume from.
-            self.latest = self._ckpt.save(curr_step, self._flattened_model_states_sd() | {_RNG: RngState()})
+            self.latest = self._ckpt.save(curr_step, self._flattened_model_states_sd() | _random_state())
         if last_step:
             self._ckpt.wait()
         return True
@@ -126,13 +125,12 @@ class TidemillCheckpointManager(CheckpointManager):
     @torch.no_grad()
     def load(self, step: int = -1) -> bool:
         """Resumes from `step`, or with -1 from the last checkpoint. Tells whether anything was loaded."""
-        found = self._decide(lambda: self._choose(step))
-        if found is None:
+        if (ranks := self._decide(lambda: self._choose(step))) is None:
             return bool(super().load(step))
         # A checkpoint that is damaged gives way to an earlier one, unless it was asked for.
         with structured_logger.log_trace_span("checkpoint_load"):
             states = self._states_to_load(model_only=False)
-            self._resume(states, None if step == -1 else step, ranks=found)
+            self._resume(states, None if step == -1 else step, ranks)
         if EMA in self.states and EMA not in states:
             self.states[EMA].load_state_dict({})  # It starts again from the restored weights.
         return True
@@ -149,7 +147,7 @@ class TidemillCheckpointManager(CheckpointManager):
 
     def _resume(self, states: dict[str, Any], step: int | None, ranks: int) -> None:
         if ranks == dist.get_world_size():
-            state = self._flattened_model_states_sd(states) | {_RNG: RngState()}
+            state = self._flattened_model_states_sd(states) | _random_state()
             try:
                 restored = self._ckpt.restore(state, step, partial=bool(self.exclude_from_loading))
             except Mismatch as mismatch:  # Nothing is written yet, and every rank has got this.
@@ -191,6 +189,11 @@ class TidemillCheckpointManager(CheckpointManager):
         if checkpoint_dir.endswith(f"/{_MARKED}"):
             return False
         return bool(super()._is_resumable_checkpoint(checkpoint_dir)) or _holds_ours(checkpoint_dir)
+
+
+def _random_state() -> dict[str, RngState]:
+    """Under a key for each rank, since DCP's format has room for only one value under a key."""
+    return {f"tidemill_rng_{dist.get_rank()}": RngState()}
 
 
 def _holds_ours(path: str) -> bool:

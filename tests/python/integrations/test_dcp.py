@@ -282,7 +282,8 @@ def test_a_load_does_not_spoil_a_lazy_save(tmp_path):
     tidemill.save({"model": trained(2)[0]}, tmp_path / "file")
     with slow_checkpoints() as disk, tidemill.Checkpointer(tmp_path / "run") as ckpt:
         ckpt.save(1, state)
-        ckpt.fence()
+        ckpt.fence()  # Ends probation.
+        ckpt.wait()
         with disk.held():
             handle = ckpt.save(2, state)
             dcp.load({"model": state["model"]}, storage_reader=TidemillReader(tmp_path / "file"))
