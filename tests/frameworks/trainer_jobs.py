@@ -3,6 +3,7 @@
 import os
 import runpy
 import signal
+import sys
 
 from frameworks import deepspeed_cpu
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 
 import tidemill
@@ -39,7 +41,10 @@ def settings(sharding):
     if sharding == "fsdp":
         allow_fsdp_on_the_cpu()
         return {"ddp_backend": "gloo", "fsdp": True, "fsdp_config": {"activation_checkpointing": True}}
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It is optional, and slow to compile.
     deepspeed_cpu.start()
+    # Accelerate takes DeepSpeed only without use_cpu, and would then see one process.
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
     zero = {"stage": int(sharding[-1])}
     zero |= {"stage3_param_persistence_threshold": 0} if sharding == "zero3" else {}
     config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto"}
@@ -54,11 +59,9 @@ def settings(sharding):
 
 def make(folder, sharding, base, seed=0, **arguments):
     arguments = {"max_steps": 6, "data_seed": 0, **settings(sharding), **arguments}
-    # Under stage 3, from_pretrained partitions a model only if the arguments are there first.
-    first = transformers.TrainingArguments(folder, **settings(sharding))
-    model = adapted(base, seed) if base else None
-    del first
-    trainer = tiny_trainer(folder, model=model, seed=seed, **arguments)
+    # Under stage 3, from_pretrained partitions a model only while such arguments exist.
+    _partitioning = transformers.TrainingArguments(folder, **settings(sharding))
+    trainer = tiny_trainer(folder, model=adapted(base, seed) if base else None, seed=seed, **arguments)
     torch.manual_seed(100 * seed + int(os.environ["RANK"]))  # Each rank has its own dropout.
     return trainer
 
@@ -143,4 +146,9 @@ def terminate_one_rank(folder, base):
     assert_same(result(resumed), result(plain))
     allow_fsdp_on_the_cpu()
     with pytest.raises(tidemill.Error, match="FSDP1"):
-        tiny_trainer(folder / "old", ddp_backend="gloo", fsdp=True, fsdp_config={"version": 1})
+        tiny_trainer(
+            folder / "old",
+            ddp_backend="gloo",
+            fsdp=True,
+            fsdp_config={"version": 1, "sync_module_states": False},
+        )

@@ -14,6 +14,7 @@ from tidemill._cli.trainer_export import Trained
 from tidemill._core import Error
 from tidemill._engine.hf import peft_files, side_files
 from tidemill._engine.hf.side_files import CONFIG, GENERATION_CONFIG, Files
+from tidemill._state import wrappers
 from tidemill._tensors import torch_dtype
 from tidemill.integrations._trainer_record import Record, digest
 
@@ -86,10 +87,7 @@ def _rebuilt(trained: Trained, record: Record, files: Files, base: str, dtype: s
     prefix = record.prefix
     _check_base(model, {prefix + name for name in trained.blanks}, record, base, quantised)
     if quantised and not model.active_peft_config.is_prompt_learning:
-        try:
-            model = _with_adapters(model.unload().dequantize(), record, initialise=False)
-        except NotImplementedError as error:
-            raise Error(f"transformers cannot expand this quantised base: {error}; {_OR_ALONE}") from error
+        model = _with_adapters(_expanded(model.unload()), record, initialise=False)
     if dtype == "float32":  # Before the merge, which would otherwise round to the base's precision.
         model.float()
     live = model.state_dict(keep_vars=True)
@@ -98,6 +96,21 @@ def _rebuilt(trained: Trained, record: Record, files: Files, base: str, dtype: s
             raise Error(f"cannot rebuild the model from {base}: it has no {name} of {list(blank.shape)}")
         live[prefix + name].detach().copy_(trained.read(name))
     return model.eval()
+
+
+def _expanded(base: Any) -> Any:
+    """transformers expands bitsandbytes' layers. torchao's tensors expand themselves."""
+    try:
+        if not (
+            layers := [each for each in base.modules() if wrappers.is_wrapper(each._parameters.get("weight"))]
+        ):
+            return base.dequantize()
+        for layer in layers:
+            layer.weight = torch.nn.Parameter(layer.weight.dequantize(), requires_grad=False)
+    except NotImplementedError as error:
+        raise Error(f"cannot expand this quantised base: {error}; {_OR_ALONE}") from error
+    base.hf_quantizer = None
+    return base
 
 
 def _load_base(settings: dict[str, Any], base: str) -> Any:

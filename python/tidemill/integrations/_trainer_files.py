@@ -28,8 +28,9 @@ def state_text(trainer: Any) -> str:
 def describe(trainer: Any, bare: Any, folder: Path) -> None:
     """Writes the configs, the tokenizer and the arguments."""
     model = base_of(bare)
-    config = copy.deepcopy(getattr(model, "config", None))
+    config: Any = getattr(model, "config", None)
     if hasattr(config, "architectures"):  # Until now it names the class that the model was published as.
+        config = copy.deepcopy(config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         if getattr(model, "_auto_class", None) is not None:
             own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))

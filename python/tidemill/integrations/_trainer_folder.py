@@ -37,6 +37,7 @@ class TrainerFolder(Checkpointer):
         super().__init__(os.path.realpath(path), group=group, **options)
         self.ranks = self._ranks
         self._given = path
+        self._plain_files = _PLAIN_FILES[None]
         self._begun: set[int] = set()
         self._description: list[Attachment] = []
         self._bests: dict[str, int] = {}  # Each path that was named best, with its step, or -1 if elsewhere.

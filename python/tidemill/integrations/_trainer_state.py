@@ -55,25 +55,34 @@ class TrainingState:
         return state
 
     def load_model(self, path: str, *, accept_changes: bool) -> None:
-        with _reading(path) as reader:
-            self._restore(reader, {"model": self._weights(self._names_in(reader, accept_changes))})
+        with self._reading(path) as reader:
+            names = self._names_in(reader, accept_changes)
+            self._restore(reader, {"model": self._weights(names) if self.adapters else self.model})
 
     def load_optimization(self, path: str) -> None:
-        with _reading(path) as reader:
+        with self._reading(path) as reader:
             self._restore(reader, self._optimization())
 
     def load_reference(self, path: str) -> None:
         if (reference := self._reference()) is None:
             return
         if is_ours(path):
-            with _reading(path) as reader:
+            with self._reading(path) as reader:
                 if "ref_model" in _parts(reader):
                     return self._fill(reference, reader)
         warnings.warn(f"{path} has no reference model, so what sync_ref_model had done is lost", stacklevel=2)
 
     def load_rng(self, path: str) -> None:
-        with _reading(path) as reader:
+        with self._reading(path) as reader:
             self._restore(reader, {"rng": RngState()})
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[Reader]:
+        pending.fence_all()
+        if not self._ranks.alone:
+            self._ranks.begin()  # A save in the background may be using the round before.
+        with closing(open_reader(locate(path))) as reader:
+            yield reader
 
     def _bare(self, model: Any) -> Any:
         return self._trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
@@ -146,14 +155,14 @@ class DeepSpeedTrainingState(TrainingState):
         super().begin()
 
     def load_model(self, path: str, *, accept_changes: bool) -> None:
-        with _reading(path) as reader:
+        with self._reading(path) as reader:
             tensors = self._beside_engine(self._names_in(reader, accept_changes))
             engine = self._trainer.model_wrapped
             deepspeed.restore_engine(engine, reader, self._ranks, has_adapters=bool(self.adapters))
             deepspeed.fill(tensors, reader, "model")
 
     def load_optimization(self, path: str) -> None:
-        with _reading(path) as reader:
+        with self._reading(path) as reader:
             self._restore(reader, deepspeed.own_scheduler(self._trainer.lr_scheduler))
 
     def _weights(self, names: list[str]) -> Any:
@@ -199,13 +208,6 @@ class _Weights(torch.nn.Module):
 
     def load_state_dict(self, state: Any) -> None:  # type: ignore[override]
         self._put(state)
-
-
-@contextmanager
-def _reading(path: str) -> Iterator[Reader]:
-    pending.fence_all()
-    with closing(open_reader(locate(path))) as reader:
-        yield reader
 
 
 def _parts(reader: Reader) -> set[str]:

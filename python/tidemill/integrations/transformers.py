@@ -18,6 +18,7 @@ from tidemill._engine.hf import versions  # First, since it refuses an old trans
 import transformers
 from transformers.utils import is_accelerate_available
 
+from tidemill._checkpoint.ranks import Ranks
 from tidemill._core import Error
 
 if not is_accelerate_available():
@@ -61,7 +62,7 @@ class TidemillTrainerMixin(_Base):
         # These last for one call of `train`.
         self._open_folder: TrainerFolder | None = None
         self._training_state: TrainingState | None = None
-        self._saved_step: int | None = None
+        self._has_just_saved = False
         super().__init__(*args, **kwargs)
         self._preemption = Preemption(self) if self.args.enable_jit_checkpoint else None
         checks.refuse_unsupported(self)
@@ -72,6 +73,7 @@ class TidemillTrainerMixin(_Base):
             raise Error("tidemill's Trainer does not support hyperparameter_search; use the plain Trainer")
         if self.args.enable_jit_checkpoint:
             self._preemption = self._preemption or Preemption(self)
+        self._training_state = None
         try:
             folder = self._folder()
             if resume_from_checkpoint:
@@ -85,23 +87,29 @@ class TidemillTrainerMixin(_Base):
             with ExitStack() as stack:  # The folder first, so that no SIGTERM cuts its last save short.
                 for each in filter(None, (self._preemption, self._open_folder)):
                     stack.callback(each.close)
-                self._preemption = self._open_folder = self._training_state = self._saved_step = None
+                self._preemption = self._open_folder = self._training_state = None
 
     def wait_for_checkpoints(self) -> None:
         """Returns once every checkpoint begun is in its `checkpoint-N` folder. Every rank calls it."""
         if self._open_folder is not None:
             self._open_folder.wait()
 
+    def _group(self) -> Any:
+        return dist.group.WORLD if self.args.world_size > 1 else None
+
     def _folder(self) -> TrainerFolder:
         if self._open_folder is None:
-            group = dist.group.WORLD if self.args.world_size > 1 else None
-            self._open_folder = TrainerFolder(self.args.output_dir, group, self._checkpoint_options)
+            self._open_folder = TrainerFolder(self.args.output_dir, self._group(), self._checkpoint_options)
         return self._open_folder
 
     def _parts(self) -> TrainingState:
         if self._training_state is None:
             kind = DeepSpeedTrainingState if self.is_deepspeed_enabled else TrainingState
-            self._training_state = kind(self, self._folder().ranks)
+            # A script that only loads a checkpoint must not lock the folder, which a run may be writing.
+            ranks = (
+                self._open_folder.ranks if self._open_folder else Ranks(self._group(), self.args.ddp_timeout)
+            )
+            self._training_state = kind(self, ranks)
         return self._training_state
 
     def _prepare_for_training(
@@ -125,9 +133,10 @@ class TidemillTrainerMixin(_Base):
         preemption = self._preemption
         if preemption and preemption.cut_short:
             return  # The epoch has not really ended, and the resumed run will come to its end.
+        self._has_just_saved = False
         super()._maybe_log_save_evaluate(*args, **kwargs)
         if preemption and preemption.is_due(self, self._folder().ranks):
-            if self._saved_step != self.state.global_step:
+            if not self._has_just_saved:
                 self._save_checkpoint(self.model, None)
                 self.control = self.callback_handler.on_save(self.args, self.state, self.control)
             self._folder().wait()
@@ -144,7 +153,7 @@ class TidemillTrainerMixin(_Base):
         state = self._parts().to_save()
         state["trainer_state"] = files.state_text(self) if self.args.should_save else None
         folder.save_described(step, state, self.args.save_total_limit, self._write_description)
-        self._saved_step = step
+        self._has_just_saved = True
         if any(map(checks.reads_checkpoints, self.callback_handler.callbacks)):
             folder.wait()
 

@@ -1,3 +1,4 @@
+import importlib
 import json
 import shutil
 from pathlib import Path
@@ -84,3 +85,16 @@ def test_a_model_that_is_not_transformers_exports_its_weights(tmp_path, command)
     trainer.train()
     assert "no config.json" in command("export", tmp_path / "run", tmp_path / "out").err
     assert_same(load_file(tmp_path / "out/model.safetensors"), dict(trainer.model.state_dict()))
+
+
+def test_a_models_own_code_is_exported_with_it(tmp_path, command, monkeypatch):
+    source = "import transformers\n\nclass Mine(transformers.LlamaForCausalLM): ...\n"
+    (tmp_path / "modeling_mine.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    kind = importlib.import_module("modeling_mine").Mine
+    kind.register_for_auto_class("AutoModelForCausalLM")
+    trainer = tiny_trainer(tmp_path / "run", model=kind(tiny_model().config), max_steps=1)
+    trainer.train()
+    assert command("export", tmp_path / "run", tmp_path / "out").code == 0
+    assert (tmp_path / "out/modeling_mine.py").read_text() == source
+    assert_same(kind.from_pretrained(tmp_path / "out").state_dict(), trainer.model.state_dict())

@@ -51,6 +51,16 @@ def test_resuming_is_bit_identical(saved_by, request, base, plain, tmp_path):
     assert_same(outcome(trainer), plain[1])
 
 
+@pytest.mark.gpu
+def test_resuming_on_a_gpu_is_bit_identical(base, tmp_path):
+    whole = tiny_trainer(tmp_path / "whole", model=lora_model(base), max_steps=3, use_cpu=False)
+    whole.train()
+    resumed = tiny_trainer(tmp_path / "resumed", model=lora_model(base, seed=1), max_steps=3, use_cpu=False)
+    resumed.train(tmp_path / "whole/checkpoint-2")
+    assert resumed.model.device.type == "cuda"
+    assert_same(outcome(resumed), outcome(whole))
+
+
 def test_training_goes_on_while_the_adapter_is_written(base, finished, tmp_path):
     with slow_checkpoints() as disk:
         actions = {4: lambda: (trainer.wait_for_checkpoints(), disk.flowing.clear()), 6: disk.flowing.set}

@@ -19,9 +19,9 @@ class Terminating(transformers.TrainerCallback):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-@pytest.mark.parametrize("step", [3, 6])  # In an epoch, and at its end.
+@pytest.mark.parametrize("step", [3, 6])  # In an epoch, and at its end, with a save before its evaluation.
 def test_sigterm_saves_after_the_step_and_the_resume_is_exact(step, tmp_path):
-    arguments = {"save_strategy": "no", "eval_strategy": "epoch"}
+    arguments = {"save_steps": 6, "eval_strategy": "epoch"}
     whole = tiny_trainer(tmp_path / "whole", kind=transformers.Trainer, **arguments)
     whole.train()
     before, arguments["enable_jit_checkpoint"] = signal.getsignal(signal.SIGTERM), True
