@@ -19,7 +19,7 @@ DECOUPLED = {"writer": {"type": "python", "decoupled": True, "data_parallel": "r
 
 
 def _engine(stage: int, way: str) -> Any:
-    os.environ["DS_ACCELERATOR"] = "cpu"
+    os.environ.update(DS_ACCELERATOR="cpu", CROSS_RANK="0", CROSS_SIZE="1")  # As its own launcher does.
     import deepspeed
 
     model = compare.pretrained()
