@@ -63,6 +63,17 @@ def remove_old(location: Location) -> None:
         raise Error(f"the old checkpoint {location.path} stays: {error}") from None
 
 
+def once_durable(save: SaveHandle, action: Callable[[], object]) -> None:
+    """As `NamedFolders.once_durable`, for any save and on any rank."""
+
+    def run() -> str:
+        action()
+        return ""
+
+    save._save.then(run, even_if_failed=False)
+    warn_all(save._save.take_warnings())  # If it had ended, then nobody else will look.
+
+
 def is_newer(location: Location, file: PathLike) -> bool:
     """Whether a local folder's checkpoint was committed after another tool wrote `file`."""
     newest = _core.Folder(location.storage, location.path).checkpoints()[-1]
@@ -137,14 +148,8 @@ class NamedFolders:
         It runs on another thread, before the save counts as ended and before the next one is written. So it
         must not save, restore or wait.
         """
-
-        def run() -> str:
-            action()
-            return ""
-
         if self.ranks.rank == 0:
-            save._save.then(run, even_if_failed=False)
-            warn_all(save._save.take_warnings())  # If it had ended, then nobody else will look.
+            once_durable(save, action)
 
     def remove_after(self, save: SaveHandle, path: PathLike | Location) -> None:
         """Removes the folder `path`, with all that it holds, once `save` is durable."""

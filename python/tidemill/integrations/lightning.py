@@ -1,54 +1,50 @@
 """A CheckpointIO plugin for Lightning. See docs/lightning.md."""
 
+import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch.compiler import is_compiling
-from torch.optim.optimizer import register_optimizer_step_post_hook
+import torch.distributed as dist
 
 from tidemill import _core
-from tidemill._checkpoint import pending
+from tidemill._checkpoint import named
 from tidemill._checkpoint.handle import SaveHandle
+from tidemill._checkpoint.named import NamedFolders
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._checkpoint.saver import Saver
 from tidemill._checkpoint.steps import Torn
-from tidemill._core import Error, Reader
-from tidemill._state import configs, tree
-from tidemill._state.classes import Classes, UnknownClass
-from tidemill._state.flatten import Flattened, Loadable
-from tidemill._state.loader import Loader
-from tidemill._state.reader import read_at, read_tree
-from tidemill._state.values import UNSAVED
+from tidemill._core import Error
+from tidemill._state import configs
+from tidemill._state.flatten import Loadable
 from tidemill._storage.location import Location, PathLike, locate
 
 try:
-    from lightning.pytorch.callbacks import ModelCheckpoint
     from lightning.pytorch.core.saving import _load_state
-    from lightning.pytorch.loops.fit_loop import _FitLoop
-    from lightning.pytorch.plugins.io import CheckpointIO, TorchCheckpointIO
+    from lightning.pytorch.plugins.io import CheckpointIO
 except ImportError as error:
     raise Error(
         f"the Lightning plugin needs lightning: pip install 'tidemill[lightning]' ({error})"
     ) from None
 
+from tidemill.integrations import _lightning_contents as contents
+from tidemill.integrations import _lightning_strategies as strategies
+from tidemill.integrations._lightning_watch import watch_lightning
+
 __all__ = ["TidemillCheckpointIO", "load_from_checkpoint"]
 
 T = TypeVar("T")
 
-# These are for building the module again, and training resumes without them.
-_HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_THEIR_TYPES = ("hparams_type", "datamodule_hparams_type")
 # Lightning saves under this name when SLURM is about to end the job.
 _REQUEUE_PREFIX = "hpc_ckpt_"
 
 
 class TidemillCheckpointIO(CheckpointIO):
-    """Writes each checkpoint as one compressed file, in the background.
+    """Writes each checkpoint in the background, as one compressed file, or as a folder if it is sharded.
 
     `codec`, `level`, `lazy`, `staging_bytes`, `threads` and `storage_options` are the Checkpointer's. A save
     that fails raises `Error` from the next one, from `wait`, or when `fit` ends.
@@ -73,49 +69,75 @@ class TidemillCheckpointIO(CheckpointIO):
         self._storage_options = storage_options
         self._saver: Saver | None = None
         self._last: SaveHandle | None = None
-        self._steps_when_idle = _watch_lightning().steps
+        self._folders: NamedFolders | None = None  # Of a strategy whose ranks each save their shards.
+        self._steps_when_idle = watch_lightning().steps
+        strategies.patch(TidemillCheckpointIO)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_saver": None, "_last": None}
+        return {**vars(self), "_saver": None, "_last": None, "_folders": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _steps_when_idle=_watch_lightning().steps)
+        vars(self).update(state, _folders=None, _steps_when_idle=watch_lightning().steps)
+        strategies.patch(TidemillCheckpointIO)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None
     ) -> None:
         location = self._locate(path, storage_options)
+        if self._folders:  # They are left from another Trainer.
+            self.teardown()
         if self._saver is None or self._saver.forked:
             self._saver, self._last = Saver(self._encoding, self._lazy, Ranks()), None
-        state = {key: _storable(key, value) for key, value in checkpoint.items()}
         sink = functools.partial(_core.Sink.file, location.storage, location.path)
+        save = functools.partial(self._saver.save, sink=sink, place=location.path, what=location.path)
+        self._save(checkpoint, path, save)
+
+    def _save_shards(self, checkpoint: dict[str, Any], path: PathLike) -> SaveHandle | None:
+        """Every rank calls it, and `path` becomes a folder."""
+        if self._folders is None:
+            self.wait()
+            options = {"lazy": self._lazy, "storage_options": self._storage_options}
+            self._folders = NamedFolders(dist.group.WORLD, **dataclasses.asdict(self._encoding) | options)
+            self._saver, self._last = self._folders.saver, None
+        folders, location, step = self._folders, self._locate(path, None), checkpoint.get("global_step", 0)
+        return self._save(
+            checkpoint, path, lambda state, lazy: folders.save(location, state, step, lazy=lazy)
+        )
+
+    def _save(
+        self, checkpoint: dict[str, Any], path: PathLike, save: Callable[..., SaveHandle]
+    ) -> SaveHandle | None:
+        state = {key: contents.storable(key, value) for key, value in checkpoint.items()}
         requeue = Path(path).name.startswith(_REQUEUE_PREFIX)
         try:
-            self._last = self._saver.save(
-                Loadable(state), sink, location.path, location.path, lazy=not _averages(checkpoint)
-            )
+            self._last = save(Loadable(state), lazy=not contents.averages(checkpoint))
         except Torn as error:
             if not requeue:
                 raise
             # Lightning saves from a signal handler, and must go on to queue the job again.
-            return warnings.warn(f"the job will resume from an earlier checkpoint: {error}", stacklevel=2)
+            warnings.warn(f"the job will resume from an earlier checkpoint: {error}", stacklevel=3)
+            return None
         # With no training to overlap, whoever saves expects to find the file.
-        if _watch_lightning().steps == self._steps_when_idle or requeue:
+        if watch_lightning().steps == self._steps_when_idle or requeue:
             self._last.wait()
+        return self._last
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        checkpoint = _read(path, map_location, weights_only, self._storage_options)
-        for key in (*_HYPERPARAMETERS, *_THEIR_TYPES):
-            _drop_unsaved(checkpoint, key)
-        return checkpoint
+        return contents.resumable(contents.read(path, map_location, weights_only, self._storage_options))
 
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes the file once the checkpoint that displaces it is durable, and not if that save fails."""
         location = self._locate(path, None)
+        is_folder = self._folders is not None or contents.is_sharded(location)
         if self._last is None or self._saver is None or self._saver.forked:
-            return location.storage.remove_file(location.path)
+            return named.remove_folder(location) if is_folder else location.storage.remove_file(location.path)
+        if is_folder:
+            if self._last._place == location.path:
+                self._last._join()
+                return named.remove_folder(location)
+            return named.once_durable(self._last, functools.partial(named.remove_old, location))
         # Saves end in order, so this comes after any pending write of the file, and before any later one.
         self._last._save.then_remove(location.storage, location.path, self._last._place == location.path)
         warn_all(self._last._save.take_warnings())
@@ -126,8 +148,8 @@ class TidemillCheckpointIO(CheckpointIO):
             self._saver.wait()
 
     def teardown(self) -> None:
-        saver, self._saver, self._last = self._saver, None, None
-        self._steps_when_idle = _watch_lightning().steps
+        saver, self._saver, self._last, self._folders = self._saver, None, None, None
+        self._steps_when_idle = watch_lightning().steps
         if saver is not None:
             saver.close()
 
@@ -158,13 +180,13 @@ def load_from_checkpoint(
         model = load_from_checkpoint(MyModule, "last.ckpt")
     """
     module_class: Any = cls
-    if _is_torch_file(path):
+    if contents.is_torch_file(path):
         built = module_class.load_from_checkpoint(path, map_location, strict=strict, **hyperparameters)
         return built  # type: ignore[no-any-return]
-    checkpoint = _read(path, None, None, storage_options)
+    checkpoint = contents.read(path, None, None, storage_options)
     key = module_class.CHECKPOINT_HYPER_PARAMS_KEY
-    _drop_unsaved(checkpoint, module_class.CHECKPOINT_HYPER_PARAMS_TYPE)
-    unsaved = _drop_unsaved(checkpoint, key)
+    contents.drop_unsaved(checkpoint, module_class.CHECKPOINT_HYPER_PARAMS_TYPE)
+    unsaved = contents.drop_unsaved(checkpoint, key)
     if unsaved == [key] and hyperparameters:  # All were in one object, which the caller has given again.
         unsaved = []
     if missing := [name for name in unsaved if name not in hyperparameters]:
@@ -175,127 +197,3 @@ def load_from_checkpoint(
     checkpoint.setdefault(key, {}).update(hyperparameters)
     module: Any = _load_state(module_class, checkpoint, strict=strict, **hyperparameters)
     return module if map_location is None else module.to(map_location)  # type: ignore[no-any-return]
-
-
-def _averages(checkpoint: dict[str, Any]) -> bool:
-    """Lightning's weight-averaging callbacks swap the weights only now and then, so probation may pass."""
-    callbacks = checkpoint.get("callbacks")
-    states = callbacks.values() if isinstance(callbacks, dict) else ()
-    return "averaging_state" in checkpoint or any(
-        isinstance(each, dict) and "average_model_state" in each for each in states
-    )
-
-
-def _storable(key: str, value: Any) -> Any:
-    """An entry of a checkpoint, without the hyperparameters that would need pickle."""
-    if key not in _HYPERPARAMETERS:
-        return UNSAVED if key in _THEIR_TYPES else value
-    if type(value) is dict:
-        return {name: _hyperparameter(name, each) for name, each in value.items()}
-    return _hyperparameter(key, value)
-
-
-def _hyperparameter(name: str, value: object) -> object:
-    try:
-        Flattened(Loadable({name: value}))
-    except Error as error:
-        warnings.warn(
-            f"the hyperparameter {name} is not saved: {error}. Training resumes without it, "
-            "and load_from_checkpoint will ask for it",
-            stacklevel=2,
-        )
-        return UNSAVED
-    return value
-
-
-def _drop_unsaved(checkpoint: dict[str, Any], key: str) -> list[str]:
-    """Removes the marks of what could not be saved, and returns the names."""
-    value = checkpoint.get(key)
-    if value is UNSAVED:
-        del checkpoint[key]
-        return [key]
-    names = [name for name in value if value[name] is UNSAVED] if type(value) is dict else []
-    for name in names:
-        del checkpoint[key][name]
-    return names
-
-
-def _is_torch_file(path: PathLike) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"PK\x03\x04"
-
-
-def _read(
-    path: PathLike, map_location: Any, weights_only: bool | None, storage_options: Any
-) -> dict[str, Any]:
-    location = locate(path, storage_options)
-    pending.join_all(location.path)
-    if _is_torch_file(path):  # From before the plugin was added.
-        return TorchCheckpointIO().load_checkpoint(os.fspath(path), weights_only=weights_only)
-    return read_at(location, lambda reader: _load(reader, map_location))
-
-
-def _load(reader: Reader, map_location: Any) -> dict[str, Any]:
-    root = tree.read_marks(read_tree(reader), reader.path)
-    device = "cpu" if map_location is None or callable(map_location) else map_location
-    loader = Loader(reader, 0, device, Classes(stand_ins=False))
-    loader.want(root)
-    loader.read()
-    for given in map(tree.children(root).get, _HYPERPARAMETERS):
-        items = given.items if isinstance(given, tree.Dict) else {}
-        for name, node in items.items():
-            try:
-                loader.build(node)
-            except UnknownClass:  # Training resumes without it.
-                items[name] = tree.Typed("unsaved", None)
-    if not isinstance(loaded := loader.build(root), dict):
-        raise Error(f"{reader.path} holds a {type(loaded).__name__}, not a Lightning checkpoint")
-    return loaded
-
-
-class _Watch:
-    """What a plugin is not told. ModelCheckpoint goes to the file system itself in two places, and must
-    find the files there that are still being written: else it reuses a name, or links to nothing. And
-    the end of training needs a fence, since callbacks then put their final weights in place."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        register_optimizer_step_post_hook(self._count)
-        exists, link = ModelCheckpoint.file_exists, ModelCheckpoint._link_checkpoint
-
-        @functools.wraps(exists)
-        def file_exists(callback: Any, filepath: Any, trainer: Any) -> bool:
-            if not os.path.exists(filepath):
-                pending.join_all(_place(filepath))
-            return exists(callback, filepath, trainer)
-
-        @functools.wraps(link)
-        def link_checkpoint(trainer: Any, filepath: str, linkpath: str) -> None:
-            pending.join_all(_place(filepath))
-            link(trainer, filepath, linkpath)
-
-        end = _FitLoop.on_run_end
-
-        @functools.wraps(end)
-        def on_run_end(loop: Any) -> None:
-            pending.fence_all()
-            end(loop)
-
-        _FitLoop.on_run_end = on_run_end  # type: ignore[method-assign,assignment]
-        ModelCheckpoint.file_exists = file_exists  # type: ignore[method-assign,assignment]
-        ModelCheckpoint._link_checkpoint = staticmethod(link_checkpoint)  # type: ignore[method-assign]
-
-    def _count(self, *_: Any) -> None:
-        if not is_compiling():
-            self.steps += 1
-
-
-def _place(path: PathLike) -> str:
-    """As `locate` names it, but without making a client: other Trainers in the process come this way too."""
-    text = os.fspath(path).removeprefix("file://")
-    return text if "://" in text else os.path.realpath(text)
-
-
-_watch_lightning = functools.cache(_Watch)
