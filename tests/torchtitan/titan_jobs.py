@@ -30,7 +30,7 @@ import tidemill
 from integration_support import assert_same, flip_a_bit, run_fragment, slow_checkpoints
 from tidemill._cli.main import main
 from tidemill.integrations.dcp import TidemillReader, TidemillWriter
-from tidemill.integrations.torchtitan import TidemillCheckpointManager
+from tidemill.integrations.torchtitan import TidemillCheckpointManager, use_tidemill
 
 LENGTH = 8
 LAYOUTS = {
@@ -42,7 +42,7 @@ titan_cpu.DROPOUT = 0.1
 gc.freeze()  # Or torchtitan's many collections would spend their time on the imports.
 
 
-def recipe(folder, manager=TidemillCheckpointManager, *, layout="fsdp", seed=0, ema=False, **options):
+def recipe(folder, /, manager=TidemillCheckpointManager, *, layout="fsdp", seed=0, ema=False, **options):
     """Five steps, each of two micro-batches, with a save after every second step and after the last."""
     config = torchtitan_recipe.llama(ParallelismConfig(**LAYOUTS[layout]), LENGTH)
     titan_cpu.fit(config, width=16, layers=2, heads=2)
@@ -143,7 +143,11 @@ def loads_on_one_rank(folder, stages, sharded):
     for key in ("model", "optimizer"):
         assert_same(loaded[key], stages[0][key] | stages[1][key])
     assert (loaded["step"], loaded["data"]) == (5, stages[0]["data"])
-    with pytest.raises((tidemill.Error, ValueError), match="data-parallel degree"):
+    flip_a_bit(next(folder.glob("pipeline/checkpoint/*-step-5/rank-1.tide")))
+    with pytest.warns(UserWarning, match="passing over"):
+        assert run(recipe(folder / "pipeline"), until=0)[0]["step"] == 4
+    shutil.rmtree(folder / "fsdp/checkpoint/step-5")
+    with pytest.raises(ValueError, match="data-parallel degree"):
         run(recipe(folder / "fsdp", ema=True), until=0)
     loaded, _ = run(recipe(folder / "fsdp", ema=True, seed=1, exclude_from_loading=["dataloader"]), until=0)
     assert_same(loaded | {"data": None}, sharded | {"data": None})
@@ -209,6 +213,13 @@ def follows_the_config(folder):
 def refuses_before_training(folder):
     with pytest.raises(tidemill.Error, match=r"purge_exempt.*keep_every"):
         recipe(folder, purge_exempt=Function.Config(fn=bool)).build()
+    with (
+        mock.patch.object(dist, "get_backend", lambda *_: "fake"),
+        pytest.raises(tidemill.Error, match="fake"),
+    ):
+        TidemillCheckpointManager(TidemillCheckpointManager.Config())
+    with pytest.raises(tidemill.Error, match="cannot take the place of a Swapped"):
+        use_tidemill(Swapped.Config())
     with tidemill.Checkpointer(folder / "checkpoint") as other:
         other.lock()
         with pytest.raises(tidemill.Error, match="writ"):
@@ -240,6 +251,11 @@ def moves_between_managers(folder):
     with stopped():
         run(recipe(folder, CheckpointManager))
     assert_same(run(recipe(folder, seed=2)), (expected, [5]))
+
+    run(recipe(folder, folder="memory://titan"), until=2)
+    assert run(recipe(folder, folder="memory://titan"), until=3)[1] == [3]
+    with stopped():
+        run(recipe(folder, CheckpointManager, folder="memory://titan"))
 
     swapped = folder / "swapped"
     run(recipe(swapped, Swapped), until=4)

@@ -5,7 +5,7 @@ own work: a seed checkpoint, the last step's weights, and weights in Hugging Fac
 """
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -70,7 +70,9 @@ class TidemillCheckpointManager(CheckpointManager):
         if dist.get_backend() == "fake":
             raise Error("the ranks of a fake backend cannot agree on a checkpoint; set checkpointer=None")
         # Without torchtitan's thread for purging, and its process group for saving in the background.
-        super().__init__(replace(config, keep_latest_k=0, async_mode="disabled"), **parts)
+        super().__init__(
+            derive(config, CheckpointManager.Config, keep_latest_k=0, async_mode="disabled"), **parts
+        )
         options = {name: getattr(config, name) for name in TidemillCheckpointManager.Config.__annotations__}
         self._checkpointer = Checkpointer(
             self.folder, keep=config.keep_latest_k or None, group=dist.group.WORLD, **options
@@ -98,11 +100,18 @@ class TidemillCheckpointManager(CheckpointManager):
         if last_step and (self.last_save_model_only or curr_step == 0):
             self._save_last_step(curr_step)
         else:
-            # Under torchtitan's own names, so that the checkpoint converts to one that it can resume from.
-            self.latest = self._ckpt.save(curr_step, self._flattened_model_states_sd() | _random_state())
+            self.latest = self._ckpt.save(curr_step, self._state_to_save())
         if last_step:
             self._ckpt.wait()
         return True
+
+    def _state_to_save(self) -> dict[str, Any]:
+        """Under torchtitan's own names, so that the checkpoint converts to one that it can resume from."""
+        state = {key: value for key, value in self.states.items() if key != MODEL} | _random_state()
+        # Not the wrapper's state_dict(), which may hold copies. Only the live weights can be read lazily.
+        for part in self.states[MODEL].model:
+            state |= part.state_dict()
+        return state
 
     def _maybe_wait_for_staging(self) -> None:
         # An optimizer's step that is replayed from a CUDA graph runs no hook, so this is its only fence.
@@ -127,7 +136,6 @@ class TidemillCheckpointManager(CheckpointManager):
         """Resumes from `step`, or with -1 from the last checkpoint. Tells whether anything was loaded."""
         if (ranks := self._decide(lambda: self._choose(step))) is None:
             return bool(super().load(step))
-        # A checkpoint that is damaged gives way to an earlier one, unless it was asked for.
         with structured_logger.log_trace_span("checkpoint_load"):
             states = self._states_to_load(model_only=False)
             self._resume(states, None if step == -1 else step, ranks)
