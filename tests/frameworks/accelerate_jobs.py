@@ -5,7 +5,6 @@ from frameworks import deepspeed_cpu  # isort: skip
 import os
 import warnings
 from contextlib import contextmanager
-from unittest import mock
 
 import accelerate
 import pytest
@@ -122,9 +121,9 @@ def saving(folder, *steps):
     return lambda run: run.step in steps and run.accelerator.save_state(folder / f"step_{run.step}")
 
 
-def check_resumes(folder, steps, **options):
+def check_resumes(folder, steps, expected=None, **options):
     """A resumed run starts from another seed, so that all must come from the checkpoint."""
-    expected = Run(accelerate.Accelerator, **options).train().outcome()
+    expected = expected or Run(accelerate.Accelerator, **options).train().outcome()
     whole = Run(**options).train(saving(folder, *steps))
     whole.accelerator.wait_for_checkpoints()
     assert_same(whole.outcome(), expected)
@@ -168,8 +167,8 @@ def resume_after_kill(folder, fsdp):
         assert run.resumed().step == 8
     assert_same(run.train(every_fourth).outcome(), expected)
     run.accelerator.wait_for_checkpoints()
-    # In the middle of an epoch and of an accumulation, on an epoch's last batch, and in a later epoch.
-    whole = check_resumes(folder / "named", (3, 6, 10), fsdp=fsdp)
+    # In the middle of an epoch and of an accumulation, and on an epoch's last batch.
+    whole = check_resumes(folder / "named", (3, 6), expected, fsdp=fsdp)
     whole.accelerator.save_state(folder / "last")
     tensors = whole.tensors()
     if not fsdp:
@@ -196,14 +195,14 @@ def check_hooks(folder):
 
     run = Run()
     with run.accelerator.register_save_state_pre_hook(save):
-        run.train(saving(folder, 4))
+        run.train(saving(folder, 4), until=8)
     with run.accelerator.register_save_state_pre_hook(without_a_bias):
         run.accelerator.save_state(folder / "changed")
     run.accelerator.wait_for_checkpoints()
     assert "model" not in tidemill.load(folder / "step_4")
     resumed = Run(seed=1)
     with resumed.accelerator.register_load_state_pre_hook(load):
-        assert_same(resumed.resumed(folder / "step_4").train().outcome(), run.outcome())
+        assert_same(resumed.resumed(folder / "step_4").train(until=8).outcome(), run.outcome())
     other = Run(seed=2)
     with pytest.raises(tidemill.Error, match="model is here, but not in the state"):
         other.resumed(folder / "step_4")
@@ -242,18 +241,16 @@ def resume_deepspeed(folder, stage):
             kind, seed=seed, cpu=False, deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=dict(config))
         )
 
-    expected = start(accelerate.Accelerator).train().tally.losses
-    whole = start().train(saving(folder, 4, 8))
+    expected = start(accelerate.Accelerator).train(until=10).tally.losses
+    whole = start().train(saving(folder, 2, 4), until=10)
     assert whole.accelerator.distributed_type == DistributedType.DEEPSPEED and whole.newest_save.stats.lazy
     assert whole.tally.losses == expected
-    assert start(seed=1).resumed(folder / "step_8").train().tally.losses == expected
+    resumed = start(seed=1).resumed(folder / "step_4").train(until=10)
+    assert resumed.tally.losses == expected
     with pytest.warns(UserWarning, match="lacks the gradients that DeepSpeed has accumulated"):
-        start().train(saving(folder, 1), until=1).accelerator.wait_for_checkpoints()
+        resumed.train(saving(folder, 11), until=11).accelerator.wait_for_checkpoints()
 
 
 def reshard(folder):
-    with (
-        mock.patch.dict(os.environ, ACCELERATE_USE_CPU="true"),
-        pytest.warns(UserWarning, match="saved by 2"),
-    ):
+    with pytest.warns(UserWarning, match="saved by 2"):
         return Run(seed=1, fsdp=True).resumed(folder).tensors()

@@ -90,16 +90,16 @@ class Model(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
 
 
-def fit(kind, folder, *, plugin=True, epochs=EPOCHS, resume=None, seed=0, callbacks=()):
+def fit(kind, folder, *, plugin=True, epochs=EPOCHS, resume=None, seed=0, callbacks=(), last=True):
     logging.disable(logging.WARNING)
     os.environ["WORLD_SIZE"] = str(ranks())
     warnings.simplefilter("ignore")
-    best = ModelCheckpoint(folder, "{epoch}", monitor="score", save_top_k=2, save_last=True)
+    best = ModelCheckpoint(folder, "{epoch}", monitor="score", save_top_k=2, save_last=last)
     trainer = lightning.Trainer(
         accelerator="cuda" if kind.startswith("gpu") else "cpu",
         devices="auto" if kind.startswith("gpu") else ranks(),
         strategy=STRATEGIES[kind](),
-        plugins=[TidemillCheckpointIO(staging_bytes=2**26)] if plugin else [],  # Room for two saves.
+        plugins=[TidemillCheckpointIO()] if plugin else [],
         callbacks=[best, *callbacks],
         max_epochs=epochs,
         accumulate_grad_batches=2,
@@ -209,7 +209,7 @@ def check_lazy(folder):
     Gate.flowing.set()
     real, hooks = _core.Group, LambdaCallback(on_train_epoch_start=at_start, on_train_epoch_end=at_end)
     with mock.patch.object(_core, "Group", lambda exchanges: real(Gate(exchanges))):
-        fit("fsdp2 sharded", folder, epochs=3, callbacks=[hooks])
+        fit("fsdp2 sharded", folder, epochs=3, callbacks=[hooks], last=False)
     held, usual = (tidemill.load(each / "epoch=1.ckpt") for each in (folder, folder.parent / "ours"))
     for key in ("state_dict", "optimizer_states"):
         assert_same(held[key], usual[key])

@@ -31,7 +31,7 @@ def fresh_accelerate():
 @pytest.mark.parametrize("fsdp", [False, True], ids=["ddp", "fsdp2"])
 def test_two_ranks_resume_bit_for_bit_after_a_kill_in_mid_save(tmp_path, fsdp):
     forked_ranks.run_until_killed(2, 3, jobs.train_numbered, tmp_path, fsdp)
-    assert sorted(os.listdir(tmp_path / "checkpoints")) >= ["checkpoint_0", "checkpoint_1", "checkpoint_2"]
+    assert set(os.listdir(tmp_path / "checkpoints")) >= {"checkpoint_0", "checkpoint_1", "checkpoint_2"}
     tensors, _ = forked_ranks.run(2, jobs.resume_after_kill, tmp_path, fsdp)
     assert sorted(os.listdir(tmp_path / "checkpoints")) == ["checkpoint_2", "checkpoint_3"]
     stored = sum(each.stat().st_size for each in (tmp_path / "last").glob("*/rank-*"))
