@@ -45,7 +45,7 @@ def named_tensors(path: Path) -> list[Placed]:
             raise ValueError("it is not a safetensors file")
         file.seek(0)
         try:
-            tensors = list(_safetensors(file))
+            tensors = list(in_safetensors(file))
         except RecursionError:
             raise ValueError("its header is nested too deeply") from None
         size = file.seek(0, io.SEEK_END)
@@ -90,7 +90,7 @@ def _find_tensors(path: Path) -> list[Placed]:
         elif head.startswith(b"\x80") and LEGACY_MAGIC in head:
             read = _torch_legacy
         elif is_safetensors(head):
-            read = _safetensors
+            read = in_safetensors
         else:
             return []
         file.seek(0)
@@ -117,7 +117,7 @@ def is_safetensors(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:].lstrip()[:1] == b"{"
 
 
-def _safetensors(file: IO[bytes]) -> Iterator[Placed]:
+def in_safetensors(file: IO[bytes]) -> Iterator[Placed]:
     (length,) = struct.unpack("<Q", file.read(8))
     if length > safetensors_format.MAX_HEADER_BYTES:
         raise ValueError("its header passes the limit of 100 MB")

@@ -28,6 +28,7 @@ _SIGNS = [
         "a Hugging Face Trainer's checkpoint",
         "use the Trainer's resume_from_checkpoint",
     ),
+    (r"manifest\.tide", "one checkpoint under another name", _FROM_FOLDER),
     (r".*\.tide", "a tidemill file", _FROM_FILE),
     (r"\.metadata|.*\.distcp", "a DCP checkpoint", _FROM_FOLDER),
     (r".*\.safetensors", "weights in safetensors", _RESAVE.format("safetensors or from_pretrained")),

@@ -9,10 +9,13 @@ from collections import Counter
 from pathlib import PurePosixPath
 from typing import Any
 
+import numpy as np
 import torch
 
+from tidemill import _tensors
+from tidemill._archive import layout
 from tidemill._archive.layout import are_counts
-from tidemill._convert import deferred, torch_reader, unpickling
+from tidemill._convert import deferred, files, torch_reader, unpickling
 from tidemill._convert.deferred import Deferred, Piece, Values
 from tidemill._convert.files import Files
 from tidemill._convert.unpickling import Record, Refused, reading
@@ -51,7 +54,7 @@ def load(folder: Files) -> Any:
         except Refused as error:
             raise Refused(f"{error}. {_CURE}") from None
         state = _nest(flat, metadata.get("planner_data"))
-        unpickling.check_limits(state)
+        unpickling.check_state(state)
         return mend_keys(state)
 
 
@@ -62,6 +65,7 @@ class _Items:
             (index.state["fqn"], tuple(index.state.get("offset") or ())): place.state
             for index, place in places.items()
         }
+        self._headers: dict[tuple[str, int], dict[str, layout.Placed]] = {}
         self._tied: dict[object, Values] = {}
 
     def _find(self, name: str, offset: tuple[int, ...] = ()) -> tuple[str, int, int]:
@@ -79,13 +83,25 @@ class _Items:
                 raise EOFError(f"it ends before {name} does")
         return file, start, start + length
 
+    def _is_safetensors(self, file: str, start: int, _end: int) -> bool:
+        """In that serialisation, the place of each tensor in a file is that of their one header."""
+        return layout.is_safetensors(bytes(self._folder.open(file)[start : start + 10]))
+
     def _load(self, name: str, file: str, start: int, end: int) -> Any:
         data, what = self._folder.open(file), f"{name} in {self._folder.path_of(file)}"
-        # In that serialisation, the place of every tensor is that of the one header.
-        if re.fullmatch(rb'(?s).{4}\0{4}\{"', data[start : start + 10]):
-            with reading(what):
-                raise Refused(f"it is serialised as safetensors, which convert does not read. {_CURE}")
-        return torch_reader.load(data[start:end], what, self._folder)
+        if not self._is_safetensors(file, start, end):
+            return torch_reader.load(data[start:end], what, self._folder)
+        with reading(what):
+            if (file, start) not in self._headers:
+                self._headers[file, start] = {
+                    x.name: x for x in layout.in_safetensors(files.window(data[start:]))
+                }
+            found = self._headers[file, start][name]
+            dtype = _tensors.torch_dtype(found.dtype)
+            if not 0 <= found.start <= len(data) - start - found.size:
+                raise EOFError("it ends inside a tensor")
+            elements = np.ndarray(found.shape, deferred.opaque(dtype), data, start + found.start)
+            return Deferred(Values(dtype, tuple(found.shape), lambda: deferred.single(elements)))
 
     def value(self, name: str, described: Record) -> Any:
         if type(name) is not str:
@@ -101,6 +117,8 @@ class _Items:
         boxes = [box for box in dict.fromkeys(boxes) if math.prod(box[1])]
         _check_cover(name, shape, boxes)
         chunks = tuple((offset, sizes, self._find(name, offset)) for offset, sizes in boxes)
+        if len({place[:2] for *_, place in chunks}) < len(chunks):
+            raise ValueError(f"two shards of {name} have one place")
 
         def piece(offset: tuple[int, ...], sizes: tuple[int, ...], place: tuple[str, int, int]) -> Piece:
             chunk = self._load(name, *place)
@@ -113,8 +131,9 @@ class _Items:
 
         whole = Values(dtype, shape, lambda: list(itertools.starmap(piece, chunks)), sharded=len(chunks) > 1)
         # DCP's own writer stores tied tensors twice, but convert gives them one place.
-        shared = self._tied.setdefault((dtype, shape, chunks), whole) if chunks else whole
-        return Deferred(shared, bool(requires_grad))
+        if chunks and not self._is_safetensors(*chunks[0][2]):
+            whole = self._tied.setdefault((dtype, shape, chunks), whole)
+        return Deferred(whole, bool(requires_grad))
 
 
 def _check_cover(name: str, shape: tuple[int, ...], boxes: list[Any]) -> None:

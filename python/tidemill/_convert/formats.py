@@ -31,6 +31,8 @@ def found(source: Location, files: Files) -> str:
             return TIDEMILL
         if ".metadata" in names:
             return DCP
+        if any(re.fullmatch(r"\d+-step-\d+|checkpoints", name) for name in names):
+            return TIDEMILL
         if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
             raise Error(
                 f"{source.path} was saved with use_collectives=False, so no file describes all of it; "

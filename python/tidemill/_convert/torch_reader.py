@@ -21,7 +21,7 @@ from tidemill._convert import deferred, files, unpickling
 from tidemill._convert.deferred import Deferred, Piece, Values
 from tidemill._convert.files import Files
 from tidemill._convert.formats import HEAD_BYTES, is_torch_file
-from tidemill._convert.unpickling import Refused, reading
+from tidemill._convert.unpickling import Internal, Refused, reading
 from tidemill._state import values
 
 # What an expanded tensor may take beyond its storage, once each of its elements is written out.
@@ -30,6 +30,7 @@ _RESAVE = (
     "If you trust the file, load it with torch.load(weights_only=False), replace that with tensors and plain "
     "values, such as a state_dict(), and save it again"
 )
+_PARAMETER = Internal()
 _QUANTISED = Refused("it holds a quantised tensor")
 _REFUSED = {
     "torch._utils._rebuild_qtensor": _QUANTISED,
@@ -43,12 +44,12 @@ _REFUSED = {
 
 
 @dataclass(frozen=True)
-class _StorageClass:
+class _StorageClass(Internal):
     dtype: torch.dtype
 
 
 @dataclass(frozen=True)
-class _Storage:
+class _Storage(Internal):
     key: str
     dtype: torch.dtype
     nbytes: int
@@ -131,8 +132,8 @@ class _Unpickler(unpickling.Unpickler):
         others = {
             "torch.storage.UntypedStorage": _StorageClass(torch.uint8),
             "torch._tensor._rebuild_from_type_v2": self._with_attributes,
-            "torch.Tensor": "Tensor",
-            "torch.nn.parameter.Parameter": "Parameter",
+            "torch.Tensor": Internal(),
+            "torch.nn.parameter.Parameter": _PARAMETER,
         }
         named = {f"torch._utils.{name}": each for name, each in builders.items()}
         super().__init__(container.pickle, allowed | named | others | _REFUSED)
@@ -205,9 +206,9 @@ class _Unpickler(unpickling.Unpickler):
             raise Refused("it holds a sparse parameter")
         return Deferred(data.values, bool(requires_grad), is_parameter=True)
 
-    def _with_attributes(self, build: Any, kind: str, arguments: Any, attributes: Any) -> Any:
+    def _with_attributes(self, build: Any, kind: object, arguments: Any, attributes: Any) -> Any:
         self._leave_out(attributes)
-        return replace(build(*arguments), is_parameter=kind == "Parameter")
+        return replace(build(*arguments), is_parameter=kind is _PARAMETER)
 
     def _leave_out(self, attributes: Any) -> None:
         for each in attributes if isinstance(attributes, tuple) else [attributes]:  # Slots come second.
@@ -232,7 +233,7 @@ def load(data: memoryview, what: str, spool: Files) -> Any:
             if not is_torch_file(bytes(data[:HEAD_BYTES])):
                 raise ValueError("it does not begin as a file of torch.save does")
             unpickler = _Unpickler(_Zip(data, spool) if bytes(data[:2]) == b"PK" else _Legacy(data), what)
-            unpickling.check_limits(state := unpickler.load())
+            unpickling.check_state(state := unpickler.load())
         except Refused as error:
             raise Refused(f"{error}. {_RESAVE}") from None
     if unpickler.attributes:

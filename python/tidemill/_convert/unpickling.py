@@ -33,13 +33,22 @@ class Refused(Error):
     """The input is sound, as far as is known, but holds something that convert does not take."""
 
 
-class Record:
+class Internal:
+    """What serves only to build a value, and must not end up in a state."""
+
+
+class Record(Internal):
     """Stands for an instance of a class that is not to be made. It keeps the pickled `state`."""
 
     state: Any = None
 
     def __init__(self, *arguments: Any) -> None:
         pass
+
+
+class _Version:
+    def __new__(cls, text: str) -> Any:
+        return torch.torch_version.TorchVersion("".join([text]))  # Only of text: str() of a list may be huge.
 
 
 def _bytes(kind: Any, data: Any = b"") -> Any:
@@ -97,7 +106,7 @@ _ALLOWED: dict[str, Any] = {
     "builtins.bytearray": partial(_bytes, bytearray),
     "_codecs.encode": _latin_1,
     "torch.serialization._get_layout": _LAYOUTS.__getitem__,
-    "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
+    "torch.torch_version.TorchVersion": _Version,
     # Lightning turns the hyperparameters back into this class when it loads them.
     "lightning.fabric.utilities.data.AttributeDict": dict,
     "lightning_fabric.utilities.data.AttributeDict": dict,
@@ -138,7 +147,9 @@ class Unpickler(pickle._Unpickler):
             target.__setstate__(checked.__reduce__()[2])
         elif isinstance(target, np.dtype):  # Only the byte order is taken: the rest could claim pointers.
             target.__setstate__(target.newbyteorder(state[1]).__reduce__()[2])  # type: ignore[attr-defined]
-        elif type(target) in (OrderedDict, Namespace, SimpleNamespace):
+        elif type(target) in (Namespace, SimpleNamespace) or (
+            type(target) is OrderedDict and [*state] == ["_metadata"]
+        ):
             vars(target).update(state)
         elif state:
             raise Refused(f"it sets attributes of a {type(target).__name__}, which convert cannot keep")
@@ -181,14 +192,16 @@ def _check_size(count: int, depth: int) -> None:
         raise Refused(f"it holds over {MAX_VALUES:,} values, counting each reference to one")
 
 
-def check_limits(state: Any) -> None:
-    """In time that goes by the pickle's size, even if it refers to one list a billion times."""
+def check_state(state: Any) -> None:
+    """Checks the limits, in time that goes by the pickle's size, even if it refers to one list very often."""
     known: dict[int, tuple[int, int]] = {}
 
     def measure(value: Any, depth: int) -> tuple[int, int]:
         """How many values it holds, and how deep."""
         if isinstance(value, str | bytes | bytearray):
             return 1 + len(value) // 64, 0
+        if callable(value) or isinstance(value, Internal):
+            raise Refused("it holds a class, a function or a bare storage as a value")
         if not isinstance(value, _CONTAINERS):
             return 1, 0
         if id(value) not in known:

@@ -45,6 +45,7 @@ def folder_of(request, tmp_path):
         (["checkpoint-500/optimizer.pt"], "'checkpoint-500'.*resume_from_checkpoint"),
         (["config.json", "model.safetensors"], "'model.safetensors'"),
         (["state.tide"], "'state.tide'.*tidemill convert"),
+        (["copy/manifest.tide", "copy/rank-0.tide"], "tidemill convert [^ ]*/copy "),
         (["a\x1b[2J.pt"], r"'a\\x1b\[2J.pt'"),
     ],
 )

@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save
 
 import forked
 import tidemill
@@ -65,6 +64,8 @@ def nested(kind, depth, width=1):
     ("make", "cause"),
     [
         (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
+        (lambda: torch.Tensor, "a class, a function or a bare storage"),
+        (lambda: torch.ones(1).untyped_storage(), "a class, a function or a bare storage"),
         (lambda: np.array([{}]), "neither numbers nor text"),
         (lambda: torch.ones(1, device="meta"), "meta device"),
         (lambda: torch.eye(2).to_sparse_csr(), "only COO"),
@@ -106,9 +107,7 @@ def test_metadata_is_not_believed(refusal, change, cause):
 
 
 def test_other_kinds_of_dcp_folder_are_named(refusal):
-    edit_metadata(each_place(offset=0, length=48))
-    Path("a.dcp/__0_0.distcp").write_bytes(save({"w": STATE["w"]}))
-    assert "serialised as safetensors" in refusal("a.dcp", "out")
+    dcp.save(STATE, checkpoint_id="a.dcp")
     os.rename("a.dcp/.metadata", "a.dcp/__0.metadata")
     assert "use_collectives=False" in refusal("a.dcp", "out")
     os.remove("a.dcp/__0.metadata")

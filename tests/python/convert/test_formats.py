@@ -3,13 +3,16 @@
 import dataclasses
 import itertools
 import json
+import pickle
 import shutil
+import tracemalloc
 import zipfile
 from collections import namedtuple
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -103,6 +106,32 @@ def test_large_records_are_aligned_too(convert):
     assert found["transposed"].data_ptr() % 64 == 0
     convert("a.pt", "back")
     assert_identical(tidemill.load("back"), tensors())
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(("tidemill", "torch", "dcp"), 2)))
+def test_no_more_than_two_tensors_are_allocated_at_once(convert, source, target):
+    size = 1 << 20
+    convert(save({"warm": torch.ones(1)}, "tidemill-file"), "imports.dcp")
+    save({str(index): torch.zeros(512, size // 2048).t() for index in range(16)}, source)
+    tracemalloc.start()  # It sees numpy's arrays, which are what holds a tensor here.
+    try:
+        convert(NAMES[source], NAMES[target])
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * size and (source != "tidemill" or peak > size)
+
+
+def test_dcp_serialised_as_safetensors(convert):
+    """As FileSystemWriter lays it out since PyTorch 2.8: every tensor's offset is that of the header."""
+    state = {"a": torch.randn(2, 3), "b": torch.randn(2, 3), "c": torch.ones(1, dtype=torch.bfloat16)}
+    metadata = dcp.FileSystemReader(save(state, "dcp")).read_metadata()
+    for index, place in metadata.storage_data.items():
+        place.offset, place.length = 3, state[index.fqn].nbytes
+    Path("a.dcp/.metadata").write_bytes(pickle.dumps(metadata))
+    Path("a.dcp/__0_0.distcp").write_bytes(b"..." + safetensors.torch.save(state))
+    convert("a.dcp", "a")
+    assert_identical(tidemill.load("a"), state)
 
 
 def test_ties_survive_a_dcp_folder_of_its_own(convert):
