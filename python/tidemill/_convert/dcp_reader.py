@@ -24,6 +24,10 @@ from tidemill._state.tree import MAX_DEPTH
 METADATA = ".metadata"
 _MOST_SPLIT_DIMENSIONS = 8
 _LONGEST_LIST = 1 << 20
+_OF_EVERY_SCHEDULER = {
+    *("base_lrs", "last_epoch", "verbose", "_step_count", "_last_lr"),
+    *("_is_initial", "_get_lr_called_within_step"),
+}
 _CURE = "Load it with dcp.load, and save it again with dcp.save's defaults"
 
 
@@ -196,7 +200,7 @@ def _containers(value: Any) -> Any:
 
 
 def mend_keys(state: Any) -> Any:
-    """DCP makes every key text. An optimizer or a scheduler would ignore its state under such keys."""
+    """DCP makes every key text and drops empty dicts. An optimizer or a scheduler needs them back."""
     doubtful = []
     for path, value in deferred.walk(state):
         if type(value) is not dict:
@@ -207,6 +211,8 @@ def mend_keys(state: Any) -> Any:
                 value["state"] = {given.get(key, key): each for key, each in held.items()}
         elif {"last_epoch", "gamma"} <= value.keys() and _are_numbers(value.get("milestones")):
             value["milestones"] = Counter({int(key): each for key, each in value["milestones"].items()})
+        elif type(value.get("base_lrs")) is list and value.keys() <= _OF_EVERY_SCHEDULER:
+            value["lr_lambdas"] = [{} for _ in value["base_lrs"]]  # LambdaLR's, which it cannot load without.
         elif _are_numbers(value):
             doubtful.append(path)
     if doubtful:

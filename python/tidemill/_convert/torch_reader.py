@@ -27,8 +27,8 @@ from tidemill._state import values
 # What an expanded tensor may take beyond its storage, once each of its elements is written out.
 _MOST_EXPANDED_BYTES = 1 << 30
 _RESAVE = (
-    "If you trust the file, load it with torch.load(weights_only=False), replace that with tensors and plain "
-    "values, such as a state_dict(), and save it again"
+    "If you trust it, load it with torch.load(weights_only=False) or dcp.load, replace that with tensors and "
+    "plain values, such as a state_dict(), and save it again"
 )
 _PARAMETER = Internal()
 _QUANTISED = Refused("it holds a quantised tensor")

@@ -1,5 +1,6 @@
 """A converted checkpoint resumes bit-identically, in tidemill and without it."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -74,11 +75,15 @@ def test_dcp_gets_the_names_of_get_state_dict(convert):
     assert {"model.weight", "optimizer.state.bias.momentum_buffer"} <= names
 
 
-def test_an_optimizer_without_state_gets_back_what_dcp_drops(convert):
+def test_an_optimizer_and_a_scheduler_get_back_the_empty_dicts_that_dcp_drops(convert):
     optimizer = torch.optim.SGD([torch.ones(2)], lr=0.25)
-    dcp.save({"optimizer": optimizer}, checkpoint_id="a.dcp")
+    state = {
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, partial(pow, 0.5)),
+    }
+    dcp.save(state, checkpoint_id="a.dcp")
     convert("a.dcp", "a.pt")
-    assert torch.load("a.pt")["optimizer"] == optimizer.state_dict()
+    assert torch.load("a.pt") == state_dicts(state)
 
 
 def test_a_step_joins_a_checkpointers_folder(convert, refusal):
