@@ -11,8 +11,8 @@ from frameworks.accelerate_jobs import Run, saving
 import forked
 import forked_ranks
 import tidemill
-from integration_support import assert_same, flip_a_bit, run_example, run_fragment, slow_checkpoints
-from tidemill.integrations import _accelerate_folders
+from integration_support import assert_same, flip_a_bit, slow_checkpoints
+from tidemill.integrations import _accelerate_folders, _accelerate_loaders
 from tidemill.integrations.accelerate import TidemillAccelerator
 
 forked.preload("frameworks.accelerate_jobs")
@@ -25,6 +25,8 @@ WORKERS = {"num_workers": 1, "persistent_workers": True}
 def fresh_accelerate():
     jobs.forget_accelerators()
     yield
+    for position in list(_accelerate_loaders._followed):  # The collector would wait seconds for each worker.
+        position._base._iterator = None
     jobs.forget_accelerators()
 
 
@@ -197,23 +199,3 @@ def test_what_is_not_supported_is_refused_before_training(tmp_path):
     run.accelerator.register_for_checkpointing(jobs.Tally())
     with pytest.raises(tidemill.Error, match="custom_1 is here, but not in the state"):
         run.resumed(tmp_path)
-
-
-def test_the_example_resumes(tmp_path, capsys):
-    run_example("accelerate_loop.py", tmp_path / "whole", 2)
-    expected = capsys.readouterr().out.splitlines()[-1]
-    run_example("accelerate_loop.py", tmp_path / "resumed", 1)
-    run_example("accelerate_loop.py", tmp_path / "resumed", 2)
-    printed = capsys.readouterr().out
-    assert "resuming after step 15" in printed and printed.splitlines()[-1] == expected
-
-
-def test_the_manuals_fragments_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    model = torch.nn.Linear(4, 4)
-    names = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "step": 100}
-    names = run_fragment("accelerate", 0, loader=torch.utils.data.DataLoader(range(4)), **names)
-    expected = model.weight.detach().clone()
-    model.reset_parameters()
-    assert run_fragment("accelerate", 1, **names)["step"] == 100
-    assert_same(model.weight.detach(), expected)

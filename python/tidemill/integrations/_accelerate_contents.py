@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import DeepSpeedSchedulerWrapper, broadcast_object_list
+from accelerate.utils import broadcast_object_list
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch.nn import Module
 
 from tidemill._checkpoint import files, pending
@@ -113,7 +114,7 @@ class Contents:
             hook(models, str(folder))
         name = "deepspeed" if _has_engines(accelerator) else "model"
         models_by_key = _numbered(name, accelerator._models if _is_sharded(accelerator) else models)
-        state = self._beside_models(accelerator) | {"progress": {}}
+        state: dict[str, Any] = self._beside_models(accelerator) | {"progress": {}}
         _compare(folder, saved.keys() - {"replicas", "gradients"}, state, models_by_key)
         for key, model in models_by_key.items():
             if _has_engines(accelerator):

@@ -60,8 +60,8 @@ def patch(plugin_class: type) -> None:
     when_plugged(ModelParallelStrategy, "lightning_module_state_dict", _weights)
     when_plugged(ModelParallelStrategy, "optimizer_state", _optimizer_state)
     when_plugged(Trainer, "save_checkpoint", _save_from_trainer)
-    for kind in (DeepSpeedStrategy, lightning.fabric.strategies.DeepSpeedStrategy):
-        when_plugged(kind, "setup_environment", _refuse)
+    for refused in (DeepSpeedStrategy, lightning.fabric.strategies.DeepSpeedStrategy):
+        when_plugged(refused, "setup_environment", _refuse)
     ModelCheckpoint._save_checkpoint = _marked(_in_callback)(ModelCheckpoint._save_checkpoint)  # type: ignore[method-assign]
 
 
@@ -167,7 +167,8 @@ def _load(
     # After a barrier, since rank 0 may have been the only one to wait for a save.
     strategy.barrier()
     path = strategy.broadcast(os.fspath(checkpoint_path))
-    location = locate(path, strategy._checkpoint_io._storage_options)
+    plugin = strategy._checkpoint_io
+    location = locate(path, plugin._storage_options)
     if named.is_unfinished(location) and os.path.exists(f"{path}{contents.REPLACED}"):
         location = locate(path := f"{path}{contents.REPLACED}")
     pending.fence_all()
@@ -176,7 +177,7 @@ def _load(
     if location.is_folder():
         named.expect_finished(location)
     elif isinstance(strategy, FSDPStrategy):
-        whole = strategy._checkpoint_io.load_checkpoint(path)
+        whole = plugin.load_checkpoint(path)
         with _read_already(whole):
             return original(path, *args, **kwargs)
     return contents.resumable(read_at(location, functools.partial(_restore, strategy)))

@@ -96,7 +96,7 @@ class TidemillCheckpointIO(CheckpointIO):
         """Every rank calls it, and `path` becomes a folder."""
         if self._folders is None:
             self.wait()
-            options = {"lazy": self._lazy, "storage_options": self._storage_options}
+            options: dict[str, Any] = {"lazy": self._lazy, "storage_options": self._storage_options}
             self._folders = NamedFolders(dist.group.WORLD, **dataclasses.asdict(self._encoding) | options)
             self._saver, self._last = self._folders.saver, None
         folders, location, step = self._folders, self._locate(path, None), checkpoint.get("global_step", 0)
