@@ -15,6 +15,7 @@ from tidemill.integrations.deepspeed import DeepSpeedCheckpoints
 
 RANKS = 2
 # A second process writes, and the next step waits for it. The writer of the type "fast" needs a GPU.
+# Only with "replica" does every rank have such a process, to write its shard.
 DECOUPLED = {"writer": {"type": "python", "decoupled": True, "data_parallel": "replica"}}
 
 

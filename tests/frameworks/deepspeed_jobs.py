@@ -178,8 +178,20 @@ def only_the_step_is_lazy(folder):
         with pytest.raises(tidemill.Error, match="cut short by an exception"):
             engine.save_checkpoint(folder / f"{stage}", "torn")
         engine.load_checkpoint(folder / f"{stage}")
+        with pytest.raises(KeyError):
+            engine.load_checkpoint(folder / f"{stage}", custom_load_fn=mock.Mock(side_effect=KeyError))
+        with pytest.raises(tidemill.Error, match="cut short by an exception"):
+            engine.save_checkpoint(folder / f"{stage}", "torn")
+        engine.load_checkpoint(folder / f"{stage}")
         engine.save_checkpoint(folder / f"{stage}", "whole")
         checkpoints.close()
+
+    engine, checkpoints = past_probation(folder / "freed", 2)
+    with writer_held():
+        engine.save_checkpoint(folder / "freed")
+        engine.destroy()
+        next(iter(engine.optimizer.optimizer.state.values()))["exp_avg"].add_(1)
+    checkpoints.close()
 
 
 def muon_is_copied(folder):
@@ -395,8 +407,14 @@ def refusals(folder):
         refused(engine, "NVMe offload")
     with mock.patch.object(engine.lr_scheduler, "state_dict", lambda: {"schedule": lambda step: 1}):
         refused(engine, "only pickle")
-    DeepSpeedCheckpoints(engine)
+    with mock.patch.object(deepspeed, "__version__", "0.18.2"):
+        refused(engine, "DeepSpeed 0.18.2; pip install")
+    with mock.patch.object(deepspeed, "__version__", "1.0.0+abc"), pytest.warns(match="newer than tidemill"):
+        DeepSpeedCheckpoints(engine)
     refused(engine, "only once")
+    engine.module.frozen.bias.requires_grad_()
+    with pytest.warns(match="does not save frozen.bias"):
+        engine.save_checkpoint(folder)
     with pytest.raises(tidemill.Error, match="not the URL"):
         engine.save_checkpoint("memory://runs")
     with pytest.raises(tidemill.Error, match="cannot name the tag 'latest'"):

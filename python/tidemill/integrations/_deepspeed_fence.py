@@ -1,6 +1,8 @@
 """Which of a DeepSpeed engine's tensors may be read after a save has returned, and the fence for them."""
 
 import functools
+import gc
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,13 +13,13 @@ from tidemill._checkpoint import pending
 from tidemill._state import optimizers
 
 # Each of these overwrites or frees the state. True if a training loop may call it after every save.
-_WRITERS = {"offload_states": True, "reload_states": True, "load_checkpoint": False, "destroy": False}
+_WRITERS = {"offload_states": True, "reload_states": True, "load_checkpoint": False}
 # What safe_set_full_fp32_param and its kin call: on the optimizer under stage 3, and else on the parameter.
 _SETTERS = ("set_full_hp_param", "set_local_hp_param")
 
 _fenced: weakref.WeakSet[Any] = weakref.WeakSet()
-# An engine whose step raises stays here until it completes one, or is restored.
-stepping: weakref.WeakSet[Any] = weakref.WeakSet()
+# An engine whose step or load raises stays here until it completes a step, or is restored.
+changing: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install(engine: Any) -> None:
@@ -29,6 +31,7 @@ def install(engine: Any) -> None:
     for name, loop in _WRITERS.items():
         if hasattr(type(engine), name):
             setattr(engine, name, _BehindFence(getattr(engine, name), loop))
+    engine.destroy = functools.partial(_destroy_behind_fence, engine, engine.destroy)
     reference = weakref.ref(engine)
     optimizers.claimed[_inner(engine)] = lambda: [] if (alive := reference()) is None else _unchanging(alive)
 
@@ -45,13 +48,26 @@ def _step_behind_fence(engine: Any, step: Callable[..., Any]) -> Callable[..., A
     @functools.wraps(step)
     def fenced(*args: Any, **kwargs: Any) -> Any:
         # In this order, so that a save on another thread either is refused or is fenced.
-        stepping.add(engine)
+        changing.add(engine)
         pending.fence_all(loop=True)
         result = step(*args, **kwargs)
-        stepping.discard(engine)
+        changing.discard(engine)
         return result
 
     return fenced
+
+
+def _destroy_behind_fence(engine: Any, destroy: Callable[[], None]) -> None:
+    """It frees pinned memory, whoever holds the tensor. The engine's finaliser calls it too."""
+    # The collector may run on a save's own thread, which must not wait. Each buffer has a finaliser as well.
+    if (
+        gc.is_finalized(engine)
+        and pending.unsettled
+        and threading.current_thread() is not threading.main_thread()
+    ):
+        return
+    pending.fence_all()
+    destroy()
 
 
 class _BehindFence:

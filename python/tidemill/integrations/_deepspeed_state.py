@@ -9,6 +9,7 @@ DeepSpeed's own code makes the state and applies it. Its CheckpointEngine is rep
 """
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -28,7 +29,7 @@ from tidemill.integrations import _deepspeed_export, _deepspeed_fence
 from tidemill.integrations._deepspeed_layout import MODEL, OPTIM, Saved, Source, reading, stored
 from tidemill.integrations._deepspeed_support import refuse_unsupported
 
-__all__ = ["capture", "consolidate", "finish_resuming", "refuse_unsupported", "restore"]
+__all__ = ["capture", "consolidate", "loading", "refuse_unsupported", "restore"]
 
 _READ_TIMEOUT_SECONDS = 3600.0
 _NEGLIGIBLE = 1e-9  # In float32, one minus this is one.
@@ -55,10 +56,10 @@ class DeepSpeedState:
 
     def state_dict(self) -> dict[str, Any]:
         engine, files = self._engine, _Files()
-        if engine in _deepspeed_fence.stepping:
+        if engine in _deepspeed_fence.changing:
             raise Torn(
-                "cannot save the DeepSpeed engine: its step() is running or was cut short by an exception, "
-                "so some parameters may be updated and others not. Save between steps"
+                "cannot save the DeepSpeed engine: a step or a load is running or was cut short by an "
+                "exception, so some parameters may be updated and others not. Save between steps"
             )
         _deepspeed_fence.fence_setters(engine)
         stage = int(engine.zero_optimization_stage())
@@ -79,10 +80,28 @@ class DeepSpeedState:
                 Flattened(Loadable({"client_state": dict(self._client_state), "lr_scheduler": scheduler}))
             if engine.save_zero_checkpoint:
                 engine._save_zero_checkpoint("", "")
+        if stage == 3:
+            _warn_of_unsaved(engine, files.saved[MODEL][1])
         return stored(stage, files.saved)
 
     def load_state_dict(self, _: object) -> None:
         raise Error("a DeepSpeed engine is restored by its integration, and not by Checkpointer.restore")
+
+
+def _warn_of_unsaved(engine: Any, model: dict[str, Any]) -> None:
+    """Stage 3 stores a parameter only as a master weight, or as a frozen one."""
+    optimized = {name for group in model["param_shapes"] for name in group}
+    names = (
+        name
+        for each, name in engine.param_names.items()
+        if each.requires_grad and getattr(each, "ds_numel", 0)
+    )
+    if unsaved := [name for name in names if name not in optimized]:
+        warnings.warn(
+            f"DeepSpeed does not save {', '.join(unsaved[:5])}: it requires a gradient, but the optimizer "
+            "does not have it. Call requires_grad_(False) on it",
+            stacklevel=2,
+        )
 
 
 def _as_if_partitioned(module_state_dict: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
@@ -141,7 +160,7 @@ def restore(
         "_get_all_ckpt_names": lambda *_: [os.devnull],
         "_get_all_zero_checkpoint_names": lambda *_: shards,
     }
-    with _changed(engine, changes):
+    with loading(engine, whole), _changed(engine, changes):
         _, client_state = type(engine).load_checkpoint(
             engine,
             "",
@@ -152,15 +171,18 @@ def restore(
             load_module_only=load_module_only,
             custom_load_fn=custom_load_fn,
         )
-    if whole:
-        finish_resuming(engine)
     return dict(client_state)
 
 
-def finish_resuming(engine: Any) -> None:
-    """After a load of the whole state, by tidemill or by DeepSpeed."""
-    _deepspeed_fence.stepping.discard(engine)
-    if type(inner := optimizers.innermost(engine.optimizer)).__name__ == "DeepSpeedCPUAdam":
+@contextmanager
+def loading(engine: Any, whole: bool) -> Iterator[None]:
+    """Around DeepSpeed's load_checkpoint. `whole` is whether that loads the optimizer's state."""
+    was_torn = engine in _deepspeed_fence.changing
+    _deepspeed_fence.changing.add(engine)
+    yield
+    if whole or not was_torn:
+        _deepspeed_fence.changing.discard(engine)
+    if whole and type(inner := optimizers.innermost(engine.optimizer)).__name__ == "DeepSpeedCPUAdam":
         _replay_bias_correction(inner)
 
 

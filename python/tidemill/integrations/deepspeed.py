@@ -136,9 +136,8 @@ class DeepSpeedCheckpoints:
                 warnings.warn(f"nothing was loaded, since {folder} has no checkpoint", stacklevel=2)
             return None, None
         if not is_ours:
-            path, client_state = self._their_load(os.fspath(folder), name, **options)
-            if load_optimizer_states and not load_module_only:
-                _deepspeed_state.finish_resuming(engine)
+            with _deepspeed_state.loading(engine, load_optimizer_states and not load_module_only):
+                path, client_state = self._their_load(os.fspath(folder), name, **options)
             return path, client_state
         try:
             ranks = self._folders.ranks
