@@ -4,6 +4,7 @@ A test module calls `forked.preload("frameworks.deepspeed_cpu")`, and each rank 
 """
 
 import functools
+import gc
 import logging
 import os
 from importlib import import_module
@@ -29,4 +30,6 @@ import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
 def start():
     """Joins the process group that the environment describes."""
+    if not deepspeed.comm.is_initialized():
+        gc.freeze()  # DeepSpeed collects garbage often, and would scan all that the fork server has imported.
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

@@ -374,7 +374,7 @@ def on_one_rank(folder):
 
     tagged = to_deepspeed(folder / "for-one-2", folder / "b")
     arguments = ["--input_folder", tagged, "--output_folder", folder / "b/universal"]
-    arguments += ["--num_extract_workers", 1, "--num_merge_workers", 1]
+    arguments += ["--num_extract_workers", 1, "--num_merge_workers", 1, "--inject_missing_state"]
     with mock.patch.object(sys, "argv", ["ds_to_universal", *map(str, arguments)]):
         ds_to_universal.main(ds_to_universal.parse_arguments())
     engine, _ = attached(2, checkpoint={"load_universal": True})

@@ -16,6 +16,8 @@ from tidemill._state import optimizers
 _WRITERS = {"offload_states": True, "reload_states": True, "load_checkpoint": False}
 # What safe_set_full_fp32_param and its kin call: on the optimizer under stage 3, and else on the parameter.
 _SETTERS = ("set_full_hp_param", "set_local_hp_param")
+# On the engine, and as ids, since weak references are cleared before a finaliser runs.
+_QUEUES = "_tidemill_queues"
 
 _fenced: weakref.WeakSet[Any] = weakref.WeakSet()
 # An engine whose step or load raises stays here until it completes a step, or is restored.
@@ -36,8 +38,10 @@ def install(engine: Any) -> None:
     optimizers.claimed[_inner(engine)] = lambda: [] if (alive := reference()) is None else _unchanging(alive)
 
 
-def fence_setters(engine: Any) -> None:
-    """Before each save, since DeepSpeed gives the parameters new methods when it loads a checkpoint."""
+def begin_save(engine: Any) -> None:
+    # The queue that is saving is among these. Any that saved the engine before and is not has ended.
+    vars(engine)[_QUEUES] = tuple(map(id, tuple(pending.unsettled)))
+    # Each time, since DeepSpeed gives the parameters new methods when it loads a checkpoint.
     for owner in [engine.optimizer] if engine.zero_optimization_partition_weights() else engine.param_names:
         for name in _SETTERS:
             if (method := getattr(owner, name, None)) is not None and type(method) is not _BehindFence:
@@ -58,15 +62,14 @@ def _step_behind_fence(engine: Any, step: Callable[..., Any]) -> Callable[..., A
 
 
 def _destroy_behind_fence(engine: Any, destroy: Callable[[], None]) -> None:
-    """It frees pinned memory, whoever holds the tensor. The engine's finaliser calls it too."""
+    """It frees pinned memory, whoever holds the tensor. The engine's finaliser calls it too, at any time, so
+    this leaves other engines' saves and their probation alone."""
+    queues = [each for each in tuple(pending.unsettled) if id(each) in vars(engine).get(_QUEUES, ())]
     # The collector may run on a save's own thread, which must not wait. Each buffer has a finaliser as well.
-    if (
-        gc.is_finalized(engine)
-        and pending.unsettled
-        and threading.current_thread() is not threading.main_thread()
-    ):
+    if queues and gc.is_finalized(engine) and threading.current_thread() is not threading.main_thread():
         return
-    pending.fence_all()
+    for queue in queues:
+        queue.fence(False)
     destroy()
 
 

@@ -61,7 +61,7 @@ class DeepSpeedState:
                 "cannot save the DeepSpeed engine: a step or a load is running or was cut short by an "
                 "exception, so some parameters may be updated and others not. Save between steps"
             )
-        _deepspeed_fence.fence_setters(engine)
+        _deepspeed_fence.begin_save(engine)
         stage = int(engine.zero_optimization_stage())
         changes = {
             "checkpoint_engine": files,
