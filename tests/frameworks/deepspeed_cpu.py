@@ -1,6 +1,6 @@
 """Importing this makes DeepSpeed run on the CPU under gloo. Import it before anything that imports deepspeed.
 
-A test module calls `forked.preload("frameworks.deepspeed_cpu")`, and each rank then calls `start()`.
+A test module calls `forked.preload(*PRELOADED)`, and each rank then calls `start()`.
 """
 
 import functools
@@ -24,8 +24,9 @@ cpuinfo.get_cpu_info = functools.cache(cpuinfo.get_cpu_info)
 # PyTorch computes in float16 on any CPU, if slowly.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 deepspeed.utils.logger.setLevel(logging.ERROR)
-# Or else each rank would spend seconds on importing PyTorch's compiler for it.
-import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+# Every engine imports the first, which takes seconds for PyTorch's compiler.
+PRELOADED = ("deepspeed.runtime.zero.muon.muon_optimizer", "deepspeed.utils.zero_to_fp32")
 
 
 def start():

@@ -1,12 +1,13 @@
 """DeepSpeedCheckpoints, on DeepSpeed's CPU accelerator and two gloo ranks."""
 
 import pytest
+from frameworks import deepspeed_cpu
 from frameworks import deepspeed_jobs as jobs
 
 import forked
 import forked_ranks
 
-forked.preload("frameworks.deepspeed_jobs")
+forked.preload(*deepspeed_cpu.PRELOADED)
 
 CASES = {
     "0": {"stage": 0},
