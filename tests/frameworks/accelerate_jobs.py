@@ -2,6 +2,7 @@
 
 from frameworks import deepspeed_cpu  # isort: skip
 
+import gc
 import os
 import warnings
 from contextlib import contextmanager
@@ -56,6 +57,8 @@ class Run:
 
     def __init__(self, kind=TidemillAccelerator, *, seed=0, fsdp=False, data=None, loader=None, **options):
         forget_accelerators()
+        if dist.is_initialized():
+            gc.freeze()  # With DeepSpeed imported, each restore searches the heap.
         config = DataLoaderConfiguration(**(data or {}))
         self.accelerator = accelerator = (as_fsdp(kind) if fsdp else kind)(
             **{"cpu": True, **options}, gradient_accumulation_steps=2, dataloader_config=config

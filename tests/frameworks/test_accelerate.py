@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 
@@ -24,7 +25,9 @@ WORKERS = {"num_workers": 1, "persistent_workers": True}
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
     jobs.forget_accelerators()
+    gc.freeze()  # With DeepSpeed imported, each restore searches the heap.
     yield
+    gc.unfreeze()
     for position in list(_accelerate_loaders._followed):  # The collector would wait seconds for each worker.
         position._base._iterator = None
     jobs.forget_accelerators()

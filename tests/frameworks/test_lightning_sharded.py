@@ -19,7 +19,7 @@ def test_two_ranks_resume_bit_for_bit(tmp_path, kind):
         assert tidemill.load(tmp_path / "killed" / "last.ckpt")["epoch"] == 0
     forked_ranks.run(2, jobs.check, kind, tmp_path)
     if kind.endswith("sharded"):
-        forked_ranks.run(3, jobs.reshard, kind, tmp_path)
+        forked_ranks.run(3 if kind.startswith("fsdp1") else 1, jobs.reshard, kind, tmp_path)
         again, saved = (tidemill.load(tmp_path / name) for name in ("again.ckpt", "ours/last.ckpt"))
         for key in ("state_dict", "optimizer_states"):
             assert_same(again[key], saved[key])

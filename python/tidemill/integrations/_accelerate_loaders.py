@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -46,7 +46,7 @@ class Position:
         on_last_batch = self._phase != _DONE and reading.end_of_dataloader
         has_own = loader.use_stateful_dataloader and reading is loader and self._start is not None
         position = {
-            "epoch": reading.iteration + 1 if on_last_batch and self._phase == _RUNNING else loader.iteration,
+            "epoch": reading.iteration + 1 if on_last_batch else loader.iteration,
             "phase": _DONE if on_last_batch else self._phase,
             "batches": self._batches,
             "start": self._start,
@@ -83,23 +83,24 @@ class Position:
 
     def epoch(self, loader: Any, begin: Callable[[Any], Any]) -> Iterator[Any]:
         saved, self._restored = self._restored, None
-        self._reading, self._batches, self._phase = loader, _skipped(loader), _RUNNING
+        self._batches, start = _skipped(loader), None
         try:
             with closing(begin(loader)) as batches:
                 with ExitStack() as while_beginning:
-                    self._start = start = self._begin(loader, saved, while_beginning)
+                    start = self._begin(loader, saved, while_beginning)
                     first = list(islice(batches, 1))
-                while first:  # So that nothing here keeps the batch alive.
-                    self._batches += 1
-                    yield first.pop()
-                for batch in batches:
-                    self._batches += 1
+                self._reading, self._start = loader, start
+                # Popped, so that the list does not keep the batch alive.
+                whole = chain((first.pop() for _ in range(len(first))), batches)
+                for count, batch in enumerate(whole, self._batches + 1):
+                    # All anew each time, since the script may have peeked with a second iterator.
+                    self._reading, self._start, self._batches, self._phase = loader, start, count, _RUNNING
                     yield batch
             self._phase = _DONE
             if loader is not self._loader:  # Accelerate counts the epoch only on the copy.
                 self._loader.iteration = start["epoch"] + 1
         finally:
-            if self._phase == _RUNNING and self._reading is loader:
+            if self._phase == _RUNNING and self._start is start:
                 self._phase = _LEFT
 
     def _begin(self, loader: Any, saved: dict[str, Any] | None, stack: ExitStack) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from tidemill._checkpoint import named, pending
 from tidemill._checkpoint.options import warn_all
-from tidemill._core import Error, Reader
+from tidemill._core import Error, Reader, Storage
 from tidemill._state import optimizers, tree
 from tidemill._state.reader import read_at, read_tree
 from tidemill._state.restorer import Restorer
@@ -115,42 +115,50 @@ def _save(
     plugin = strategy._checkpoint_io
     if storage_options is not None:
         raise Error(f"with {type(strategy).__name__}, give storage_options to TidemillCheckpointIO itself")
-    aside = _make_room(strategy, plugin._locate(filepath, None)) if strategy.is_global_zero else []
+    location, before = plugin._locate(filepath, None), plugin._last
+    leads = strategy.is_global_zero and location.local
+    displaced: list[Path] = []
     if _saves_shards(strategy):
+        displaced = _make_room(Path(location.path)) if leads else []
         if isinstance(strategy, FSDPStrategy):
-            checkpoint = checkpoint | sharded.as_dtensors(
-                {key: checkpoint[key] for key in _SHARDS if key in checkpoint}
-            )
+            shards = {key: checkpoint[key] for key in _SHARDS if key in checkpoint}
+            checkpoint = checkpoint | sharded.as_dtensors(shards)
         # A name may hold a metric that differs between the ranks.
-        is_begun = plugin._save_shards(checkpoint, strategy.broadcast(os.fspath(filepath))) is not None
+        plugin._save_shards(checkpoint, strategy.broadcast(os.fspath(filepath)))
+    elif leads and (contents.is_sharded(location) or named.is_unfinished(location)):
+        # A file cannot replace a folder in one step. Lightning gives rank 0's path to all.
+        place = Path(location.path)
+        original(checkpoint, new := Path(f"{place}.new"))
+        plugin.wait()
+        if new.exists():
+            displaced = [_set_aside(place)]
+            new.rename(place)
     else:
         original(checkpoint, filepath)
-        is_begun = True
     # Whoever saves for themselves expects to find the file. The Trainer's barrier holds the other ranks.
-    if aside or not _in_callback.get():
+    if not _in_callback.get():
         plugin.wait()
-    if aside and is_begun:
-        plugin._last.wait()
-        for each in aside:
-            named.remove_folder(locate(each))
+    if displaced and plugin._last not in (None, before):
+        named.once_durable(plugin._last, lambda: [_remove(each) for each in displaced])
 
 
-def _make_room(strategy: Any, location: Location) -> list[Path]:
-    """If a checkpoint of another kind has the name. Returns what to remove once the new one is durable."""
-    if not location.local:
-        return []
-    place, is_sharded = Path(location.path), _saves_shards(strategy)
-    aside = Path(f"{place}{contents.REPLACED}")
+def _make_room(place: Path) -> list[Path]:
+    """For a folder of ours. Returns what to remove once its checkpoint is durable."""
     if place.is_symlink():
-        if place.is_dir() or is_sharded:
-            place.unlink()
-    elif not is_sharded and named.is_unfinished(location) and not (place / contents.THEIR_METADATA).exists():
-        named.remove_folder(location)
-    elif place.is_file() if is_sharded else named.is_finished(location):
-        named.remove_folder(locate(aside))
-        place.rename(aside)
-    theirs = [each for pattern in _THEIR_FILES for each in place.glob(pattern)] if is_sharded else []
-    return theirs + ([aside] if aside.exists() else [])
+        place.unlink()
+    elif place.is_file():
+        _set_aside(place)
+    found = [each for pattern in _THEIR_FILES for each in place.glob(pattern)]
+    return [each for each in (*found, Path(f"{place}{contents.REPLACED}")) if each.exists()]
+
+
+def _set_aside(place: Path) -> Path:
+    _remove(aside := Path(f"{place}{contents.REPLACED}"))
+    return place.rename(aside)
+
+
+def _remove(path: Path) -> None:
+    named.remove_old(Location(Storage.local(), str(path), local=True))
 
 
 def _teardown(strategy: Any, original: Callable[[], None]) -> None:

@@ -92,7 +92,7 @@ class TidemillCheckpointIO(CheckpointIO):
         save = functools.partial(self._saver.save, sink=sink, place=location.path, what=location.path)
         self._save(checkpoint, path, save)
 
-    def _save_shards(self, checkpoint: dict[str, Any], path: PathLike) -> SaveHandle | None:
+    def _save_shards(self, checkpoint: dict[str, Any], path: PathLike) -> None:
         """Every rank calls it, and `path` becomes a folder."""
         if self._folders is None:
             self.wait()
@@ -100,13 +100,9 @@ class TidemillCheckpointIO(CheckpointIO):
             self._folders = NamedFolders(dist.group.WORLD, **dataclasses.asdict(self._encoding) | options)
             self._saver, self._last = self._folders.saver, None
         folders, location, step = self._folders, self._locate(path, None), checkpoint.get("global_step", 0)
-        return self._save(
-            checkpoint, path, lambda state, lazy: folders.save(location, state, step, lazy=lazy)
-        )
+        self._save(checkpoint, path, lambda state, lazy: folders.save(location, state, step, lazy=lazy))
 
-    def _save(
-        self, checkpoint: dict[str, Any], path: PathLike, save: Callable[..., SaveHandle]
-    ) -> SaveHandle | None:
+    def _save(self, checkpoint: dict[str, Any], path: PathLike, save: Callable[..., SaveHandle]) -> None:
         state = {key: contents.storable(key, value) for key, value in checkpoint.items()}
         requeue = Path(path).name.startswith(_REQUEUE_PREFIX)
         try:
@@ -116,11 +112,10 @@ class TidemillCheckpointIO(CheckpointIO):
                 raise
             # Lightning saves from a signal handler, and must go on to queue the job again.
             warnings.warn(f"the job will resume from an earlier checkpoint: {error}", stacklevel=3)
-            return None
+            return
         # With no training to overlap, whoever saves expects to find the file.
         if watch_lightning().steps == self._steps_when_idle or requeue:
             self._last.wait()
-        return self._last
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = None, weights_only: bool | None = None
