@@ -43,3 +43,10 @@ def test_a_killed_run_resumes_as_the_plain_trainers_goes_and_exports(sharding, a
 
 def test_sigterm_to_one_rank_saves_on_all_and_fsdp1_is_refused(tmp_path):
     forked_ranks.run(2, jobs.terminate_one_rank, tmp_path, save_base(tmp_path / "base"))
+
+
+@pytest.mark.parametrize("sharding", ["fsdp", "zero3"])
+def test_a_sharded_reference_model_is_resumed(sharding, tmp_path):
+    forked_ranks.run(
+        2, jobs.follow_the_policy, tmp_path, sharding, jobs.save_base_for_text(tmp_path / "base")
+    )

@@ -8,30 +8,22 @@ import pytest
 import torch
 import transformers
 import trl
+from frameworks.trainer_jobs import PAIRS, WORDS, save_base_for_text
 from torchao.quantization import Int8WeightOnlyConfig
 
 import tidemill
 from integration_support import assert_same, run_example, run_fragment
 from tidemill.integrations.trl import TidemillDPOTrainer, TidemillSFTTrainer
 from tiny_peft import load_base, logits, lora, lora_model
-from tiny_tokenizer import tiny_tokenizer
-from tiny_trainer import ARGUMENTS, outcome, saves_recorded, tiny_model, tiny_trainer
+from tiny_trainer import ARGUMENTS, outcome, saves_recorded, tiny_trainer
 
-WORDS = ["the", "tide", "turns", "the", "mill", "and", "the", "mill", "grinds"]
 TEXTS = datasets.Dataset.from_list([{"text": " ".join(WORDS[at:])} for at in range(8)])
-PAIRS = datasets.Dataset.from_list(
-    [{"prompt": f"{WORDS[at]} ", "chosen": WORDS[at + 1], "rejected": WORDS[at - 1]} for at in range(8)]
-)
 SHORT = ARGUMENTS | {"max_steps": 5, "bf16": False}
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    folder, model = tmp_path_factory.mktemp("base"), tiny_model()
-    model.resize_token_embeddings(320, mean_resizing=False)
-    model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return folder
+    return save_base_for_text(tmp_path_factory.mktemp("base"))
 
 
 RUNS = {

@@ -8,22 +8,38 @@ import sys
 from frameworks import deepspeed_cpu
 
 # isort: split
+import datasets
 import peft
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+import trl
 from accelerate import DistributedType, PartialState
 from torch.distributed.tensor import DTensor
 
 import tidemill
 from integration_support import EXAMPLES, assert_same
+from tidemill.integrations.trl import TidemillDPOTrainer
 from tiny_peft import load_base, lora
-from tiny_trainer import BEST, AtStep, saves_recorded, scripted_scores, tiny_trainer
+from tiny_tokenizer import tiny_tokenizer
+from tiny_trainer import ARGUMENTS, BEST, AtStep, saves_recorded, scripted_scores, tiny_model, tiny_trainer
 
 allow_fsdp_on_the_cpu = runpy.run_path(EXAMPLES.parent / "bench/frameworks/cpu_fsdp.py")[
     "allow_fsdp_on_the_cpu"
 ]
+WORDS = ["the", "tide", "turns", "the", "mill", "and", "the", "mill", "grinds"]
+PAIRS = datasets.Dataset.from_list(
+    [{"prompt": f"{WORDS[at]} ", "chosen": WORDS[at + 1], "rejected": WORDS[at - 1]} for at in range(8)]
+)
+
+
+def save_base_for_text(folder):
+    model = tiny_model()
+    model.resize_token_embeddings(320, mean_resizing=False)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def adapted(base, seed):
@@ -152,3 +168,21 @@ def terminate_one_rank(folder, base):
             fsdp=True,
             fsdp_config={"version": 1, "sync_module_states": False},
         )
+
+
+def follow_the_policy(folder, sharding, base):
+    """DPO with a reference model that changes, in bfloat16 under DeepSpeed."""
+
+    def run(name, resume=None, **arguments):
+        arguments |= settings(sharding) | {"bf16": sharding != "fsdp", "gradient_checkpointing": False}
+        arguments |= {"max_steps": 3, "sync_ref_model": True, "ref_model_sync_steps": 2}
+        args = trl.DPOConfig(str(folder / name), **ARGUMENTS | arguments)
+        trainer = TidemillDPOTrainer(load_base(base), load_base(base), args, train_dataset=PAIRS)
+        trainer.train(resume)
+        return result(trainer)
+
+    expected = run("whole")
+    assert_same(run("resumed", folder / "whole/checkpoint-2"), expected)
+    if sharding != "fsdp":
+        run("weights", save_only_model=True)
+        assert_same(dict(tidemill.load(folder / "weights/checkpoint-3")["model"]), expected[0])

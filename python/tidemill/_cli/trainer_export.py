@@ -171,7 +171,7 @@ def _as_published(model: Any, trained: Trained) -> Iterator[Piece]:
 
 def library_classes(settings: dict[str, Any]) -> tuple[Any, list[Any]]:
     """The config, and transformers' own classes for it, the one that it names first. No other code is run."""
-    if (kind := settings.get("model_type")) not in CONFIG_MAPPING:
+    if (kind := settings.get("model_type", "")) not in CONFIG_MAPPING:
         return None, []
     config = CONFIG_MAPPING[kind].from_dict(dict(settings))
     module = type(config).__module__.replace(".configuration_", ".modeling_")

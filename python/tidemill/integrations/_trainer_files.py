@@ -34,7 +34,7 @@ def describe(trainer: Any, bare: Any, folder: Path) -> None:
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         if getattr(model, "_auto_class", None) is not None:
             own = next(kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
-            custom_object_save(own.__new__(own), folder, config=config)
+            custom_object_save(object.__new__(own), folder, config=config)
     tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     for part in (config, getattr(model, "generation_config", None), tokenizer):
         if part is not None and hasattr(part, "save_pretrained"):

@@ -31,11 +31,8 @@ class TrainingState:
 
     def __init__(self, trainer: Any, ranks: Ranks) -> None:
         self._trainer, self._ranks = trainer, ranks
+        self.model = self._bare(trainer.model)  # Once, since unwrapping visits every module.
         self.adapters = Adapters(self.model, ranks) if has_adapters(self.model) else None
-
-    @property
-    def model(self) -> Any:
-        return self._bare(self._trainer.model)
 
     def begin(self) -> None:
         """Once the model is prepared and restored."""

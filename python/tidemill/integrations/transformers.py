@@ -85,8 +85,9 @@ class TidemillTrainerMixin(_Base):
             return super().train(resume_from_checkpoint or None, trial, *args, **kwargs)
         finally:
             with ExitStack() as stack:  # The folder first, so that no SIGTERM cuts its last save short.
-                for each in filter(None, (self._preemption, self._open_folder)):
-                    stack.callback(each.close)
+                for each in (self._preemption, self._open_folder):
+                    if each is not None:
+                        stack.callback(each.close)
                 self._preemption = self._open_folder = self._training_state = None
 
     def wait_for_checkpoints(self) -> None:
@@ -138,7 +139,7 @@ class TidemillTrainerMixin(_Base):
         if preemption and preemption.is_due(self, self._folder().ranks):
             if not self._has_just_saved:
                 self._save_checkpoint(self.model, None)
-                self.control = self.callback_handler.on_save(self.args, self.state, self.control)
+                self.control: Any = self.callback_handler.on_save(self.args, self.state, self.control)
             self._folder().wait()
             ended = self.control.should_training_stop or self.state.global_step >= self.state.max_steps
             preemption.cut_short, self.control.should_training_stop = not ended, True
