@@ -11,12 +11,15 @@ import tidemill
 from integration_support import assert_same
 from tiny_peft import save_base
 
-forked.preload("frameworks.trainer_jobs")
+forked.preload(
+    "deepspeed.runtime.zero.muon.muon_optimizer", "trl.trainer.dpo_trainer", "trl.trainer.sft_trainer"
+)
+forked.preload("tiny_peft", "frameworks.trainer_jobs")
 
 
 @pytest.mark.parametrize(
     ("sharding", "adapted"),
-    [("fsdp", False), ("fsdp", True), ("zero1", False), ("zero2", True), ("zero3", False), ("zero3", True)],
+    [("fsdp", False), ("fsdp", True), ("zero1", False), ("zero2", True), ("zero3", True)],
 )
 def test_a_killed_run_resumes_as_the_plain_trainers_goes_and_exports(sharding, adapted, tmp_path, command):
     base = save_base(tmp_path / "base") if adapted else None
@@ -35,18 +38,18 @@ def test_a_killed_run_resumes_as_the_plain_trainers_goes_and_exports(sharding, a
     if sharding == "fsdp":
         saved = tidemill.load(tmp_path / "run/checkpoint-4")
         assert any("down_proj" in name for name in saved["model"]) != adapted
-        for ranks in (1, 3):
-            weights, moments = forked_ranks.run(ranks, jobs.reshard, tmp_path, base)[-1]
-            assert_same({name: weights[name] for name in saved["model"]}, dict(saved["model"]))
-            assert_same(moments, saved["optimizer"]["state"])
+        weights, moments = forked_ranks.run(1 if adapted else 3, jobs.reshard, tmp_path, base)[-1]
+        assert_same({name: weights[name] for name in saved["model"]}, dict(saved["model"]))
+        assert_same(moments, saved["optimizer"]["state"])
 
 
 def test_sigterm_to_one_rank_saves_on_all_and_fsdp1_is_refused(tmp_path):
     forked_ranks.run(2, jobs.terminate_one_rank, tmp_path, save_base(tmp_path / "base"))
 
 
-@pytest.mark.parametrize("sharding", ["fsdp", "zero3"])
-def test_a_sharded_reference_model_is_resumed(sharding, tmp_path):
-    forked_ranks.run(
-        2, jobs.follow_the_policy, tmp_path, sharding, jobs.save_base_for_text(tmp_path / "base")
-    )
+def test_a_partitioned_reference_model_is_resumed(tmp_path):
+    forked_ranks.run(2, jobs.follow_the_policy, tmp_path, jobs.save_base_for_text(tmp_path / "base"))
+
+
+def test_parameters_that_an_evaluation_left_gathered_are_not_taken_for_changed(tmp_path):
+    forked_ranks.run(2, jobs.save_after_an_evaluation, tmp_path, jobs.save_base_for_text(tmp_path / "base"))

@@ -3,7 +3,6 @@
 import os
 import runpy
 import signal
-import sys
 
 from frameworks import deepspeed_cpu
 
@@ -57,7 +56,6 @@ def settings(sharding):
     if sharding == "fsdp":
         allow_fsdp_on_the_cpu()
         return {"ddp_backend": "gloo", "fsdp": True, "fsdp_config": {"activation_checkpointing": True}}
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # It is optional, and slow to compile.
     deepspeed_cpu.start()
     # Accelerate takes DeepSpeed only without use_cpu, and would then see one process.
     PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
@@ -108,7 +106,7 @@ def train(folder, sharding, base):
 
 def resume_after_a_kill(folder, sharding, base):
     """Gives the last weights."""
-    plain = make(folder / "plain", sharding, base, kind=transformers.Trainer)
+    plain = make(folder / "plain", sharding, base, kind=transformers.Trainer, save_steps=4)
     plain.train()
     expected = result(plain)
     assert plain.is_fsdp_enabled == (sharding == "fsdp") and plain.is_deepspeed_enabled == (
@@ -119,6 +117,7 @@ def resume_after_a_kill(folder, sharding, base):
     with saves_recorded() as lazy:
         resumed.train(resume_from_checkpoint=True)
     assert lazy == [False, True]
+    assert all(isinstance(each, DTensor) == (sharding == "fsdp") for each in resumed.model.parameters())
     assert_same(result(resumed), expected)
     if not base:
         migrated = make(folder / "migrated", sharding, base, seed=1, save_strategy="no")
@@ -170,11 +169,12 @@ def terminate_one_rank(folder, base):
         )
 
 
-def follow_the_policy(folder, sharding, base):
-    """DPO with a reference model that changes, in bfloat16 under DeepSpeed."""
+def follow_the_policy(folder, base):
+    """DPO with a reference model that changes, in bfloat16 under ZeRO stage 3."""
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
     def run(name, resume=None, **arguments):
-        arguments |= settings(sharding) | {"bf16": sharding != "fsdp", "gradient_checkpointing": False}
+        arguments |= settings("zero3") | {"bf16": True, "gradient_checkpointing": False}
         arguments |= {"max_steps": 3, "sync_ref_model": True, "ref_model_sync_steps": 2}
         args = trl.DPOConfig(str(folder / name), **ARGUMENTS | arguments)
         trainer = TidemillDPOTrainer(load_base(base), load_base(base), args, train_dataset=PAIRS)
@@ -183,6 +183,19 @@ def follow_the_policy(folder, sharding, base):
 
     expected = run("whole")
     assert_same(run("resumed", folder / "whole/checkpoint-2"), expected)
-    if sharding != "fsdp":
-        run("weights", save_only_model=True)
-        assert_same(dict(tidemill.load(folder / "weights/checkpoint-3")["model"]), expected[0])
+    run("weights", save_only_model=True)
+    assert_same(dict(tidemill.load(folder / "weights/checkpoint-3")["model"]), expected[0])
+
+
+def save_after_an_evaluation(folder, base):
+    """TRL's loss never calls the output head, so FSDP2 still takes its group for being in a forward pass."""
+    arguments = settings("fsdp") | {"bf16": False, "gradient_checkpointing": False, "max_steps": 4}
+    args = trl.DPOConfig(str(folder), **ARGUMENTS | arguments, eval_strategy="steps", eval_steps=2)
+    model = peft.get_peft_model(load_base(base), lora())
+    model.base_model.model.model.norm.weight.requires_grad = True
+    trainer = TidemillDPOTrainer(model, None, args, train_dataset=PAIRS, eval_dataset=PAIRS)
+    trainer.train()
+    stored = tidemill.load(folder / "checkpoint-4")["model"]
+    expected = {name for name in weights(trainer) if "lora_" in name or ".model.norm" in name}
+    assert stored.keys() == expected, stored.keys() ^ expected
+    assert_same(dict(stored), {name: each for name, each in weights(trainer).items() if name in stored})

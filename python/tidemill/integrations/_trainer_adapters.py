@@ -40,8 +40,9 @@ class Adapters:
     def __init__(self, model: Any, ranks: Ranks) -> None:
         self._model, self._ranks = model, ranks
         self._slots: dict[str, tuple[Module, str]] = {}
-        self._sharded: list[Any] = []
+        self._shards: dict[str, Any] = {}
         self._watch: frozen.Watch | None = None
+        self._reshard()
         own, changing = self._survey()
         keys = self._file_keys()
         named = {name for each in keys.values() for name in (each or {}).values()}
@@ -69,7 +70,12 @@ class Adapters:
 
     def begin(self) -> None:
         """Once the model is prepared and restored."""
-        self._sharded = [each for each in self._model.modules() if hasattr(each, "reshard")]
+        self._reshard()
+        # After an evaluation FSDP2 may show gathered copies, which even its `reshard` can leave in place.
+        parameters = (name for name, (module, key) in self._slots.items() if key in module._parameters)
+        self._shards = {
+            name: each for name, each in self.values(parameters).items() if shards.is_dtensor(each)
+        }
         self._watch = frozen.Watch(self.values(self._watched))
 
     def take_in_changes(self) -> None:
@@ -111,6 +117,7 @@ class Adapters:
 
     def names_in(self, reader: _core.Reader, *, accept_changes: bool) -> list[str]:
         """What to restore, after checking that the checkpoint is of these adapters over this base."""
+        self._reshard()
         root = read_tree(reader)
         if (saved := record.Record.of(reader, root)) is None:
             raise Error(
@@ -227,14 +234,18 @@ class Adapters:
                 )
 
     def values(self, names: Iterable[str]) -> dict[str, Any]:
-        for module in self._sharded:  # After an evaluation, FSDP2 still shows gathered parameters.
-            module.reshard()
         found = {}
         for name in names:
             module, key = self._slots[name]
             table = module._parameters if key in module._parameters else module._buffers
-            found[name] = module.get_extra_state() if key == _EXTRA else table[key]
+            found[name] = module.get_extra_state() if key == _EXTRA else self._shards.get(name, table[key])
         return found
+
+    def _reshard(self) -> None:
+        """Makes FSDP2 drop its gathered copies, as it does for `state_dict`."""
+        for module in self._model.modules() if hasattr(self._model, "reshard") else ():
+            for hook in module._state_dict_pre_hooks.values():
+                hook(module, "", False)
 
 
 def _refuse_changes(path: str, problems: list[str], accepted: bool) -> None:
