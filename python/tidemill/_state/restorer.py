@@ -117,11 +117,14 @@ class Restorer:
                     self._targets.mismatch(
                         path, f"parameter {index} is {here} here, {saved} in the checkpoint"
                     )
+        written = self._targets.written.values() if self._named_optimizers else ()
+        restored = set(map(_module_and_key, written))
         for path, optimizer, listed in self._named_optimizers:
             filled, known = map(self._targets.filled_from, optimizers.parameters(optimizer)), set(listed)
             for index, (here, saved) in enumerate(zip(filled, listed, strict=False)):
-                # A stored name ends with the key in the model's state_dict().
-                if (key := (here or "").rpartition("/")[2]) in known and key != saved:
+                module, key = _module_and_key(here or "")
+                # Names that the module lacks prove nothing: they may be those of a part of it.
+                if here and key != tree.bare(saved) and (key in known or (module, saved) in restored):
                     self._targets.mismatch(
                         path, f"parameter {index} is {key} here, {saved} in the checkpoint"
                     )
@@ -307,6 +310,12 @@ class Restorer:
         finish = self._mapping(node, live, path, Mode.USER if mode is Mode.USER else Mode.EXACT)
         self._in_engine = False
         return lambda: engine._load_part(finish())
+
+
+def _module_and_key(name: str) -> tuple[str, str]:
+    """A parameter's stored name ends with its key in the module's state_dict()."""
+    module, _, key = name.rpartition("/")
+    return module, tree.bare(key)
 
 
 def _resizable_buffers(model: torch.nn.Module) -> Iterator[str]:

@@ -161,6 +161,10 @@ def test_optimizer_state_that_goes_by_names_is_read_in_place_and_checked_for_ord
     swapped = torch.optim.SGD([model[1].weight, model[0].weight], momentum=0.9)
     with pytest.raises(tidemill.Error, match=r"parameter 0 is 1\.weight here, 0\.weight in the checkpoint"):
         ckpt.restore({"model": model, "optimizer": swapped})
+    first = {"state": {names[0]: moments[names[0]]}, "param_groups": [groups[0] | {"params": names[:1]}]}
+    ckpt = saved(tmp_path / "first", {"model": nn.ModuleDict({"module": model}), "optimizer": first})
+    with pytest.raises(tidemill.Error, match=r"parameter 0 is 1\.weight here, 0\.weight in the checkpoint"):
+        ckpt.restore({"model": model, "optimizer": torch.optim.SGD(model[1].parameters(), momentum=0.9)})
 
 
 def test_the_weights_alone_are_restored_without_reading_the_rest(tmp_path):
