@@ -6,8 +6,7 @@ from typing import Any
 
 from tidemill._convert import deferred
 from tidemill._convert.deferred import Deferred, Values
-from tidemill._state import tree
-from tidemill.integrations._dcp_contents import _parameter_names
+from tidemill._state import parameter_names, tree
 
 
 def rename(state: Any, parameters: Mapping[int, list[Values | None]]) -> None:
@@ -43,8 +42,7 @@ def _drop_prefixes(module: dict[str, Any], path: str) -> None:
 def _by_name(optimizer: dict[Any, Any], names: list[str | None], path: str) -> None:
     renamed: dict[Any, str] = {}
     for group in optimizer["param_groups"]:
-        own = {"param_names": tree.Value("list", list(group.get("param_names", ())))}
-        found = _parameter_names({**own}, group["params"], names)
+        found = parameter_names.of_group(group["params"], group.get("param_names") or (), names)
         renamed |= zip(group["params"], found or (), strict=False)
     if len(set(renamed.values())) < len(deferred.parameter_keys(optimizer)):
         return warnings.warn(

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import (
 
 from tidemill import _core, _tensors
 from tidemill._core import Error
-from tidemill._state import thinning, tree
+from tidemill._state import parameter_names, thinning, tree
 from tidemill._state.reader import read_tree
 from tidemill._state.tree import Dict, Node, Object, Stored, Typed, Value, children
 from tidemill.integrations._dcp_tree import ORIGIN, Path
@@ -120,7 +120,8 @@ class Contents:
             for index, group in children(children(optimizer)["param_groups"]).items():
                 settings = children(group)
                 positions = list(children(settings.get("params")).values())
-                named = _parameter_names(settings, positions, names)
+                own = list(children(settings.get("param_names")).values())
+                named = parameter_names.of_group(positions, own, names)
                 if named is None:
                     continue
                 listing = self._first.get(_flat_name((*keys, "param_groups", index, "params")))
@@ -158,21 +159,6 @@ class Contents:
         items = _Listed({name: self.described(entry) for name, entry in self._first.items()})
         items.second = {name: self.described(entry) for name, entry in self._second.items()}
         return Metadata(items, planner_data={name: entry.path for name, entry in self._first.items()})
-
-
-def _parameter_names(
-    group: dict[Any, Node], positions: list[Node], names: list[str | None]
-) -> list[str] | None:
-    """From the group itself, or else from the modules that were saved with its optimizer."""
-    if not all(type(each) is int for each in positions):
-        return None
-    if len(own := children(group.get("param_names"))) == len(positions):
-        return [tree.bare(str(each)) for each in own.values()]
-    by_position: dict[Node, str | None] = dict(enumerate(names))
-    found = [name for each in positions if (name := by_position.get(each))]
-    # Two modules may use one name, and a parameter must not get the other's state.
-    unique = len({*filter(None, names)}) == len([*filter(None, names)])
-    return found if len(found) == len(positions) and unique else None
 
 
 def _flat_name(path: Path) -> str:

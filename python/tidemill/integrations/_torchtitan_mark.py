@@ -5,14 +5,16 @@ silence, and deletes it later. A `.metadata` that DCP cannot read makes it stop 
 """
 
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tidemill._core import Error
 from tidemill._storage.location import locate
 from tidemill._storage.publish import publishing, sync
 
-STEP_FOLDER = re.compile(r"step-(0|[1-9]\d*)")
+_STEP_FOLDER = re.compile(r"step-(0|[1-9]\d*)")
 METADATA = ".metadata"
 # To pickle, "c" and two lines name a module and a class. So its error quotes the first line.
 _TEXT = (
@@ -20,6 +22,16 @@ _TEXT = (
     b"or turn one into DCP's format with `tidemill convert`\n"
     b"This file only keeps torchtitan from starting from scratch\n"
 )
+
+
+def mark_step(folder: str, storage_options: Mapping[str, Any] | None) -> None:
+    """For a folder that is named as torchtitan's are. Its save is committed, so a failure only warns."""
+    try:
+        if _STEP_FOLDER.fullmatch(folder.rstrip("/").rpartition("/")[2]):
+            mark(folder, storage_options)
+    except (Error, OSError) as error:
+        message = f"{folder} is saved, but has no {METADATA}, so torchtitan's manager will pass over it"
+        warnings.warn(f"{message}: {error}", stacklevel=1)
 
 
 def mark(folder: str, storage_options: Mapping[str, Any] | None) -> None:

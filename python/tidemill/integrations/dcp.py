@@ -5,6 +5,7 @@ tidemill checkpoints, so commit, retention, `tidemill.load` and the commands all
 """
 
 import io
+import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -102,6 +103,8 @@ class TidemillWriter(_Placed, StorageWriter):
         self._encoding = Encoding(codec, level, _core.BLOCKING_STAGING_BYTES, threads)
         self._begun: tuple[_core.Folder, str] | Error | None = None
         self._cache: _dcp_caching.Cache = {}
+        # Other programs may take a .metadata for DCP's own. Asked now, as `finish` may run in a subprocess.
+        self._under_torchtitan = "torchtitan" in sys.modules
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -188,10 +191,8 @@ class TidemillWriter(_Placed, StorageWriter):
             folder.abandon(draft)
             raise
         else:
-            if self._path and _torchtitan_mark.STEP_FOLDER.fullmatch(
-                path_text(self._path).rstrip("/").split("/")[-1]
-            ):
-                _torchtitan_mark.mark(path_text(self._path), self._storage_options)
+            if self._path and self._under_torchtitan:
+                _torchtitan_mark.mark_step(path_text(self._path), self._storage_options)
             folder.prune(_core.Retention(self._keep))
         finally:
             folder.unlock()

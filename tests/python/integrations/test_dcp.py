@@ -2,8 +2,10 @@
 
 import io
 import pickle
+import sys
 from collections import defaultdict
 from enum import Enum
+from types import ModuleType
 from unittest import mock
 
 import pytest
@@ -177,8 +179,10 @@ def test_a_save_that_cannot_begin_leaves_the_cached_plans_right(tmp_path, cachin
     assert_same(tidemill.load(tmp_path), state)
 
 
-def test_a_folder_named_as_torchtitans_gets_a_metadata_file_that_stops_dcps_own_reader(url):
-    for name in ("step-10", "other"):
+def test_a_folder_named_as_torchtitans_gets_a_metadata_file_that_stops_dcps_own_reader(url, monkeypatch):
+    for name in ("step-9", "step-10", "other"):
+        if name == "step-10":  # Only under torchtitan.
+            monkeypatch.setitem(sys.modules, "torchtitan", ModuleType("torchtitan"))
         dcp.save({"x": torch.ones(2)}, storage_writer=TidemillWriter(), checkpoint_id=f"{url}/{name}")
         place = locate(f"{url}/{name}")
         assert place.storage.exists(f"{place.path}/.metadata") == (name == "step-10")
