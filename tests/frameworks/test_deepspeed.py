@@ -44,10 +44,12 @@ def test_muon_is_copied_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("stage", [2, 3], ids=["one tag saved again", "a tag for each step"])
-def test_a_kill_in_mid_save_resumes_from_the_last_commit(tmp_path, stage):
+def test_a_kill_in_mid_save_resumes_from_the_last_commit(tmp_path, stage, command):
     forked_ranks.run_until_killed(2, 3, jobs.train_and_save, tmp_path, stage, 3)
     assert list(tmp_path.glob("*/*.partial"))
     assert forked_ranks.run(2, jobs.resume_beside_a_plain_run, tmp_path, stage, 4) == [2, 2]
+    tagged = tmp_path / (tmp_path / "latest").read_text()
+    assert "ZeRO partitions" in command("convert", tagged, tmp_path / "a.pt", "--rank", 0).err
 
 
 def test_tags_and_latest_beside_deepspeeds_own_checkpoints(tmp_path):

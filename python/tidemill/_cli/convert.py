@@ -102,7 +102,10 @@ def convert(
         else:
             from tidemill._convert.conversion import from_pytorch
 
+            names = origin.storage.names(origin.path) if kind == DCP else []
             done = from_pytorch(files, kind, wanted.request(None))
+            # Such as Lightning's meta.pt, which has its progress and its schedulers.
+            done["not_copied"] = files.unopened(name for name in names if not name.endswith(".distcp"))
     usual = {"path": wanted.target.path, "source": origin.path, "step": None, "format": chosen}
     _report(usual | {"thinned": False, "not_copied": []} | done, json)
 

@@ -30,7 +30,11 @@ class Request:
 
 
 def from_pytorch(files: Files, kind: str, request: Request) -> dict[str, Any]:
-    state = dcp_reader.load(files) if kind == DCP else torch_reader.load(files.open(), files.path, files)
+    if kind == DCP:
+        state = dcp_reader.load(files)
+    else:
+        keep_configs = request.format not in (TORCH, DCP)
+        state = torch_reader.load(files.open(), files.path, files, keep_configs=keep_configs)
     return _write(state, None, files, files.path, request)
 
 

@@ -69,6 +69,9 @@ class Files:
                 raise Error(f"cannot read {self.path_of(name)}: there is no such file") from None
         return self._opened[name]
 
+    def unopened(self, names: Iterable[str]) -> list[str]:
+        return sorted(name for name in names if name not in self._opened)
+
     def head(self, size: int) -> bytes:
         """Of the file, without downloading the rest."""
         if not self._store:

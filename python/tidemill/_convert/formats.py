@@ -1,6 +1,7 @@
 """Tells an input's format from its contents, and an output's from its name. It does not import torch."""
 
 import re
+import warnings
 from pathlib import PurePosixPath
 
 from tidemill._archive.layout import LEGACY_MAGIC, is_safetensors
@@ -29,9 +30,15 @@ def found(source: Location, files: Files) -> str:
         names = source.storage.names(source.path)
         if source.is_checkpoint():
             return TIDEMILL
+        # Before .metadata, which a TidemillWriter leaves for torchtitan too.
+        if any(re.fullmatch(r"\d+-step-\d+", name) for name in names):
+            if ".metadata" in names and any(name.endswith(".distcp") for name in names):
+                message = f"passing over DCP's files in {source.path}, since it holds tidemill's checkpoints"
+                warnings.warn(f"{message}; to convert those files, move them to a new folder", stacklevel=1)
+            return TIDEMILL
         if ".metadata" in names:
             return DCP
-        if any(re.fullmatch(r"\d+-step-\d+|checkpoints", name) for name in names):
+        if "checkpoints" in names:
             return TIDEMILL
         if any(re.fullmatch(r"__\d+\.metadata", name) for name in names):
             raise Error(

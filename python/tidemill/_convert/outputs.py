@@ -73,7 +73,9 @@ class Output:
             cure = "without --force" if location.local else "at a URL"
             raise Error(f"{self.path} exists, and convert replaces nothing {cure}; choose another name")
         names = self.storage.names(self.path) if taken and location.is_folder() else []
-        if names and ".metadata" not in names and not location.is_checkpoint():
+        # A .metadata may lie beside other things, such as all of a TidemillWriter's checkpoints.
+        is_dcps = ".metadata" in names and all(name.endswith((".metadata", ".distcp")) for name in names)
+        if names and not is_dcps and not location.is_checkpoint():
             raise Error(f"{self.path} is a folder, and --force replaces one only if it is one checkpoint")
 
     def check_step(self, step: int) -> None:

@@ -35,6 +35,7 @@ class Source(Loader):
         if rank is not None and rank >= reader.ranks:
             raise Error(f"{reader.path} has no rank {rank}: the last is {reader.ranks - 1}")
         root = read_tree(reader)
+        _refuse_zero(root, reader.path)
         # A TidemillWriter stores the whole tree with rank 0, and all but tensors as DCP's pickles.
         self._is_dcps = isinstance(root, Object) and root.kind == ORIGIN
         super().__init__(reader, 0 if self._is_dcps else rank or 0, classes=_Classes())
@@ -127,6 +128,16 @@ class Source(Loader):
             self.classes.missing(self._build(node.details), "a plain tuple")
             return tuple(content.values())
         return super().make(node, content)
+
+
+def _refuse_zero(root: Node, path: str) -> None:
+    """Its partitions are flat tensors of each rank's own, so the output would only seem to be whole."""
+    for each in map(tree.children, tree.children(root).values()):
+        if each.keys() >= {"stage", "model_states", "optim_states"} and each["stage"]:
+            raise Error(
+                f"{path} holds DeepSpeed's ZeRO partitions, which convert cannot join; use consolidate or "
+                "to_deepspeed from tidemill.integrations.deepspeed, or `tidemill export` for a Trainer's"
+            )
 
 
 def _drop_unsaved(state: Any) -> None:

@@ -9,6 +9,7 @@ from tidemill import _core, _tensors
 from tidemill._checkpoint.options import Encoding, warn_all
 from tidemill._checkpoint.request import Prepared
 from tidemill._convert import deferred
+from tidemill._convert.configs import Config
 from tidemill._convert.deferred import Deferred, Piece, Values
 from tidemill._convert.files import Files
 from tidemill._convert.outputs import check_step
@@ -19,6 +20,8 @@ _SECONDS_BETWEEN_SIGNALS = 0.05
 
 class WithDeferred(Flattened):
     def _other(self, value: Any, path: str, depth: int) -> Json:
+        if type(value) is Config:
+            return ["omegaconf", self._node([value.flags, value.content], path, depth)]
         if type(value) is not Deferred:
             return super()._other(value, path, depth)
         if (name := self._tied.get(value.values)) is None:

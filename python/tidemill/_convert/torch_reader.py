@@ -17,7 +17,7 @@ import torch
 
 from tidemill import _tensors
 from tidemill._archive import layout, pickles
-from tidemill._convert import deferred, files, unpickling
+from tidemill._convert import configs, deferred, files, unpickling
 from tidemill._convert.deferred import Deferred, Piece, Values
 from tidemill._convert.files import Files
 from tidemill._convert.formats import HEAD_BYTES, is_torch_file
@@ -136,12 +136,17 @@ class _Unpickler(unpickling.Unpickler):
             "torch.nn.parameter.Parameter": _PARAMETER,
         }
         named = {f"torch._utils.{name}": each for name, each in builders.items()}
-        super().__init__(container.pickle, allowed | named | others | _REFUSED)
+        super().__init__(container.pickle, allowed | named | others | configs.ALLOWED | _REFUSED)
         self._container, self._what = container, what
         self._storages: dict[str, tuple[int, Callable[[], memoryview]]] = {}
         self._views: dict[object, Values] = {}
         self.extents: list[tuple[str, int, int, Values]] = []
         self.attributes: list[str] = []
+        self.has_configs = False
+
+    def find_class(self, module: str, name: str) -> Any:
+        self.has_configs |= module.startswith("omegaconf.")
+        return super().find_class(module, name)
 
     def persistent_load(self, saved: Any) -> _Storage:
         kind, storage_class, key, _device, count, *view = saved
@@ -226,14 +231,17 @@ class _Unpickler(unpickling.Unpickler):
         return values.sparse(indices.values.tensor(), numbers.values.tensor(), shape, any(coalesced))
 
 
-def load(data: memoryview, what: str, spool: Files) -> Any:
-    """The state in `data`, which messages call `what`."""
+def load(data: memoryview, what: str, spool: Files, *, keep_configs: bool = False) -> Any:
+    """The state in `data`, which messages call `what`. `keep_configs` is for tidemill's writer alone."""
     with reading(what):
         try:
             if not is_torch_file(bytes(data[:HEAD_BYTES])):
                 raise ValueError("it does not begin as a file of torch.save does")
             unpickler = _Unpickler(_Zip(data, spool) if bytes(data[:2]) == b"PK" else _Legacy(data), what)
-            unpickling.check_state(state := unpickler.load())
+            state = unpickler.load()
+            if unpickler.has_configs:
+                state = configs.replaced(state, keep=keep_configs)
+            unpickling.check_state(state)
         except Refused as error:
             raise Refused(f"{error}. {_RESAVE}") from None
     if unpickler.attributes:

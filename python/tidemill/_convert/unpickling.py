@@ -164,7 +164,7 @@ class Unpickler(pickle._Unpickler):
             inner = [self._tuples[id(each)] for each in made if id(each) in self._tuples]
             count = len(made) + sum(each[1] for each in inner)
             depth = 1 + max((each[2] for each in inner), default=0)
-            _check_size(count, depth)
+            check_size(count, depth)
             self._tuples[id(made)] = made, count, depth
 
 
@@ -185,7 +185,7 @@ for _code in pickle.EXT1 + pickle.EXT2 + pickle.EXT4 + pickle.INST + pickle.OBJ:
     del Unpickler.dispatch[_code]
 
 
-def _check_size(count: int, depth: int) -> None:
+def check_size(count: int, depth: int) -> None:
     if depth > MAX_DEPTH:
         raise Refused(f"it is nested over {MAX_DEPTH} deep, or contains itself")
     if count > MAX_VALUES:
@@ -205,10 +205,10 @@ def check_state(state: Any) -> None:
         if not isinstance(value, _CONTAINERS):
             return 1, 0
         if id(value) not in known:
-            _check_size(0, depth)
+            check_size(0, depth)
             below = [measure(each, depth + 1) for each in _held(value)]
             known[id(value)] = 1 + sum(each[0] for each in below), 1 + max((x[1] for x in below), default=0)
-            _check_size(*known[id(value)])
+            check_size(*known[id(value)])
         return known[id(value)]
 
     measure(state, 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tidemill._core import Error
 
-_FLAGS = ("struct", "readonly", "allow_objects")
+FLAGS = ("struct", "readonly", "allow_objects")
 
 
 def _library() -> Any:
@@ -33,13 +33,13 @@ def content(config: Any) -> Any:
 
 
 def flags(config: Any) -> dict[str, bool]:
-    return {name: config._get_flag(name) for name in _FLAGS if config._get_flag(name) is not None}
+    return {name: config._get_flag(name) for name in FLAGS if config._get_flag(name) is not None}
 
 
 def make(saved: Any, saved_flags: dict[str, bool]) -> Any:
     if not isinstance(saved, dict | list | tuple):  # A config may be None, "???" or an interpolation.
         return _library().DictConfig(saved)
-    return _library().OmegaConf.create(saved, flags={k: v for k, v in saved_flags.items() if k in _FLAGS})
+    return _library().OmegaConf.create(saved, flags={k: v for k, v in saved_flags.items() if k in FLAGS})
 
 
 def refill(config: Any, saved: Any) -> bool:

@@ -13,6 +13,8 @@ import tidemill
 from convert import jobs
 from convert.states import Model, assert_identical, train, training
 from integration_support import assert_same
+from tidemill.integrations import _torchtitan_mark
+from tidemill.integrations.dcp import TidemillWriter
 
 forked.preload("convert.jobs")
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -99,6 +101,24 @@ def test_a_step_joins_a_checkpointers_folder(convert, refusal):
     assert len(list(Path("run").glob("*-step-*"))) == 2 and tidemill.load("run") == {"n": 1}
     convert("a.pt", "named/000001-step-7")
     assert tidemill.Checkpointer("named").restore({"n": 0}) == 7
+
+
+def test_a_metadata_file_does_not_hide_tidemills_checkpoints(convert, refusal):
+    dcp.save({"n": 1}, storage_writer=TidemillWriter("step-1"))
+    _torchtitan_mark.mark("step-1", None)
+    assert not convert("step-1", "a.pt") and torch.load("a.pt") == {"n": 1}
+    dcp.save({"n": 2}, checkpoint_id="both")
+    convert("both", "both", "--as-step", 2)
+    convert("a.pt", "both", "--as-step", 3)
+    assert "passing over DCP's files" in convert("both", "b.pt") and torch.load("b.pt") == {"n": 1}
+    for folder in ("step-1", "both"):
+        assert "only if it is one checkpoint" in refusal("a.pt", folder, "--force")
+
+
+def test_other_files_in_a_dcp_folder_are_named(convert):
+    dcp.save({"n": 1}, checkpoint_id="a")
+    torch.save({"epoch": 3}, "a/meta.pt")
+    assert convert("a", "a.pt").endswith("wrote them: meta.pt\n")
 
 
 def test_shards_of_three_ranks(convert, refusal, tmp_path):
