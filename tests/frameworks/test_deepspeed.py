@@ -2,6 +2,7 @@
 
 import pytest
 from frameworks import deepspeed_cpu
+from frameworks import deepspeed_folder_jobs as folder_jobs
 from frameworks import deepspeed_jobs as jobs
 
 import forked
@@ -53,21 +54,21 @@ def test_a_kill_in_mid_save_resumes_from_the_last_commit(tmp_path, stage, comman
 
 
 def test_tags_and_latest_beside_deepspeeds_own_checkpoints(tmp_path):
-    forked_ranks.run(2, jobs.tags, tmp_path)
+    forked_ranks.run(2, folder_jobs.tags, tmp_path)
 
 
 def test_failures_reach_every_rank_and_leave_latest_alone(tmp_path):
-    forked_ranks.run(2, jobs.failures, tmp_path)
+    forked_ranks.run(2, folder_jobs.failures, tmp_path)
 
 
 def test_the_options_of_loading_and_another_number_of_ranks(tmp_path):
-    forked_ranks.run(2, jobs.options, tmp_path)
-    forked_ranks.run(1, jobs.on_one_rank, tmp_path)
+    forked_ranks.run(2, folder_jobs.options, tmp_path)
+    forked_ranks.run(1, folder_jobs.on_one_rank, tmp_path)
 
 
 def test_what_is_not_supported_is_refused_before_training(tmp_path):
-    forked_ranks.run(2, jobs.refusals, tmp_path)
+    forked_ranks.run(2, folder_jobs.refusals, tmp_path)
 
 
 def test_the_example_and_the_manual(tmp_path):
-    forked_ranks.run(2, jobs.manual, tmp_path)
+    forked_ranks.run(2, folder_jobs.manual, tmp_path)

@@ -28,7 +28,7 @@ _SCALERS = ("LossScaler", "DynamicLossScaler")
 
 def stored(stage: int, files: dict[str, tuple[str, Any]]) -> dict[str, Any]:
     """`files` has the name and the contents of MODEL and OPTIM, if this rank has them."""
-    contents = {part: files[part][1] if part in files else None for part in (MODEL, OPTIM)}
+    contents: dict[str, Any] = {part: files[part][1] if part in files else None for part in (MODEL, OPTIM)}
     if OPTIM in files and (scaler := contents[OPTIM][ZERO].get("loss_scaler")) is not None:
         if type(scaler).__name__ not in _SCALERS:
             raise Error(f"cannot save DeepSpeed's state: its loss scaler is a {type(scaler).__name__}")
