@@ -15,6 +15,8 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp._flat_param import FlatParamHandle
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import tidemill
 from integration_support import assert_same
@@ -53,6 +55,8 @@ STRATEGIES = {
     "gpu full": lambda: on_one_gpu("full"),
     "gpu sharded": lambda: on_one_gpu("sharded"),
     "fsdp2 full": lambda: ModelParallelStrategy(ranks(), 1, save_distributed_checkpoint=False),
+    "tensor sharded": lambda: ModelParallelStrategy(1, ranks()),
+    "tensor full": lambda: ModelParallelStrategy(1, ranks(), save_distributed_checkpoint=False),
     "fsdp2 sharded": lambda: ModelParallelStrategy(ranks(), 1),
 }
 
@@ -65,20 +69,27 @@ class Model(lightning.LightningModule):
         self.save_hyperparameters(logger=False)
         torch.manual_seed(seed)
         self.up, self.down, self.again = (torch.nn.Linear(*each) for each in [(48, 65), (65, 48), (65, 48)])
+        self.side = torch.nn.Linear(48, 48)
         self.again.weight = self.down.weight
         self.scale = torch.nn.Parameter(torch.rand(1))
 
     def configure_model(self):
-        if self._trainer and isinstance(self.trainer.strategy, ModelParallelStrategy):
+        if self.device_mesh is None:
+            return
+        if self.device_mesh["tensor_parallel"].size() > 1:
+            plan = {"side": ColwiseParallel(output_layouts=Replicate())}
+            parallelize_module(self, self.device_mesh["tensor_parallel"], plan)
+        else:
             for module in (self.up, self):
                 fully_shard(module, mesh=self.device_mesh["data_parallel"])
 
     def forward(self, batch):
-        hidden = torch.nn.functional.dropout(self.up(batch), 0.1)
+        hidden = torch.nn.functional.dropout(self.up(self.side(batch)), 0.1)
         return self.down(hidden) + self.scale * self.again(hidden)
 
     def training_step(self, batch, index):
-        torch.manual_seed(100 * self.current_epoch + 10 * index + self.global_rank)  # Lightning saves no RNG.
+        replica = self.trainer.distributed_sampler_kwargs["rank"]
+        torch.manual_seed(100 * self.current_epoch + 10 * index + replica)  # Lightning saves no RNG.
         self.log("score", SCORES[self.current_epoch])
         return (self(batch) - batch).square().mean()
 
@@ -94,6 +105,7 @@ def fit(kind, folder, *, plugin=True, epochs=EPOCHS, resume=None, seed=0, callba
     logging.disable(logging.WARNING)
     os.environ["WORLD_SIZE"] = str(ranks())
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", module="tidemill")
     best = ModelCheckpoint(folder, "{epoch}", monitor="score", save_top_k=2, save_last=last)
     trainer = lightning.Trainer(
         accelerator="cuda" if kind.startswith("gpu") else "cpu",
@@ -127,6 +139,16 @@ def resume_on_a_gpu(folder):
         assert expected[0][0].is_cuda and tidemill.load(folder / kind / "last.ckpt")["epoch"] == 2
         resumed = fit(kind, folder / "on", epochs=3, resume=folder / kind / "epoch=1.ckpt", seed=1)
         assert_same(outcome(resumed), expected)
+
+
+def resume_tensor_parallel(folder):
+    expected = outcome(fit("tensor full", folder / "full", epochs=3))
+    fit(
+        "tensor sharded", folder / "sharded", epochs=2, resume=folder / "full" / "epoch=1.ckpt", seed=1
+    ).save_checkpoint(folder / "own.ckpt")
+    assert_same(
+        outcome(fit("tensor sharded", folder / "on", epochs=3, resume=folder / "own.ckpt", seed=2)), expected
+    )
 
 
 def fit_and_drop(kind, folder):

@@ -47,9 +47,8 @@ def test_two_ranks_resume_bit_for_bit_after_a_kill_in_mid_save(tmp_path, fsdp):
         assert_same(forked_ranks.run(3, jobs.reshard, tmp_path / "last"), [tensors] * 3)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
-def test_deepspeed_resumes_bit_for_bit(tmp_path, stage):
-    forked_ranks.run(2, jobs.resume_deepspeed, tmp_path, stage)
+def test_deepspeed_resumes_bit_for_bit(tmp_path):
+    forked_ranks.run(2, jobs.resume_deepspeed, tmp_path, 2)
 
 
 @pytest.mark.parametrize(

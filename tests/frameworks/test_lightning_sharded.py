@@ -25,6 +25,10 @@ def test_two_ranks_resume_bit_for_bit(tmp_path, kind):
             assert_same(again[key], saved[key])
 
 
+def test_tensor_parallel_ranks_resume_bit_for_bit(tmp_path):
+    forked_ranks.run(2, jobs.resume_tensor_parallel, tmp_path)
+
+
 def test_a_folder_that_a_killed_save_left_is_never_loaded(tmp_path):
     forked_ranks.run_until_killed(1, 2, jobs.fit_and_drop, "fsdp2 sharded", tmp_path)
     with pytest.raises(tidemill.Error, match="its save never finished"):
