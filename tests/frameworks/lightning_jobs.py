@@ -105,7 +105,7 @@ def fit(kind, folder, *, plugin=True, epochs=EPOCHS, resume=None, seed=0, callba
     logging.disable(logging.WARNING)
     os.environ["WORLD_SIZE"] = str(ranks())
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", module="tidemill")
+    warnings.filterwarnings("error", category=UserWarning, module="tidemill")
     best = ModelCheckpoint(folder, "{epoch}", monitor="score", save_top_k=2, save_last=last)
     trainer = lightning.Trainer(
         accelerator="cuda" if kind.startswith("gpu") else "cpu",

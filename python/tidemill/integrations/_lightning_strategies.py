@@ -139,7 +139,7 @@ def _save(
     if not _in_callback.get():
         plugin.wait()
     if displaced and plugin._last not in (None, before):
-        named.once_durable(plugin._last, lambda: [_remove(each) for each in displaced])
+        named.once_durable(plugin._last, functools.partial(_remove, *displaced))
 
 
 def _make_room(place: Path) -> list[Path]:
@@ -157,8 +157,9 @@ def _set_aside(place: Path) -> Path:
     return place.rename(aside)
 
 
-def _remove(path: Path) -> None:
-    named.remove_old(Location(Storage.local(), str(path), local=True))
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        named.remove_old(Location(Storage.local(), str(path), local=True))
 
 
 def _teardown(strategy: Any, original: Callable[[], None]) -> None:
