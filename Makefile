@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CXX_FILES = $(shell git ls-files -co --exclude-standard '*.c' '*.h' '*.cpp' '*.cu' '*.cuh')
 
 .PHONY: build demo test test-cpp test-python test-minio test-newest test-oldest tsan asan wheel package-check
-.PHONY: frameworks test-frameworks test-transformers-4 ptx ptx-check lint style types tidy format bench
+.PHONY: frameworks test-frameworks test-torchtitan test-transformers-4 ptx ptx-check lint style types tidy format bench
 .PHONY: gpu-sim gpu-sim-build gpu-rehearsal gpu-check offline-deps clean
 
 .venv/.created: scripts/system-packages.sh
@@ -43,8 +43,9 @@ test: test-cpp test-python
 test-cpp: build
 	build/dev/tests/cpp/tidemill_tests --gtest_brief=1
 
+# A file's tests share its fixtures, so they stay in one process. PyTorch's idle threads must not spin.
 test-python: build
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
 
 # The Python tests with the newest and the oldest dependencies. ARGS goes to pytest.
 test-newest test-oldest: test-%: build
@@ -67,6 +68,10 @@ frameworks: build build/frameworks/.ready
 # The integrations with the libraries that .venv lacks, and on several ranks. ARGS goes to pytest.
 test-frameworks: frameworks
 	PYTHONPATH=$(CURDIR)/build/frameworks $(BIN)/pytest -q -m 'not gpu' -o testpaths=tests/frameworks $(ARGS)
+
+# torchtitan needs a newer PyTorch than .venv has, so it borrows build/newest. ARGS goes to pytest.
+test-torchtitan: build | $(filter test-newest,$(MAKECMDGOALS))
+	scripts/test-torchtitan.sh $(ARGS)
 
 # The S3 tests again, against a real server in place of moto.
 test-minio: build
@@ -120,11 +125,16 @@ format: .venv/.checkers
 
 # `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
 BENCH ?= codec.cpu codec.differences codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept checkpoint.differences \
-  engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
+  checkpoint.convert frameworks.trainer frameworks.accelerate frameworks.deepspeed frameworks.lightning \
+  frameworks.dcp frameworks.torchtitan engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
   engine.gpu engine.gpu_train
-bench: build
+bench: frameworks
 	$(BIN)/pip install --quiet -r requirements-bench.txt
-	for name in $(BENCH); do $(BIN)/python -m bench.$$name $(ARGS) || exit 1; done
+	for name in $(BENCH); do case $$name in \
+	  frameworks.torchtitan) scripts/test-torchtitan.sh bench $(ARGS) ;; \
+	  frameworks.deepspeed) PYTHONPATH=$(CURDIR)/build/frameworks $(BIN)/python -m bench.$$name $(ARGS) ;; \
+	  *) $(BIN)/python -m bench.$$name $(ARGS) ;; \
+	esac || exit 1; done
 
 # The GPU tests on a simulated GPU: see tests/gpu_sim/README.md. ARGS goes to pytest.
 gpu-sim: build gpu-sim-build

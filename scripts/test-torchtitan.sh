@@ -10,8 +10,7 @@ version=0.4.0
 packages=$PWD/build/torchtitan-$version
 
 if [ ! -x "$python" ]; then
-  echo "There is no $python; run 'make test-newest' first." >&2
-  exit 2
+  scripts/test-versions.sh newest --version >/dev/null # This only installs.
 fi
 .venv/bin/uv pip install --quiet --python "$python" --target "$packages" --no-deps \
   torchtitan==$version attn-gym==0.0.17 grain==0.2.18 renderers==0.1.12 spmd_types==0.3.1 torch_remat==0.2.2 \

@@ -20,7 +20,7 @@ install() {
 run() {
   # The tests' own tools must not move the versions under test.
   .venv/bin/uv pip freeze --quiet --python "$env" --exclude-editable >"$env/versions.txt"
-  grep -E '^(flask|hypothesis|moto|omegaconf|pytest)' requirements-dev.txt |
+  grep -E '^(flask|hypothesis|moto|omegaconf|pytest$)' requirements-dev.txt |
     install --requirements - --constraints "$env/versions.txt"
   grep -E '^(accelerate|botocore|huggingface-hub|lightning|numpy|peft|pyarrow|torch|transformers|typer)==' \
     "$env/versions.txt" | xargs
@@ -51,14 +51,14 @@ oldest)
   oldest=(--resolution lowest-direct --editable)
   install "${oldest[@]}" '.[lightning,s3,tensorboard]' transformers==4.46.3 peft==0.13.2
   # That PyTorch's DCP cannot save without collectives, so there is no refusal to test.
-  run $tests/{codec,checkpoint,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
-    $tests/integrations/test_{dcp,lightning}.py \
+  run $tests/{codec,checkpoint,convert,ranks,storage} $tests/cli/test_{cost,help,inspect,pack}.py \
+    $tests/integrations/test_{dcp,lightning}.py --ignore $tests/convert/test_engine.py \
     --deselect $tests/integrations/test_dcp.py::test_saving_without_collectives_is_refused "$@" || failed=1
   run_with torchao==0.12.0 "$@"
 
   # Training and the Trainer, on the oldest transformers that they accept.
   install "${oldest[@]}" '.[datasets,lightning,mlflow,s3,tensorboard,trainer,wandb]' peft==0.22.0
-  run $tests/finetune $tests/engine/test_{export,families,loading,lora}.py $tests/integrations/test_trainer.py \
+  run $tests/finetune $tests/engine/test_{export,families,loading,lora}.py $tests/integrations/test_trainer*.py \
     $tests/cli/test_{export,export_runs,plan,preview,train,train_mistakes}.py "$@"
   exit "${failed:-0}"
   ;;

@@ -2,6 +2,7 @@
 
 import multiprocessing.forkserver
 import os
+from pathlib import Path
 from unittest import mock
 
 _SERVER = multiprocessing.get_context("forkserver")
@@ -18,7 +19,8 @@ def preload(*modules):
 def launch(target, *args):
     """Runs target(*args), and returns the process."""
     # The server does not inherit sys.path.
-    folders = filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)])
+    here = Path(__file__).parent
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(here), str(here.parent)])
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
         multiprocessing.forkserver.ensure_running()
     process = _SERVER.Process(target=target, args=args)
