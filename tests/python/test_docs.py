@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tidemill
-from tidemill.integrations import dcp, lightning, transformers
+from tidemill.integrations import accelerate, dcp, lightning, transformers
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,7 +26,11 @@ def public_methods(kind):
 
 DOCUMENTED = [
     *(getattr(tidemill, name) for name in tidemill.__all__ if name != "Engine" and "Error" not in name),
-    *(getattr(module, name) for module in (dcp, lightning, transformers) for name in module.__all__),
+    *(
+        getattr(module, name)
+        for module in (accelerate, dcp, lightning, transformers)
+        for name in module.__all__
+    ),
     *public_methods(tidemill.Engine),
     *(getattr(tidemill.Checkpointer, name) for name in ("save", "restore", "load")),
 ]

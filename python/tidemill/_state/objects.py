@@ -22,7 +22,7 @@ _DEEPSPEED = {
     *("DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer", "FP16_Optimizer", "FP16_UnfusedOptimizer"),
     "DeepSpeedOptimizerWrapper",
 }
-_DEEPSPEED_CURE = "use the DeepSpeed engine's save_checkpoint and load_checkpoint"
+_DEEPSPEED_CURE = "use the engine's save_checkpoint and load_checkpoint, with tidemill.integrations.deepspeed"
 
 _checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 

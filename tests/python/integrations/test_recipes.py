@@ -14,7 +14,9 @@ import torch
 import tidemill
 from integration_support import EXAMPLES, assert_same, run_fragment
 
-BATCH_SCRIPT = re.search(r"```sh\n(.*?)```", (EXAMPLES.parent / "docs/recipes.md").read_text(), re.S)[1]
+BATCH_SCRIPT, MIGRATION = re.findall(
+    r"```sh\n(.*?)```", (EXAMPLES.parent / "docs/recipes.md").read_text(), re.S
+)
 
 
 @pytest.fixture(autouse=True)
@@ -108,3 +110,17 @@ def test_an_evaluator_follows_a_run_that_prunes():
         run_fragment("recipes", 3, evaluate=evaluate, **job(3))
     trainer.join()
     assert seen == {1: 1, 3: 3}
+
+
+def test_a_run_moves_in_from_torch_save_and_out_again(command):
+    into, out = (line.split()[1:] for line in MIGRATION.splitlines())
+    old = job(0)
+    for step in range(200):
+        old["train_one_step"](step)
+    torch.save({name: part.state_dict() for name, part in old["state"].items()}, "old.pt")
+    assert command(*into).code == 0
+    taken = []
+    run_fragment("recipes", **job(202, taken.append))
+    assert taken == [201, 202]
+    assert "weights_only" in command(*out).err  # NumPy's random state is an array.
+    assert_same(torch.load("new.pt", weights_only=False)["model"], weights_after(202))
