@@ -166,8 +166,8 @@ def check(kind, folder):
             assert tidemill.load(folder / "own.ckpt")["global_step"] == 2
 
     whole = fit(kind, folder / "ours", callbacks=[LambdaCallback(on_train_epoch_start=save_own)])
+    assert tidemill.load(folder / "ours" / "last.ckpt")["epoch"] == EPOCHS - 1  # On every rank, at once.
     assert_same(outcome(whole), expected)
-    dist.barrier()
     assert sorted(os.listdir(folder / "ours")) == sorted(os.listdir(folder / "theirs"))
     assert (folder / "ours" / "last.ckpt").is_dir() == kind.endswith("sharded")
     assert_same(outcome(fit(kind, folder / "on", resume=folder / "ours" / "epoch=1.ckpt", seed=1)), expected)

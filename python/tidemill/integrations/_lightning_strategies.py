@@ -1,6 +1,7 @@
 """Sends the checkpoints of FSDPStrategy and ModelParallelStrategy through the plugin, which they bypass.
 
 Their classes are patched, since a plugin is not told its strategy. Without the plugin they act as before.
+DDPStrategy only gets a barrier at its end, and DeepSpeedStrategy a refusal.
 """
 
 import functools
@@ -17,7 +18,7 @@ import lightning.pytorch.strategies.fsdp as fsdp_module
 from lightning.fabric.strategies.fsdp import _get_sharded_state_dict_context
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 
 from tidemill._checkpoint import named, pending
@@ -57,6 +58,7 @@ def patch(plugin_class: type) -> None:
         when_plugged(kind, "save_checkpoint", _save)
         when_plugged(kind, "load_checkpoint", _load)
         when_plugged(kind, "teardown", _teardown)
+    when_plugged(DDPStrategy, "teardown", _teardown)
     when_plugged(ModelParallelStrategy, "lightning_module_state_dict", _weights)
     when_plugged(ModelParallelStrategy, "optimizer_state", _optimizer_state)
     when_plugged(Trainer, "save_checkpoint", _save_from_trainer)
@@ -163,9 +165,13 @@ def _remove(*paths: Path) -> None:
 
 
 def _teardown(strategy: Any, original: Callable[[], None]) -> None:
+    trainer = getattr(strategy.lightning_module, "_trainer", None)
     try:
         strategy._checkpoint_io.teardown()
     finally:
+        # Rank 0 may be writing alone, and any rank may read the file once `fit` has returned.
+        if trainer is not None and not trainer.interrupted:
+            strategy.barrier()
         original()
 
 
