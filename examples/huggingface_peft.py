@@ -1,7 +1,7 @@
 """LoRA with Hugging Face's Trainer. Checkpoints hold only the adapter and its optimizer state.
 
 python examples/huggingface_peft.py runs/lora
-tidemill export runs/lora my-adapter --adapter
+tidemill export runs/lora my-adapter/ --adapter
 """
 
 import os

@@ -1,7 +1,7 @@
 """Supervised fine-tuning with TRL and LoRA. Stop it at any time: the next run resumes.
 
 python examples/trl_sft.py HuggingFaceTB/SmolLM2-135M runs/sft
-tidemill export runs/sft my-model
+tidemill export runs/sft my-model/
 """
 
 import os

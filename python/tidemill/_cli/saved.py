@@ -53,16 +53,21 @@ def find(path: str) -> list[Saved]:
     for folder in [place] + [f"{place}/checkpoints"] * ("checkpoints" in names):
         if checkpoints := _core.Folder(storage, folder).checkpoints():
             return [Saved(storage, each.path, False, each.step, folder) for each in checkpoints]
+    # On other file systems, macOS keeps a file's attributes in `._NAME`.
+    if files := sorted(name for name in names if name.endswith(".tide") and not name.startswith("._")):
+        return [Saved(storage, f"{place}/{name}", True, folder=place) for name in files]
     if any(name.startswith("checkpoint-") for name in names):  # A Trainer's output_dir.
         listed = _core.Folder(storage, place, True).checkpoints()
         if ours := [each for each in listed if storage.is_checkpoint(each.path)]:
             if listed[-1].path != ours[-1].path:
                 warnings.warn(f"passing over {listed[-1].path}, which the plain Trainer saved", stacklevel=1)
             return [Saved(storage, each.path, False, each.step, place, of_trainer=True) for each in ours]
-    # On other file systems, macOS keeps a file's attributes in `._NAME`.
-    if files := sorted(name for name in names if name.endswith(".tide") and not name.startswith("._")):
-        return [Saved(storage, f"{place}/{name}", True, folder=place) for name in files]
     raise Error(f"{place} holds no checkpoint and no .tide file")
+
+
+def is_in_output_dir(checkpoint: str, path: str) -> bool:
+    """Whether `find(path)` came to this checkpoint by taking `path` for a Trainer's output_dir."""
+    return checkpoint.startswith(f"{locate(path).path}/checkpoint-")
 
 
 def open_step(path: str, step: int | None) -> _core.Reader:

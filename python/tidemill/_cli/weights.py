@@ -54,10 +54,10 @@ def _models(parts: dict[Keys, Node]) -> list[Keys]:
 
 
 def is_trainers(root: Node) -> bool:
-    """Whether TidemillTrainer saved it. A loop of the user's may have these keys too, but not this text."""
+    """Whether TidemillTrainer saved rank 0's tree. A user's loop may have these keys, but not this text."""
     parts = tree.children(root)
-    text = parts.get("trainer_state", False)
-    return "model" in parts and (text is None or (isinstance(text, str) and '"stateful_callbacks"' in text))
+    text = parts.get("trainer_state")
+    return isinstance(text, str) and '"stateful_callbacks"' in text and "model" in parts
 
 
 def choose(root: Node, key: str | None, where: str) -> tuple[Keys, Node]:

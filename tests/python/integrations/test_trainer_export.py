@@ -40,7 +40,7 @@ def test_an_export_is_what_save_model_writes(make, tmp_path, command):
     trainer = tiny_trainer(tmp_path / "run", model=make(), max_steps=1)
     trainer.train()
     trainer.save_model(tmp_path / "saved")
-    assert command("export", tmp_path / "run/checkpoint-1", tmp_path / "out").code == 0
+    assert command("export", tmp_path / "run/checkpoint-1", f"{tmp_path}/out/").code == 0
     folders = tmp_path / "out", tmp_path / "saved"
     assert_same(*(load_file(each / "model.safetensors") for each in folders))
     assert_same(*(json.loads((each / "config.json").read_text()) for each in folders))

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
+from safetensors.torch import load_file
 
 import tidemill
 from released import version_1 as v1
@@ -117,6 +118,24 @@ class TestTrainer:
         weights = tidemill.load(copy_of("trainer-rolled-back") / "checkpoint-6", only=["model"])["model"]
         assert torch.equal(weights.pop("lm_head.weight"), weights["model.embed_tokens.weight"])
         assert v1.digest(weights) == expected["trainer"]["first"]["digests"]["6"]["model"]
+
+    @pytest.mark.parametrize("flags", [[], ["--key", "model"], ["--rank", 0]])
+    def test_export_of_one_checkpoint_gives_a_file(self, flags, copy_of, command, tmp_path):
+        source = copy_of("trainer-rolled-back") / "checkpoint-6"
+        done = command("export", source, tmp_path / "out", "--json", *flags)
+        assert json.loads(done.out)["format"] == "safetensors" and "end the name with /" in done.err
+        weights = dict(tidemill.load(source, only=["model"])["model"])
+        torch.testing.assert_close(load_file(tmp_path / "out"), weights, rtol=0, atol=0)
+
+    def test_an_empty_key_exports_the_whole_state(self, copy_of, command, tmp_path):
+        command("export", copy_of("trainer-rolled-back") / "checkpoint-6", tmp_path / "out", "--key", "")
+        assert {"model", "optimizer"} <= {name.partition(".")[0] for name in load_file(tmp_path / "out")}
+
+    def test_an_output_dir_with_a_tide_file_stands_for_that_file(self, copy_of, command, tmp_path):
+        folder = copy_of("trainer-rolled-back")
+        tidemill.save({"weight": torch.ones(2)}, folder / "mine.tide")
+        assert command("export", folder, tmp_path / "out").code == 0
+        assert list(load_file(tmp_path / "out")) == ["weight"]
 
 
 def assert_tagged_values(values):
