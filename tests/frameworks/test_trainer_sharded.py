@@ -47,6 +47,10 @@ def test_sigterm_to_one_rank_saves_on_all_and_fsdp1_is_refused(tmp_path):
     forked_ranks.run(2, jobs.terminate_one_rank, tmp_path, save_base(tmp_path / "base"))
 
 
+def test_a_callback_that_only_one_rank_has_makes_all_wait(tmp_path):
+    assert forked_ranks.run(2, jobs.look_on_one_rank, tmp_path) == [[True, True], []]
+
+
 def test_a_partitioned_reference_model_is_resumed(tmp_path):
     forked_ranks.run(2, jobs.follow_the_policy, tmp_path, jobs.save_base_for_text(tmp_path / "base"))
 

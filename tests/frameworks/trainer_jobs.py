@@ -169,6 +169,20 @@ def terminate_one_rank(folder, base):
         )
 
 
+def look_on_one_rank(folder):
+    seen = []
+
+    class Looking(transformers.TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            seen.append((folder / f"checkpoint-{state.global_step}").is_dir())
+
+    trainer = make(folder, "ddp", None, max_steps=4, given={"checkpoint_options": {"timeout": 15}})
+    if dist.get_rank() == 0:
+        trainer.add_callback(Looking())
+    trainer.train()
+    return seen
+
+
 def follow_the_policy(folder, base):
     """DPO with a reference model that changes, in bfloat16 under ZeRO stage 3."""
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True

@@ -42,6 +42,7 @@ class Adapters:
         self._slots: dict[str, tuple[Module, str]] = {}
         self._shards: dict[str, Any] = {}
         self._watch: frozen.Watch | None = None
+        self._layers: list[tuple[Module, dict[str, Any]]] = []  # PEFT's dicts, with what they held.
         self._reshard()
         own, changing = self._survey()
         keys = self._file_keys()
@@ -54,14 +55,14 @@ class Adapters:
             for name, (module, _) in self._slots.items()
             if name not in self._stored and not frozen.is_quantised(module)
         ]
-        base, active = base_of(model), model.active_adapters
+        base = base_of(model)
         configs = {name: record.settings(config) for name, config in model.peft_config.items()}
         origin = getattr(base, "name_or_path", "") or ""
         copies = {name for name in self._stored if ".original_module." in name}
         self._record = record.Record(
             Base(origin, frozen.digests(model, self._stored, ranks.rank)),
             configs,
-            list(active() if callable(active) else active),
+            _active(model),
             keys,
             sorted((own | copies) - named),
             "base_model.model." if base is model else "",
@@ -77,6 +78,24 @@ class Adapters:
             name: each for name, each in self.values(parameters).items() if shards.is_dtensor(each)
         }
         self._watch = frozen.Watch(self.values(self._watched))
+        self._layers = [
+            (each, dict(each._modules))
+            for each in self._model.modules()
+            if isinstance(each, torch.nn.ModuleDict) and any(name in each for name in self._record.configs)
+        ]
+
+    def follow_adapters(self) -> None:
+        """Records which are active now. It refuses new ones, whose tensors a checkpoint would lack."""
+        if self._model.peft_config.keys() != self._record.configs.keys() or any(
+            table._modules != held for table, held in self._layers
+        ):
+            raise Error(
+                "cannot save: an adapter was added, deleted or replaced after training began; add every "
+                "adapter before calling train(), and reset one in place"
+            )
+        if (active := _active(self._model)) != self._record.active:
+            self._record.active = active
+            self.text = self.text and self._record.to_text()
 
     def take_in_changes(self) -> None:
         """From now on, stores the weights of the base that have been unfrozen or written to."""
@@ -246,6 +265,11 @@ class Adapters:
         for module in self._model.modules() if hasattr(self._model, "reshard") else ():
             for hook in module._state_dict_pre_hooks.values():
                 hook(module, "", False)
+
+
+def _active(model: Any) -> list[str]:
+    active = model.active_adapters
+    return list(active() if callable(active) else active)
 
 
 def _refuse_changes(path: str, problems: list[str], accepted: bool) -> None:

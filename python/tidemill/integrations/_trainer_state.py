@@ -29,9 +29,9 @@ def is_ours(path: str | None) -> bool:
 class TrainingState:
     """For one call of `train`. It is made before Accelerate prepares the model."""
 
-    def __init__(self, trainer: Any, ranks: Ranks) -> None:
+    def __init__(self, trainer: Any, model: Any, ranks: Ranks) -> None:
         self._trainer, self._ranks = trainer, ranks
-        self.model = self._bare(trainer.model)  # Once, since unwrapping visits every module.
+        self.model = self._bare(model)  # Once, since unwrapping visits every module.
         self.adapters = Adapters(self.model, ranks) if has_adapters(self.model) else None
 
     def begin(self) -> None:
@@ -42,6 +42,7 @@ class TrainingState:
     def to_save(self) -> dict[str, Any]:
         state: dict[str, Any] = {}
         if self.adapters:
+            self.adapters.follow_adapters()
             self.adapters.take_in_changes()
             state["peft"] = self.adapters.text
         state["model"] = self._weights(self.adapters.names if self.adapters else [])

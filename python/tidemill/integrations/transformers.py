@@ -62,7 +62,7 @@ class TidemillTrainerMixin(_Base):
         # These last for one call of `train`.
         self._open_folder: TrainerFolder | None = None
         self._training_state: TrainingState | None = None
-        self._has_just_saved = False
+        self._is_training = self._has_just_saved = self._some_rank_reads = False
         super().__init__(*args, **kwargs)
         self._preemption = Preemption(self) if self.args.enable_jit_checkpoint else None
         checks.refuse_unsupported(self)
@@ -73,7 +73,7 @@ class TidemillTrainerMixin(_Base):
             raise Error("tidemill's Trainer does not support hyperparameter_search; use the plain Trainer")
         if self.args.enable_jit_checkpoint:
             self._preemption = self._preemption or Preemption(self)
-        self._training_state = None
+        self._is_training = True
         try:
             folder = self._folder()
             if resume_from_checkpoint:
@@ -89,6 +89,7 @@ class TidemillTrainerMixin(_Base):
                     if each is not None:
                         stack.callback(each.close)
                 self._preemption = self._open_folder = self._training_state = None
+                self._is_training = self._some_rank_reads = False
 
     def wait_for_checkpoints(self) -> None:
         """Returns once every checkpoint begun is in its `checkpoint-N` folder. Every rank calls it."""
@@ -103,15 +104,21 @@ class TidemillTrainerMixin(_Base):
             self._open_folder = TrainerFolder(self.args.output_dir, self._group(), self._checkpoint_options)
         return self._open_folder
 
-    def _parts(self) -> TrainingState:
-        if self._training_state is None:
-            kind = DeepSpeedTrainingState if self.is_deepspeed_enabled else TrainingState
-            # A script that only loads a checkpoint must not lock the folder, which a run may be writing.
-            ranks = (
-                self._open_folder.ranks if self._open_folder else Ranks(self._group(), self.args.ddp_timeout)
-            )
-            self._training_state = kind(self, ranks)
-        return self._training_state
+    def _parts(self, model: Any = None) -> TrainingState:
+        """Kept only during `train`, since at other times the model may be replaced."""
+        is_own = model is None or model is self.model or model is self.model_wrapped
+        if is_own and self._training_state:
+            return self._training_state
+        kind = DeepSpeedTrainingState if self.is_deepspeed_enabled else TrainingState
+        # A script that only loads a checkpoint must not lock the folder, which a run may be writing.
+        ranks = self._open_folder.ranks if self._open_folder else Ranks(self._group(), self.args.ddp_timeout)
+        parts = kind(self, self.model if is_own else model, ranks)
+        if is_own and self._is_training:
+            self._training_state = parts
+        return parts
+
+    def _callback_reads_checkpoints(self) -> bool:
+        return any(map(checks.reads_checkpoints, self.callback_handler.callbacks))
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
@@ -128,6 +135,8 @@ class TidemillTrainerMixin(_Base):
         if path is not None:
             parts.load_reference(path)
         parts.begin()
+        # Scripts often give a callback to rank 0 alone, and all ranks must wait together.
+        self._some_rank_reads = self._folder().ranks.any(self._callback_reads_checkpoints())
         return prepared
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -155,17 +164,17 @@ class TidemillTrainerMixin(_Base):
         state["trainer_state"] = files.state_text(self) if self.args.should_save else None
         folder.save_described(step, state, self.args.save_total_limit, self._write_description)
         self._has_just_saved = True
-        if any(map(checks.reads_checkpoints, self.callback_handler.callbacks)):
+        if self._some_rank_reads or self._callback_reads_checkpoints():
             folder.wait()
 
     def _write_description(self, folder: Path) -> None:
-        files.describe(self, self._parts().model, folder)
+        files.describe(self, self.accelerator.unwrap_model(self.model, keep_torch_compile=False), folder)
         if self._writes_model_card:
             hub_name = (self.args.hub_model_id or "").rpartition("/")[2]
             self.create_model_card(model_name=hub_name or Path(self.args.output_dir).name)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        parts, path = self._parts(), resume_from_checkpoint
+        parts, path = self._parts(model), resume_from_checkpoint
         if is_ours(path):
             return parts.load_model(path, accept_changes=self._accepts_changes)
         super()._load_from_checkpoint(path, model)

@@ -196,6 +196,22 @@ def test_buffers_and_frozen_weights_that_change_are_stored(base, tmp_path):
     assert_same(*(tidemill.load(tmp_path / each / "checkpoint-6")["model"] for each in "01"))
 
 
+@pytest.mark.parametrize("name", ["default", "new"])
+def test_a_switch_of_adapters_is_recorded_and_a_new_one_refused(name, base, tmp_path):
+    def add():
+        if name in model.peft_config:
+            model.delete_adapter(name)
+        model.add_adapter(name, lora())
+
+    model = lora_model(base)
+    model.add_adapter("other", lora())
+    model.base_model.set_adapter(["default", "other"])
+    actions = AtStep({1: lambda: model.set_adapter("other"), 2: add})
+    with pytest.raises(tidemill.Error, match="an adapter was added, deleted or replaced"):
+        tiny_trainer(tmp_path, model=model, save_steps=1, given={"callbacks": [actions]}).train()
+    assert json.loads(tidemill.load(tmp_path / "checkpoint-1")["peft"])["active"] == ["other"]
+
+
 def test_the_plain_trainers_default_adapter_is_resumed_beside_another(base, tmp_path):
     def run(seed, resume, **rest):
         model = lora_model(base, seed)

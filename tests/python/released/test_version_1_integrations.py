@@ -1,5 +1,6 @@
 """What version 1 wrote through DCP, Hugging Face's Trainer and Lightning."""
 
+import copy
 import io
 import json
 from pathlib import Path
@@ -126,6 +127,17 @@ class TestTrainer:
         assert json.loads(done.out)["format"] == "safetensors" and "end the name with /" in done.err
         weights = dict(tidemill.load(source, only=["model"])["model"])
         torch.testing.assert_close(load_file(tmp_path / "out"), weights, rtol=0, atol=0)
+
+    def test_a_script_loads_into_the_model_that_it_gives_or_has_set(self, copy_of):
+        folder = copy_of("trainer-rolled-back")
+        trainer = v1.trainer(folder, v1.Watch())
+        given, later = (copy.deepcopy(trainer.model) for _ in range(2))
+        trainer._load_from_checkpoint(path := str(folder / "checkpoint-6"), given)
+        trainer._load_from_checkpoint(path)
+        trainer.model = later
+        trainer._load_from_checkpoint(path)
+        for model in (given, later):
+            torch.testing.assert_close(model.state_dict(), tidemill.load(path)["model"], rtol=0, atol=0)
 
     def test_an_empty_key_exports_the_whole_state(self, copy_of, command, tmp_path):
         command("export", copy_of("trainer-rolled-back") / "checkpoint-6", tmp_path / "out", "--key", "")
