@@ -201,3 +201,10 @@ def test_what_is_not_supported_is_refused_before_training(tmp_path):
     run.accelerator.register_for_checkpointing(jobs.Tally())
     with pytest.raises(tidemill.Error, match="custom_1 is here, but not in the state"):
         run.resumed(tmp_path)
+
+
+def test_listing_warns_of_a_state_that_hooks_had_begun_to_replace(tmp_path):
+    (tmp_path / "only").mkdir()
+    (tmp_path / "only" / ".tidemill-rewriting").touch()
+    with pytest.warns(UserWarning, match="passing over .*only: hooks"):
+        assert TidemillAccelerator(cpu=True).finished_states(tmp_path) == []

@@ -49,8 +49,14 @@ def finished(parent: Path) -> list[Path]:
     def order(folder: Path) -> list[tuple[str, int]]:
         return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d*)", folder.name)]
 
-    found = parent.iterdir() if parent.is_dir() else ()
-    return sorted((each for each in found if each.is_dir() and writer(each)), key=order)
+    found = [each for each in parent.iterdir() if each.is_dir()] if parent.is_dir() else []
+    for each in found:
+        if (each / REWRITING).exists():  # It held a state, which may have been the only one.
+            warnings.warn(
+                f"passing over {each}: hooks had begun to replace its state, and that save never finished",
+                stacklevel=3,
+            )
+    return sorted(filter(writer, found), key=order)
 
 
 def numbered(parent: Path) -> dict[int, Path]:
