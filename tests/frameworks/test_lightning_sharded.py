@@ -7,6 +7,9 @@ import forked
 import forked_ranks
 import tidemill
 from integration_support import assert_same
+from tidemill._checkpoint import named
+from tidemill._storage.location import locate
+from tidemill.integrations import _lightning_strategies
 from tidemill.integrations.lightning import TidemillCheckpointIO
 
 forked.preload("frameworks.lightning_jobs")
@@ -38,9 +41,26 @@ def test_a_folder_that_a_killed_save_left_is_never_loaded(tmp_path):
         assert callback._find_last_checkpoints(None) == set()
 
 
+@pytest.mark.parametrize("is_link", [False, True])
+def test_last_is_found_after_a_kill_that_follows_making_room_for_a_folder(tmp_path, is_link):
+    last, file = tmp_path / "last.ckpt", tmp_path / ("best.ckpt" if is_link else "last.ckpt")
+    tidemill.save({"epoch": 1}, file)
+    if is_link:
+        last.symlink_to(file.name)
+    _lightning_strategies._make_room(last)
+    assert ModelCheckpoint(tmp_path, save_last=True)._find_last_checkpoints(None) == {str(last)}
+    assert named.is_unfinished(locate(last)) and tidemill.load(f"{last}.replaced") == {"epoch": 1}
+
+
 @pytest.mark.filterwarnings("ignore")
-def test_deepspeed_is_refused_before_training():
+def test_deepspeed_warns_before_training_and_its_old_folders_are_removed(tmp_path):
     plugins = [TidemillCheckpointIO()]
     trainer = lightning.Trainer(accelerator="cpu", strategy="deepspeed", plugins=plugins, logger=False)
-    with pytest.raises(tidemill.Error, match="DeepSpeedStrategy saves around every plugin"):
+    with (
+        pytest.warns(UserWarning, match="DeepSpeedStrategy saves around every plugin"),
+        pytest.raises(RuntimeError, match="only supported on CUDA"),  # Lightning's own set-up has gone on.
+    ):
         trainer.strategy.setup_environment()
+    (tmp_path / "old.ckpt" / "checkpoint").mkdir(parents=True)
+    trainer.strategy.remove_checkpoint(tmp_path / "old.ckpt")
+    assert not list(tmp_path.iterdir())

@@ -24,6 +24,7 @@ from tidemill._checkpoint.saver import Saver
 from tidemill._core import Error
 from tidemill._storage.location import Location, PathLike, locate
 
+LOCK = ".lock"
 _KEEP_ONE = Keeping(keep=1, every=0, best=0, highest=False, weights=0, differences=False)
 
 
@@ -36,9 +37,7 @@ def is_unfinished(location: Location) -> bool:
     """Whether a save has begun in the folder and none has been committed: it is running, or was cut off."""
     # A writer's first act is to lock the folder.
     return (
-        location.is_folder()
-        and ".lock" in location.storage.names(location.path)
-        and not is_finished(location)
+        location.is_folder() and LOCK in location.storage.names(location.path) and not is_finished(location)
     )
 
 

@@ -76,6 +76,11 @@ def is_sharded(location: Location) -> bool:
     )
 
 
+def is_deepspeeds(location: Location) -> bool:
+    """Whether DeepSpeedStrategy wrote the folder. It always uses this one tag."""
+    return location.local and os.path.isdir(f"{location.path}/checkpoint")
+
+
 def is_torch_file(path: PathLike) -> bool:
     if not os.path.isfile(path):
         return False

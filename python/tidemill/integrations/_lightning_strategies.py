@@ -1,14 +1,14 @@
 """Sends the checkpoints of FSDPStrategy and ModelParallelStrategy through the plugin, which they bypass.
 
 Their classes are patched, since a plugin is not told its strategy. Without the plugin they act as before.
-DDPStrategy only gets a barrier at its end, and DeepSpeedStrategy a refusal.
+DDPStrategy only gets a barrier at its end, and DeepSpeedStrategy a warning.
 """
 
 import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -62,8 +62,8 @@ def patch(plugin_class: type) -> None:
     when_plugged(ModelParallelStrategy, "lightning_module_state_dict", _weights)
     when_plugged(ModelParallelStrategy, "optimizer_state", _optimizer_state)
     when_plugged(Trainer, "save_checkpoint", _save_from_trainer)
-    for refused in (DeepSpeedStrategy, lightning.fabric.strategies.DeepSpeedStrategy):
-        when_plugged(refused, "setup_environment", _refuse)
+    for bypassing in (DeepSpeedStrategy, lightning.fabric.strategies.DeepSpeedStrategy):
+        when_plugged(bypassing, "setup_environment", _warn_of_bypass)
     ModelCheckpoint._save_checkpoint = _marked(_in_callback)(ModelCheckpoint._save_checkpoint)  # type: ignore[method-assign]
 
 
@@ -76,11 +76,14 @@ def _marked(mark: ContextVar[bool]) -> Iterator[None]:
         mark.reset(token)
 
 
-def _refuse(strategy: Any, _: object) -> None:
-    raise Error(
-        f"{type(strategy).__name__} saves around every plugin, so TidemillCheckpointIO would do nothing; "
-        "remove the plugin, or use FSDPStrategy or ModelParallelStrategy"
+def _warn_of_bypass(strategy: Any, original: Callable[[], None]) -> None:
+    warnings.warn(
+        f"{type(strategy).__name__} saves around every plugin, so DeepSpeed writes these checkpoints itself, "
+        "neither lazily nor compressed; remove TidemillCheckpointIO, or use FSDPStrategy or "
+        "ModelParallelStrategy",
+        stacklevel=3,
     )
+    original()
 
 
 def _saves_shards(strategy: Any) -> bool:
@@ -146,12 +149,13 @@ def _save(
 
 def _make_room(place: Path) -> list[Path]:
     """For a folder of ours. Returns what to remove once its checkpoint is durable."""
-    if place.is_symlink():
-        place.unlink()
-    elif place.is_file():
+    if place.is_symlink() or place.is_file():
         _set_aside(place)
+        # The writer may be busy for long. After a kill, only an unfinished folder leads to what is set aside.
+        place.mkdir()
+        (place / named.LOCK).touch()
     found = [each for pattern in _THEIR_FILES for each in place.glob(pattern)]
-    return [each for each in (*found, Path(f"{place}{contents.REPLACED}")) if each.exists()]
+    return [each for each in (*found, Path(f"{place}{contents.REPLACED}")) if os.path.lexists(each)]
 
 
 def _set_aside(place: Path) -> Path:
@@ -166,13 +170,13 @@ def _remove(*paths: Path) -> None:
 
 def _teardown(strategy: Any, original: Callable[[], None]) -> None:
     trainer = getattr(strategy.lightning_module, "_trainer", None)
-    try:
-        strategy._checkpoint_io.teardown()
-    finally:
+    has_fitted = trainer is not None and trainer.state.fn == TrainerFn.FITTING and not trainer.interrupted
+    with ExitStack() as afterwards:
+        afterwards.callback(original)
         # Rank 0 may be writing alone, and any rank may read the file once `fit` has returned.
-        if trainer is not None and not trainer.interrupted:
-            strategy.barrier()
-        original()
+        if has_fitted and not isinstance(strategy, DeepSpeedStrategy):
+            afterwards.callback(strategy.barrier)
+        strategy._checkpoint_io.teardown()
 
 
 def _load(

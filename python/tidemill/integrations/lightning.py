@@ -125,7 +125,9 @@ class TidemillCheckpointIO(CheckpointIO):
     def remove_checkpoint(self, path: PathLike) -> None:
         """Removes the file once the checkpoint that displaces it is durable, and not if that save fails."""
         location = self._locate(path, None)
-        is_folder = self._folders is not None or contents.is_sharded(location)
+        is_folder = (
+            self._folders is not None or contents.is_sharded(location) or contents.is_deepspeeds(location)
+        )
         if self._last is None or self._saver is None or self._saver.forked:
             return named.remove_folder(location) if is_folder else location.storage.remove_file(location.path)
         if is_folder:
