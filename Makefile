@@ -126,7 +126,8 @@ format: .venv/.checkers
 # `make bench BENCH=codec.cpu` runs one. ARGS goes to the benchmark.
 BENCH ?= codec.cpu codec.differences codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept checkpoint.differences \
   checkpoint.convert frameworks.trainer frameworks.accelerate frameworks.deepspeed frameworks.lightning \
-  frameworks.dcp frameworks.torchtitan engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
+  frameworks.torchtitan \
+  engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
   engine.gpu engine.gpu_train
 bench: frameworks
 	$(BIN)/pip install --quiet -r requirements-bench.txt
