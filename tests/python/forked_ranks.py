@@ -4,7 +4,6 @@ import multiprocessing.connection
 import os
 import pickle
 import signal
-import socket
 import traceback
 from unittest import mock
 
@@ -12,6 +11,7 @@ import torch
 
 import forked
 from tidemill import _core
+from torchrun import free_port
 
 TIMEOUT = 300
 
@@ -35,10 +35,7 @@ def _told(outcomes):
 
 
 def _job(ranks, target, args):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "OMP_NUM_THREADS": 1}
     running, outcomes = {}, [("a timeout or another rank's end", None)] * ranks
     for rank in range(ranks):

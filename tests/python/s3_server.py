@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,14 +11,10 @@ import botocore.config
 import botocore.exceptions
 import botocore.session
 
+from torchrun import free_port
+
 MINIO = Path(__file__).parents[2] / ".cache/minio/bin/minio"
 KEY, SECRET = "tidemill-test", "not-a-real-secret"
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class S3Server:

@@ -7,12 +7,15 @@ import sys
 from pathlib import Path
 
 
-def torchrun(ranks, script, *arguments):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def torchrun(ranks, script, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", str(script), *map(str, arguments)]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", str(script), *map(str, arguments)]
     environment = {
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",

@@ -33,6 +33,11 @@ def is_finished(location: Location) -> bool:
     return location.is_folder() and bool(_core.Folder(location.storage, location.path).checkpoints())
 
 
+def holds_checkpoint(location: Location) -> bool:
+    """As `is_finished`, but the folder may also be one checkpoint itself."""
+    return location.is_folder() and (location.is_checkpoint() or is_finished(location))
+
+
 def is_unfinished(location: Location) -> bool:
     """Whether a save has begun in the folder and none has been committed: it is running, or was cut off."""
     # A writer's first act is to lock the folder.
@@ -162,8 +167,7 @@ class NamedFolders:
     def decide(self, action: Callable[[], Any]) -> Any:
         """Once all saves have ended, rank 0 acts. Every rank gets the error, or the result, which is JSON."""
         self.saver.join()
-        if not self.ranks.alone:
-            self.ranks.begin()
+        self.ranks.renew()
         return self.ranks.decide(action)
 
     def restore(self, path: PathLike | Location, state: object, *, partial: bool = False) -> _core.Reader:

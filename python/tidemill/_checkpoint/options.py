@@ -1,8 +1,9 @@
 """The options of a save."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tidemill import _core
 from tidemill._arguments import thread_count, whole_number, zstd_level
@@ -11,6 +12,15 @@ from tidemill._arguments import thread_count, whole_number, zstd_level
 def warn_all(messages: Iterable[str]) -> None:
     for message in messages:
         warnings.warn(message, stacklevel=3)
+
+
+def checked_options(given: Mapping[str, Any] | None, *own: str) -> dict[str, Any]:
+    """A copy of an integration's `checkpoint_options`: those that say how to write, and its `own`."""
+    known = sorted(("check_on_device", "codec", "lazy", "level", "staging_bytes", "threads", "timeout", *own))
+    options = dict(given or {})
+    if unknown := sorted(options.keys() - known):
+        raise _core.Error(f"checkpoint_options has no {unknown[0]!r}; it has {', '.join(known)}")
+    return options
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,11 @@ class Ranks:
         self._round = self._saves.round()
         return self._round
 
+    def renew(self) -> None:
+        """As `begin`, for a call that goes on through `decide` and `together`, and so may be alone."""
+        if not self.alone:
+            self.begin()
+
     def any(self, mine: bool) -> bool:
         """Whether it is true on any rank. It may be asked while a save is exchanging its own messages."""
         return mine if self.alone else self._stops.round().any(mine)

@@ -64,8 +64,7 @@ class Restoring:
         self, state: object, step: int | None, accepted: bool | tuple[str, ...], stack: ExitStack
     ) -> Restorer | None:
         pending.fence_all()
-        if not self._ranks.alone:
-            self._ranks.begin()
+        self._ranks.renew()
         together = self._ranks.together
         touched = False
 

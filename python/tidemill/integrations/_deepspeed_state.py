@@ -147,8 +147,7 @@ def restore(
     pending.fence_all()
     whole = load_optimizer_states and not load_module_only
     ranks = ranks or Ranks(dist.group.WORLD, _READ_TIMEOUT_SECONDS)
-    if not ranks.alone:
-        ranks.begin()
+    ranks.renew()
     files = ranks.together(
         lambda: reading(source, key, lambda saved: _read(engine, saved, load_module_only, whole))
     )

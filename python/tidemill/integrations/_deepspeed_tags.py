@@ -31,8 +31,7 @@ def is_deepspeeds(tagged: Path) -> bool:
 
 
 def is_tidemills(tagged: Path) -> bool:
-    location = locate(tagged)
-    return location.is_folder() and (location.is_checkpoint() or named.is_finished(location))
+    return named.holds_checkpoint(locate(tagged))
 
 
 def latest(folder: Path) -> str | None:

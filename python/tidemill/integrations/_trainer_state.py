@@ -77,8 +77,7 @@ class TrainingState:
     @contextmanager
     def _reading(self, path: str) -> Iterator[Reader]:
         pending.fence_all()
-        if not self._ranks.alone:
-            self._ranks.begin()  # A save in the background may be using the round before.
+        self._ranks.renew()  # A save in the background may be using the round before.
         with closing(open_reader(locate(path))) as reader:
             yield reader
 

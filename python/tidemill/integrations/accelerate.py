@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from tidemill._checkpoint import pending
 from tidemill._checkpoint.named import NamedFolders
-from tidemill._checkpoint.options import warn_all
+from tidemill._checkpoint.options import checked_options, warn_all
 from tidemill._core import CorruptionError, Error
 from tidemill._state.flatten import Flattened
 from tidemill._storage.location import PathLike, is_url, path_text
@@ -30,10 +30,6 @@ from tidemill.integrations._accelerate_contents import Contents
 
 __all__ = ["TidemillAccelerator", "TidemillAcceleratorMixin"]
 
-_OPTIONS = (
-    *("check_on_device", "codec", "lazy", "level"),
-    *("main_process_only", "staging_bytes", "threads", "timeout"),
-)
 _NOT_COPIED = ("_contents", "_reading", "_writing")
 _HINT_AFTER_SECONDS = 20.0
 _EVERY_RANK = (
@@ -54,9 +50,7 @@ class TidemillAcceleratorMixin(_Base):
     def __init__(
         self, *args: Any, checkpoint_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
-        options = dict(checkpoint_options or {})
-        if unknown := sorted(options.keys() - _OPTIONS):
-            raise Error(f"checkpoint_options has no {unknown[0]!r}; it has {', '.join(_OPTIONS)}")
+        options = checked_options(checkpoint_options, "main_process_only")
         self._main_process_only = bool(options.pop("main_process_only", False))
         self._contents = Contents()
         super().__init__(*args, **kwargs)

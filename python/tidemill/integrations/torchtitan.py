@@ -19,7 +19,7 @@ from torchtitan.components.checkpointer import EMA, MODEL, BaseCheckpointManager
 from torchtitan.config.override import derive, override
 from torchtitan.observability import structured_logger
 
-from tidemill import _core
+from tidemill._checkpoint import named
 from tidemill._checkpoint.checkpointer import Checkpointer
 from tidemill._checkpoint.handle import SaveHandle
 from tidemill._core import CorruptionError, Error
@@ -188,7 +188,7 @@ class TidemillCheckpointManager(CheckpointManager):
 
     def _load_checkpoint(self, states: dict[str, Any], checkpoint_id: str, **formats: bool) -> None:
         """For `initial_load_path`, and for a folder `step-N`, which a TidemillWriter may have written."""
-        if not formats["from_hf"] and _holds_ours(checkpoint_id):
+        if not formats["from_hf"] and named.holds_checkpoint(locate(checkpoint_id)):
             self._load_by_name(states, checkpoint_id)
         else:
             super()._load_checkpoint(states, checkpoint_id, **formats)
@@ -196,19 +196,13 @@ class TidemillCheckpointManager(CheckpointManager):
     def _is_resumable_checkpoint(self, checkpoint_dir: str) -> bool:
         if checkpoint_dir.endswith(f"/{_MARKED}"):
             return False
-        return bool(super()._is_resumable_checkpoint(checkpoint_dir)) or _holds_ours(checkpoint_dir)
+        is_theirs = bool(super()._is_resumable_checkpoint(checkpoint_dir))
+        return is_theirs or named.holds_checkpoint(locate(checkpoint_dir))
 
 
 def _random_state() -> dict[str, RngState]:
     """Under a key for each rank, since DCP's format has room for only one value under a key."""
     return {f"tidemill_rng_{dist.get_rank()}": RngState()}
-
-
-def _holds_ours(path: str) -> bool:
-    place = locate(path)
-    return place.is_folder() and (
-        place.is_checkpoint() or bool(_core.Folder(place.storage, place.path).checkpoints())
-    )
 
 
 def use_tidemill(config: Any, **options: Any) -> TidemillCheckpointManager.Config:

@@ -18,6 +18,7 @@ from tidemill._engine.hf import versions  # First, since it refuses an old trans
 import transformers
 from transformers.utils import is_accelerate_available
 
+from tidemill._checkpoint.options import checked_options
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._core import Error
 
@@ -33,16 +34,6 @@ from tidemill.integrations._trainer_state import DeepSpeedTrainingState, Trainin
 
 __all__ = ["TidemillTrainer", "TidemillTrainerMixin"]
 
-_OPTIONS = (
-    "accept_changes",
-    "check_on_device",
-    "codec",
-    "lazy",
-    "level",
-    "staging_bytes",
-    "threads",
-    "timeout",
-)
 
 _Base: Any = object  # To the type checker, whichever Trainer comes after the mixin.
 
@@ -55,9 +46,7 @@ class TidemillTrainerMixin(_Base):
     """
 
     def __init__(self, *args: Any, checkpoint_options: dict[str, Any] | None = None, **kwargs: Any) -> None:
-        self._checkpoint_options = dict(checkpoint_options or {})
-        if unknown := sorted(self._checkpoint_options.keys() - _OPTIONS):
-            raise Error(f"checkpoint_options has no {unknown[0]!r}; it has {', '.join(_OPTIONS)}")
+        self._checkpoint_options = checked_options(checkpoint_options, "accept_changes")
         self._accepts_changes = bool(self._checkpoint_options.pop("accept_changes", False))
         # These last for one call of `train`.
         self._open_folder: TrainerFolder | None = None
