@@ -67,6 +67,12 @@ class Ranks:
         result = self.together(action if self.rank == 0 else lambda: None)
         return result if self.alone else self._share(result)  # type: ignore[return-value]
 
+    def each(self, mine: Any) -> list[Any]:
+        """Every rank's value, which JSON can hold, in the order of the ranks."""
+        if self.alone:
+            return [mine]
+        return list(self._share([json.loads(one) for one in self._round.gather(json.dumps(mine).encode())]))
+
     def _share(self, value: object) -> Any:
         return json.loads(self._round.broadcast(json.dumps(value).encode()))
 

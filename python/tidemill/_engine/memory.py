@@ -56,26 +56,31 @@ _ALL = Most()
 
 
 class MemoryModel:
-    """Unless the run `exports` the whole model, it writes only an adapter."""
+    """Unless the run `exports` the whole model, it writes only an adapter. It describes one of the `ranks`."""
 
     def __init__(
-        self, sizes: ModelSizes, element_bytes: int, device_type: str, *, exports: bool = True
+        self, sizes: ModelSizes, element_bytes: int, device_type: str, *, exports: bool = True, ranks: int = 1
     ) -> None:
         self.sizes, self.element_bytes, self.device_type = sizes, element_bytes, device_type
-        self.blocks = (sizes.outer, *sizes.layers)
+        self.ranks, self.blocks = ranks, (sizes.outer, *sizes.layers)
+        # What this rank holds of each block on the host. On the device, all ranks' shares lie together.
+        outer, *layers = self.shares = self.blocks if ranks == 1 else sizes.shares(ranks)
         # The outer block has buffers of its own on the device, and the layers take turns in two more.
-        weights = self.sent_bytes(sizes.outer) + 2 * max(map(self.sent_bytes, sizes.layers))
-        trainable = max(layer.trainable for layer in sizes.layers)
-        gradients = element_bytes * (sizes.outer.trainable + 2 * trainable)
-        float32_sums = 4 * (sizes.outer.trainable + trainable) if element_bytes < 4 else 0
+        weights = self.sent_bytes(outer) + 2 * max(map(self.sent_bytes, layers))
+        trainable = max(layer.trainable for layer in layers)
+        gradients = element_bytes * (outer.trainable + 2 * trainable)
+        float32_sums = 4 * (outer.trainable + trainable) if element_bytes < 4 else 0
+        # Between the link and the other ranks, a share waits in a buffer of its own.
+        self.share_slot_bytes = weights + gradients if ranks > 1 else 0
         self.expanded_bytes = element_bytes * (sizes.outer.expanded + max(b.expanded for b in sizes.layers))
-        self.slot_bytes = weights + gradients + float32_sums + self.expanded_bytes
+        self.slot_bytes = ranks * (weights + gradients + float32_sums) + self.expanded_bytes
+        self.slot_bytes += self.share_slot_bytes
         self.passing_bytes = max(sizes.load_bytes, sizes.export_bytes * exports)
         # Of a layer's products, the share that saves its input for a weight's gradient.
         self._trained_share = 1 if sizes.adapter else max(b.trainable / b.parameters for b in sizes.layers)
 
     def sent_bytes(self, block: BlockSize) -> int:
-        """A block's weights as they cross the link, and as they lie on the device."""
+        """The weights of a block, or of a share, as they cross the link and as they lie on the device."""
         return self.element_bytes * (block.trainable + block.masters) + block.published_bytes
 
     def input_bytes(self, tokens: int) -> int:
@@ -119,7 +124,7 @@ class MemoryModel:
         return (products + norms + 4 * sizes.recurrent_size + pair * load.seq_len) * load.tokens
 
     def weight_bytes(self, layer: int) -> int:
-        return self.sent_bytes(self.sizes.layers[layer])
+        return self.ranks * self.sent_bytes(self.shares[layer + 1])
 
     def fit(self, load: Load, cap: int) -> Placement:
         """Gives up as little as the cap demands. Three layer inputs always stay on the device."""
@@ -151,6 +156,8 @@ class MemoryModel:
 
 
 class Budget(NamedTuple):
+    """One rank's."""
+
     host: int
     device: int | None
     staging: int | None  # By default, half of the host memory that is to spare.
@@ -159,7 +166,7 @@ class Budget(NamedTuple):
 
 
 class Footprint:
-    """All that a run holds on the device and the host."""
+    """All that one rank holds on the device and the host. The counts and the checkpoint are all ranks'."""
 
     def __init__(
         self, model: MemoryModel, load: Load, budget: Budget, update: str, most: Most = _ALL
@@ -179,7 +186,7 @@ class Footprint:
             12 * self.trainable + 4 * (self.parameters - self.trainable) * sizes.saves_frozen
         )
         self.offload = offload = budget.offload or arrange(
-            model.blocks, model.element_bytes, streaming=update == "streaming", room=None
+            model.shares, model.element_bytes, streaming=update == "streaming", room=None
         )
         self.state_bytes, self.gradient_bytes = offload.state_bytes, offload.gradient_bytes
         self.spilled_bytes = spilled * model.input_bytes(load.tokens)
@@ -191,7 +198,7 @@ class Footprint:
         spare = budget.host - self.host_bytes
         staging = max(spare, 0) / 2 if budget.staging is None else budget.staging
         # With state on disk, a save uses the disk instead.
-        self.staging_bytes = 0 if offload.disk_bytes else min(staging, self.checkpoint_bytes)
+        self.staging_bytes = 0 if offload.disk_bytes else min(staging, self.checkpoint_bytes // model.ranks)
         self.fits_host = self.staging_bytes <= spare
 
         # What is kept for speed comes on top of `device_bytes`. The host gives no warning before it runs out,

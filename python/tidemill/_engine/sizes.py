@@ -1,5 +1,6 @@
 """How large a model's blocks are, from the config alone."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,8 @@ from tidemill._engine.hf.conversion import Pretrained
 from tidemill._engine.hf.peft_files import Request
 from tidemill._engine.hf.skeleton import Skeleton, Weight
 from tidemill._engine.hf.stored import Stored
+from tidemill._engine.published import PLAIN
+from tidemill._engine.shards import Shards
 
 
 class BlockSize(NamedTuple):
@@ -29,12 +32,22 @@ class BlockSize(NamedTuple):
         return self.parameters - self.trainable
 
     @classmethod
-    def of(cls, block: Sequence[Weight], dtype: torch.dtype) -> Self:
+    def of(cls, block: Sequence[Weight], dtype: torch.dtype, ranks: int = 1) -> Self:
+        """What each of that many ranks makes room for. Weights are expanded whole."""
+
+        def share(shape: Sequence[int]) -> int:
+            return math.prod(Shards(size=ranks).reserved(shape))
+
+        forms = [w.form for w in block if w.form]
         return cls(
-            parameters=sum(w.shape.numel() for w in block),
-            trainable=sum(w.shape.numel() for w in block if w.trainable),
-            masters=sum(w.shape.numel() for w in block if not w.trainable and not w.form),
-            published_bytes=sum(w.form.nbytes for w in block if w.form),
+            parameters=sum(share(w.shape) for w in block),
+            trainable=sum(share(w.shape) for w in block if w.trainable),
+            masters=sum(share(w.shape) for w in block if not w.trainable and not w.form),
+            published_bytes=sum(
+                share(part.shape) * part.itemsize if form.scheme == PLAIN else share([part.nbytes])
+                for form in forms
+                for part in form.parts
+            ),
             expanded=sum(w.expanded_elements for w in block if w.expands(dtype)),
         )
 
@@ -42,6 +55,8 @@ class BlockSize(NamedTuple):
 class ModelSizes:
     def __init__(self, skeleton: Skeleton, dtype: torch.dtype = torch.float32) -> None:
         self.outer, *self.layers = (BlockSize.of(block, dtype) for block in skeleton.blocks)
+        self._blocks, self._dtype = skeleton.blocks, dtype
+        self._shares = {1: (self.outer, *self.layers)}
         weights = skeleton.weights
         self.adapter = sum(w.shape.numel() for w in weights if w.saved) if skeleton.adapter else 0
         self.saves_frozen = skeleton.saves_frozen
@@ -99,6 +114,12 @@ class ModelSizes:
         self.mask_kinds = 2 if kinds & {"sliding_attention", "chunked_attention"} else 1
         window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
         self.sliding_window = window if isinstance(window, int) and window > 0 else None
+
+    def shares(self, ranks: int) -> tuple[BlockSize, ...]:
+        """One rank's part of each block, the outer one first."""
+        if ranks not in self._shares:
+            self._shares[ranks] = tuple(BlockSize.of(block, self._dtype, ranks) for block in self._blocks)
+        return self._shares[ranks]
 
 
 def measure(
