@@ -3,10 +3,13 @@
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tidemill._core import Error
 from tidemill._engine.hf import families
@@ -18,6 +21,10 @@ _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 _MEDIA_KEY = re.compile(r"pixel|image|video|audio|input_features|aspect_ratio|cross_attention_mask")
 # Processors return these for text too, and then they are all zero.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+# These would change what transformers computes, so they must not pass for a loss function's own keys.
+_MODEL_KEY = re.compile(
+    r"(mm_)?token_type_ids|inputs_embeds|past_key_values|shift_labels|seq_idx|cu_seq_lens_."
+)
 _ONLY_TEXT = "the Engine trains only on text; leave out the rows that have images, audio or video"
 
 MicroBatches = Iterable[Mapping[str, Any]] | Mapping[str, Any]
@@ -53,8 +60,18 @@ class MicroBatch:
     targets: torch.Tensor
     tokens: int
     label_tokens: int
+    # Rows and tokens, as the caller gave them.
+    shape: tuple[int, int]
     # Of the examples, if attention takes those in place of a mask. All tensors are then one long row.
     lengths: list[int] | None = None
+    # [label_tokens, k]: the tokens to score, in place of the targets.
+    score_ids: torch.Tensor | None = None
+    # What a loss function receives.
+    given: dict[str, Any] = field(default_factory=dict)
+
+    def label_places(self) -> torch.Tensor:
+        """Where the labels that count are in the caller's flattened rows: one after their targets."""
+        return (self.targets.flatten() != IGNORED).nonzero().flatten() + 1
 
     @property
     def needs_dense_mask(self) -> bool:
@@ -90,12 +107,15 @@ def input_limits(
     )
 
 
-def read_micro_batches(given: MicroBatches, limits: InputLimits) -> Iterator[MicroBatch]:
+def read_micro_batches(
+    given: MicroBatches, limits: InputLimits, *, scored: bool = False
+) -> Iterator[MicroBatch]:
+    """If they are `scored`, and not for cross-entropy, they may have `score_ids` and keys of their own."""
     if not isinstance(given, Iterable):
         raise Error(f"expected micro-batches, found a {type(given).__name__}")
     for index, entry in enumerate([given] if isinstance(given, Mapping) else given):
         try:
-            batch = _read(entry, limits)
+            batch = _read(entry, limits, scored)
         except Error as error:
             raise Error(f"micro-batch {index}: {error}") from None
         yield batch
@@ -115,10 +135,12 @@ def in_runs(batches: Iterator[MicroBatch], tokens: int) -> Iterator[list[MicroBa
 
 
 @torch.inference_mode(False)
-def _read(entry: Any, limits: InputLimits) -> MicroBatch:
+def _read(entry: Any, limits: InputLimits, scored: bool) -> MicroBatch:
     if not isinstance(entry, Mapping):
         raise Error(f"expected a dict with input_ids and labels, found a {type(entry).__name__}")
-    inputs = {key: _matrix(key, value) for key, value in _text_entries(entry, limits).items()}
+    given = _text_entries(entry, limits, scored)
+    inputs = {key: _matrix(key, value) for key, value in given.items() if key in _KEYS}
+    matrices = dict(inputs)
     for key in _KEYS[:2]:
         if key not in inputs:
             raise Error(f"{key} is missing")
@@ -149,7 +171,18 @@ def _read(entry: Any, limits: InputLimits) -> MicroBatch:
         # Ones allow the fast causal kernels just as no mask does, and GPT-2 does not warn of padding.
         inputs["attention_mask"] = torch.ones_like(ids)
     tokens = ids.numel() if mask is None else int(mask.sum())
-    batch = MicroBatch(inputs, mask, targets, tokens, int((targets != IGNORED).sum()))
+    batch = MicroBatch(
+        inputs, mask, targets, tokens, int((targets != IGNORED).sum()), (len(ids), ids.shape[1])
+    )
+    if scored:
+        # Copies, since a function that wrote to them could change the backward pass.
+        own = {key: matrices[key].clone() if key in matrices else _own(value) for key, value in entry.items()}
+        if "score_ids" in given:
+            own["score_ids"] = _score_ids(given["score_ids"], batch.shape)
+            chosen = own["score_ids"].flatten(0, 1)[batch.label_places()]
+            _require_below("score_ids", chosen, limits.output_vocabulary)
+            batch = replace(batch, score_ids=chosen)
+        batch = replace(batch, given=own)
     return _as_examples(batch, limits) if limits.takes_examples else batch
 
 
@@ -174,7 +207,7 @@ def _as_examples(batch: MicroBatch, limits: InputLimits) -> MicroBatch:
     )
 
 
-def _text_entries(entry: Mapping[str, Any], limits: InputLimits) -> dict[str, Any]:
+def _text_entries(entry: Mapping[str, Any], limits: InputLimits, scored: bool) -> dict[str, Any]:
     given = {key: value for key, value in entry.items() if value is not None}
     if media := [key for key in given if _MEDIA_KEY.search(str(key))]:
         raise Error(f"it has {', '.join(media)}, and {_ONLY_TEXT}")
@@ -182,9 +215,28 @@ def _text_entries(entry: Mapping[str, Any], limits: InputLimits) -> dict[str, An
         if key in given and _matrix(key, given.pop(key)).any():
             raise Error(f"its {key} are not all zero, so they mark an image or the like, and {_ONLY_TEXT}")
     for key in given:
-        if key not in _KEYS:
-            raise Error(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}")
+        is_models = _MODEL_KEY.fullmatch(str(key))
+        if is_models or not (scored or key in _KEYS):
+            others = "" if is_models else ", and score_ids or your own with loss="
+            raise Error(f"unknown key {key!r}; the keys are {', '.join(_KEYS)}{others}")
     return given
+
+
+def _own(value: Any) -> Any:
+    """Arrays and lists of numbers become tensors, which autograd may save. The rest stays as it is."""
+    if isinstance(value, list | np.ndarray):
+        with suppress(TypeError, ValueError, RuntimeError):
+            return torch.tensor(value.copy(), device="cpu")
+    return tree_map_only(torch.Tensor, lambda each: each.detach().clone(), value)
+
+
+def _score_ids(value: Any, shape: tuple[int, int]) -> torch.Tensor:
+    ids = _own(value)
+    if not isinstance(ids, torch.Tensor) or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise Error("score_ids must be integers, of shape [rows, tokens, k]")
+    if ids.dim() != 3 or ids.shape[:2] != shape or not ids.numel():
+        raise Error(f"score_ids has shape {list(ids.shape)}, where [{shape[0]}, {shape[1]}, k] was expected")
+    return ids.to("cpu", torch.int64)
 
 
 def _report_placeholders(inputs: dict[str, torch.Tensor], limits: InputLimits) -> None:

@@ -4,17 +4,18 @@ Nothing here reads a value from the device, so the host runs ahead of it, unless
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import accumulate
 
 import torch
 
 from tidemill._core import Error, Pipeline
 from tidemill._engine.attention import Examples, cudnn
-from tidemill._engine.batches import IGNORED, MicroBatch
+from tidemill._engine.batches import MicroBatch
+from tidemill._engine.head import Head, upload
 from tidemill._engine.hf.stubs import LayerCall
 from tidemill._engine.hf.templates import Outputs, Templates
 from tidemill._engine.memory import loss_chunk_tokens
+from tidemill._engine.objectives import Computed, Objective
 from tidemill._engine.random_state import RandomState
 from tidemill._engine.sizes import ModelSizes
 
@@ -26,6 +27,7 @@ class Passes:
         pipeline: Pipeline,
         sizes: ModelSizes,
         batches: Sequence[MicroBatch],
+        objective: Objective,
         *,
         training: bool = True,
         kept_layers: int = 0,
@@ -35,13 +37,14 @@ class Passes:
         self._width = sizes.hidden_size
         self._chunk = loss_chunk_tokens(sizes.vocab_size, templates.device.type)
         self._batches = batches
+        self._objective = objective
         self._training = training
         self._first_kept = len(templates.layers) - kept_layers
         self._label_tokens = sum(batch.label_tokens for batch in batches)
         self.padded_tokens = sum(batch.targets.numel() for batch in batches)
         self.input_bytes = self.padded_tokens * self._width * templates.dtype.itemsize
-        # The mean over label tokens, once `loss` has run.
-        self.mean_loss = torch.zeros((), dtype=torch.float64, device=templates.device)
+        # Once `loss` has run.
+        self.computed = Computed()
 
         # By micro-batch, and then by layer.
         self._calls: list[list[LayerCall]] = []
@@ -89,28 +92,13 @@ class Passes:
             self._router_logits[index].append(logits if self._training else [])
 
     def loss(self) -> None:
-        """Only tokens with a label reach the output matrix, a chunk at a time."""
-        hidden = self._input(len(self._templates.layers))
-        all_targets = torch.cat([batch.targets.flatten() for batch in self._batches])
-        labelled = (all_targets != IGNORED).nonzero().flatten()
-        chunks = -(-len(labelled) // self._chunk)
+        hidden, gradient = self._input(len(self._templates.layers)), None
         if self._training:
             gradient = torch.zeros_like(hidden)
             self._hidden_gradients = self._split(gradient)
             self._templates.gradients[0].begin()
-        for rows, targets in zip(
-            self._upload(labelled).tensor_split(chunks),
-            self._upload(all_targets[labelled]).tensor_split(chunks),
-            strict=True,
-        ):
-            chunk = hidden.index_select(0, rows).requires_grad_(self._training)
-            with torch.set_grad_enabled(self._training):
-                loss = self._templates.loss(chunk, targets) / self._label_tokens
-            self.mean_loss += loss.detach()
-            if self._training:
-                loss.backward()
-                assert chunk.grad is not None
-                gradient.index_copy_(0, rows, chunk.grad)
+        head = Head(self._templates, self._batches, hidden, gradient, chunk_tokens=self._chunk)
+        self.computed = self._objective(head, self._label_tokens)
         if self._training:
             self._add_router_loss()
 
@@ -152,7 +140,7 @@ class Passes:
                 # Given no mask, transformers would call bincount, which waits for the device.
                 mask = self._upload(torch.ones_like(batch.targets) if batch.mask is None else batch.mask)
                 loss = router(logits, mask) * (batch.label_tokens / self._label_tokens)
-                self.mean_loss += loss.detach()
+                self.computed = self.computed._replace(loss=self.computed.loss + loss.detach())
                 loss.backward()
 
     def _differentiate(self, layer: int, index: int, hidden: torch.Tensor) -> None:
@@ -186,10 +174,4 @@ class Passes:
         place.copy_(hidden.detach())
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        device = self._templates.device
-        if device.type == "cpu":
-            return tensor
-        # If the system refuses, the copy waits for the GPU. The pipeline has warned, or pinned what matters.
-        with suppress(RuntimeError):
-            tensor = tensor.contiguous().pin_memory()
-        return tensor.to(device, non_blocking=True)
+        return upload(tensor, self._templates.device)

@@ -11,6 +11,7 @@ from tidemill import _core
 from tidemill._engine.batches import MicroBatch
 from tidemill._engine.hf.templates import Templates
 from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, Load, MemoryModel, Most
+from tidemill._engine.objectives import Computed, Objective
 from tidemill._engine.options import Options
 from tidemill._engine.passes import Passes
 from tidemill._engine.random_state import RandomState
@@ -50,16 +51,15 @@ class Runner:
         self.latest: Footprint | None = None
 
     def step(
-        self, batches: Sequence[MicroBatch], stream: int, rate: float
-    ) -> tuple[_core.StepOutcome, float]:
-        """Returns the outcome and the loss."""
+        self, batches: Sequence[MicroBatch], objective: Objective, stream: int, rate: float
+    ) -> tuple[_core.StepOutcome, Computed]:
         self._memory.require_room(self.load(batches).tokens, self._limit)
         budget, random = self._budget, RandomState(self._templates.device)
         while True:
             load = self.load(batches)
             plan = self._plan(load, budget)
             try:
-                result = self._attempt(batches, stream, rate, plan, budget)
+                result = self._attempt(batches, objective, stream, rate, plan, budget)
                 break
             except OUT_OF_MEMORY:
                 lower = self._retreat(load, plan)
@@ -77,16 +77,16 @@ class Runner:
         self.most = self.most._replace(resident=len(plan.placement.resident))
         return result
 
-    def evaluate(self, batches: Sequence[MicroBatch], stream: int) -> float:
-        """Returns the loss. Resident weights stay, unless they are in the way."""
+    def evaluate(self, batches: Sequence[MicroBatch], objective: Objective, stream: int) -> Computed:
+        """Resident weights stay, unless they are in the way."""
         working = self._memory.working_bytes(self.load(batches))
         needed = working + 2 * self._memory.input_bytes(self.load(batches).tokens)
         if self._templates.resident and needed <= self._unspent(self._budget):
             with suppress(*OUT_OF_MEMORY):
-                return self._evaluate(batches, stream, working)
+                return self._evaluate(batches, objective, stream, working)
             gc.collect()
         self._templates.keep_weights(())
-        return self._evaluate(batches, stream, working)
+        return self._evaluate(batches, objective, stream, working)
 
     def evaluation_tokens(self) -> int:
         fitting = (self._limit - self._memory.slot_bytes) // (4 * self._memory.input_bytes(1))
@@ -114,23 +114,36 @@ class Runner:
         return None
 
     def _attempt(
-        self, batches: Sequence[MicroBatch], stream: int, rate: float, plan: Footprint, budget: Budget
-    ) -> tuple[_core.StepOutcome, float]:
+        self,
+        batches: Sequence[MicroBatch],
+        objective: Objective,
+        stream: int,
+        rate: float,
+        plan: Footprint,
+        budget: Budget,
+    ) -> tuple[_core.StepOutcome, Computed]:
         spilled, kept, resident, self._templates.slicer.by_slice = plan.placement
         self._clear_cache_for(plan.kept_weight_bytes, plan.input_bytes)
         self._templates.keep_weights(resident)
-        passes = Passes(self._templates, self._pipeline, self._memory.sizes, batches, kept_layers=kept)
+        passes = Passes(
+            self._templates, self._pipeline, self._memory.sizes, batches, objective, kept_layers=kept
+        )
         room = max(0, self._unspent(budget) - plan.working_bytes - plan.kept_activation_bytes)
         with closing(passes):
             outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
-        return outcome, passes.mean_loss.item()
+        return outcome, passes.computed
 
-    def _evaluate(self, batches: Sequence[MicroBatch], stream: int, working: int) -> float:
-        passes = Passes(self._templates, self._pipeline, self._memory.sizes, batches, training=False)
+    def _evaluate(
+        self, batches: Sequence[MicroBatch], objective: Objective, stream: int, working: int
+    ) -> Computed:
+        passes = Passes(
+            self._templates, self._pipeline, self._memory.sizes, batches, objective, training=False
+        )
         self._clear_cache_for(0, 2 * passes.input_bytes)
         room = max(0, self._unspent(self._budget) - working)
-        self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
-        return passes.mean_loss.item()
+        with closing(passes):
+            self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
+        return passes.computed
 
     def _unspent(self, budget: Budget) -> int:
         """What the weights and gradients leave of the budget."""

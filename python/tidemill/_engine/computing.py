@@ -1,0 +1,247 @@
+"""The Engine's steps, evaluations and log-probabilities."""
+
+import math
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from tidemill import _core, _gpu
+from tidemill._core import Error
+from tidemill._engine import objectives, timings
+from tidemill._engine.batches import (
+    InputLimits,
+    MicroBatch,
+    MicroBatches,
+    in_runs,
+    read_micro_batches,
+)
+from tidemill._engine.fusion import room_for_graphs
+from tidemill._engine.objectives import Computed, LossFunction, Objective
+from tidemill._engine.options import number
+from tidemill._engine.runner import OUT_OF_MEMORY, Runner
+from tidemill._engine.stateful import Stateful
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    # Before clipping.
+    grad_norm: float
+    tokens: int
+    label_tokens: int
+    skipped: bool
+    skip_reason: str | None
+    timings: dict[str, float]
+    # The sums of what the loss function reported.
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    loss: float
+    tokens: int
+    label_tokens: int
+    metrics: dict[str, float] = field(default_factory=dict, hash=False)
+
+
+class Computing(Stateful):
+    """A part of `Engine`, which sets these attributes."""
+
+    device: torch.device
+    _limits: InputLimits
+    _runner: Runner
+    _trace: deque[_core.Span]
+
+    def step(
+        self, micro_batches: MicroBatches, lr: float | None = None, *, loss: LossFunction | None = None
+    ) -> StepResult:
+        """Runs forward and backward on each micro-batch, accumulates the gradients and makes one update.
+
+        Args:
+            micro_batches: Dicts of [rows, tokens] integers: `input_ids`, `labels` (not shifted, and -100 for
+                no loss), and optionally `attention_mask` and `position_ids`.
+            lr: The learning rate for this step only.
+            loss: In place of the mean cross-entropy, minimises the sum of `loss(log_probs, batch)` over the
+                micro-batches, which may then have other keys. See docs/objectives.md.
+        Returns:
+            The `loss`, `grad_norm`, token counts, `timings` and the loss function's `metrics`. If the
+            gradient or that function's value was not finite, `skipped` is true and the weights are unchanged.
+        Raises:
+            Error: A micro-batch is malformed, no token has a label, or the device is out of memory.
+        Example:
+            loss = engine.step([{"input_ids": ids, "labels": ids}]).loss
+        """
+        rate = self._options.lr if lr is None else number("lr", lr)
+        objective = _objective(loss)
+        batches = list(read_micro_batches(micro_batches, self._limits, scored=loss is not None))
+        labelled = [batch for batch in batches if batch.label_tokens]
+        if not labelled:
+            raise _no_labels("step", len(batches))
+        with self._computing("step", training=True) as stream:
+            optimizer = self._state.optimizer
+            start = optimizer.now()
+            outcome, computed = self._runner.step(labelled, objective, stream, rate)
+            if not outcome.applied:
+                self._require_whole("finish the step, whose gradient is not finite")
+            value = float(computed.loss)
+            culprit = "gradient" if loss is None or math.isfinite(value) else "loss"
+            return StepResult(
+                loss=value,
+                grad_norm=outcome.grad_norm,
+                tokens=sum(batch.tokens for batch in batches),
+                label_tokens=sum(batch.label_tokens for batch in batches),
+                skipped=not outcome.applied,
+                skip_reason=None if outcome.applied else f"the {culprit} is not finite",
+                timings=timings.summarise(self._take_spans(), optimizer.now() - start),
+                metrics={name: float(each) for name, each in computed.metrics.items()},
+            )
+
+    def evaluate(self, micro_batches: MicroBatches, *, loss: LossFunction | None = None) -> EvalResult:
+        """Returns the mean cross-entropy as `loss`, without dropout or the router loss, and token counts.
+
+        `micro_batches` and the errors are those of `step`. An iterable is read as evaluation goes. Given a
+        function as `loss`, it returns the sums of that function's values and `metrics` instead.
+
+        Example:
+            loss = engine.evaluate([{"input_ids": ids, "labels": ids}]).loss
+        """
+        total, tokens, label_tokens, count = 0.0, 0, 0, 0
+        metrics: defaultdict[str, float] = defaultdict(float)
+        for run, computed in self._runs(micro_batches, _objective(loss)):
+            labels = sum(batch.label_tokens for batch in run)
+            count += len(run)
+            tokens += sum(batch.tokens for batch in run)
+            label_tokens += labels
+            total += float(computed.loss) * (labels if loss is None else 1)
+            for name, value in computed.metrics.items():
+                metrics[name] += float(value)
+        if not label_tokens:
+            raise _no_labels("evaluate", count)
+        return EvalResult(
+            total / label_tokens if loss is None else total, tokens, label_tokens, dict(metrics)
+        )
+
+    @torch.inference_mode(False)
+    def log_probs(self, micro_batches: MicroBatches) -> list[torch.Tensor]:
+        """Returns each label's log-probability, without dropout or a gradient.
+
+        Args:
+            micro_batches: As for `step` with `loss=`. `score_ids`, of shape [rows, tokens, k], asks for those
+                tokens' log-probabilities in place of each label's.
+        Returns:
+            For each micro-batch, a float32 tensor on the CPU, of the shape of its `labels` or `score_ids`.
+            It has 0 where there is no label, and for an example's first token, which nothing predicts.
+        Raises:
+            Error: A micro-batch is malformed, or the device is out of memory.
+        Example:
+            by_row = engine.log_probs([{"input_ids": ids, "labels": ids}])[0].sum(-1)
+        """
+        found = []
+        for run, computed in self._runs(micro_batches, objectives.log_probs):
+            width = max((batch.score_ids.shape[1] for batch in run if batch.score_ids is not None), default=1)
+            parts = _fetch(computed, 0, run, torch.empty(0, width, dtype=torch.float32, device="cpu"))
+            found += [
+                objectives.aligned(objectives.scored(part, batch), batch)
+                for part, batch in zip(parts, run, strict=True)
+            ]
+        return found
+
+    def _top_log_probs(
+        self, micro_batches: MicroBatches, count: int
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Like `log_probs`, for the likeliest tokens at each label: their int32 ids, and their values."""
+        found: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for run, computed in self._runs(micro_batches, partial(objectives.top_log_probs, count)):
+            ids, values = (
+                map(
+                    objectives.aligned,
+                    _fetch(computed, index, run, torch.empty(0, count, dtype=dtype, device="cpu")),
+                    run,
+                )
+                for index, dtype in enumerate((torch.int32, torch.float32))
+            )
+            found += zip(ids, values, strict=True)
+        return found
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes a timeline of the latest steps to `path`. Raises Error unless made with `trace=True`.
+
+        Example:
+            engine.write_trace("trace.json")  # Open it in Perfetto or chrome://tracing.
+        """
+        if not self._options.trace:
+            raise Error("cannot write a trace: make the Engine with trace=True")
+        with self._exclusive():
+            self._state.optimizer.wait()
+            self._take_spans()
+            timings.write_trace(path, self._trace)
+
+    def _runs(
+        self, micro_batches: MicroBatches, objective: Objective
+    ) -> Iterator[tuple[list[MicroBatch], Computed]]:
+        """Sends the model through the device once for each group of micro-batches, without a gradient."""
+        scored = objective is not objectives.mean_cross_entropy
+        batches = read_micro_batches(micro_batches, self._limits, scored=scored)
+        for run in in_runs(batches, self._runner.evaluation_tokens()):
+            computed = Computed()
+            if labelled := [batch for batch in run if batch.label_tokens]:
+                with self._computing("evaluate", training=False, depth=1) as stream:
+                    computed = self._runner.evaluate(labelled, objective, stream)
+                    self._take_spans()
+            yield run, computed
+
+    @contextmanager
+    def _computing(self, action: str, *, training: bool, depth: int = 0) -> Iterator[int]:
+        """Gives the stream to compute on, whatever modes the caller has set."""
+        on_gpu = self.device.type == "cuda"
+        with (
+            self._exclusive(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.device.type, enabled=False),
+            torch.cuda.device(self.device) if on_gpu else nullcontext(),
+            room_for_graphs(),
+        ):
+            self._require_whole(action)
+            if on_gpu:
+                # Before the work, so that a warning turned into an error cannot hide a step's result.
+                _gpu.warn(_core.take_gpu_warnings(self.device.index), stacklevel=5 + depth)
+            if self._templates.model.training != training:
+                self._templates.model.train(training)
+            try:
+                yield torch.cuda.current_stream().cuda_stream if on_gpu else 0
+            except OUT_OF_MEMORY as error:
+                raise Error(
+                    f"cannot {action}: {self.device} is out of memory; use smaller micro-batches, or "
+                    "fewer tokens a step"
+                ) from error
+
+    def _take_spans(self) -> list[_core.Span]:
+        spans = self._state.optimizer.take_spans()
+        self._trace.extend(spans)
+        return spans
+
+
+def _objective(loss: LossFunction | None) -> Objective:
+    if loss is None:
+        return objectives.mean_cross_entropy
+    if not callable(loss):
+        raise Error(f"loss= takes a function of (log_probs, batch), found {loss!r}")
+    return partial(objectives.users_loss, loss)
+
+
+def _fetch(computed: Computed, index: int, run: list[MicroBatch], empty: torch.Tensor) -> list[torch.Tensor]:
+    """Each micro-batch's rows of one of the scores, on the host, and `empty` for one without labels."""
+    parts = objectives.by_batch(computed.scores[index].cpu() if computed.scores else empty, run)
+    return [part if len(part) else empty for part in parts]
+
+
+def _no_labels(action: str, micro_batches: int) -> Error:
+    if not micro_batches:
+        return Error(f"cannot {action}: there are no micro-batches")
+    return Error(f"cannot {action}: no token has a label, so there is no loss; were the answers cut off?")
