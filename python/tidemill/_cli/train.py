@@ -15,13 +15,14 @@ from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
 from tidemill._cli.terminal import print_json, say
 from tidemill._finetune.folder import RunFolder, check_writable
-from tidemill._finetune.options import Options, SaveEvery, Warmup
+from tidemill._finetune.options import OBJECTIVE_FLAGS, Options, SaveEvery, Warmup
 
 # How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # The sections of --help, each under the name of its first flag, in the order of `train`'s parameters.
 _GROUPS = {
     "model": "Basics",
+    "objective": "Objective",
     "data_weight": "Data",
     "steps": "Steps and batches",
     "lr": "Optimisation",
@@ -73,6 +74,7 @@ def train(
     show_usage: Annotated[
         bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
     ] = False,
+    objective: Annotated[str, flags.choice("What to minimise.", *OBJECTIVE_FLAGS)] = "sft",
     data_weight: Annotated[
         list[float] | None,
         flags.number("Each --data's share of the examples. One for each. [default: by size]"),
@@ -245,7 +247,15 @@ def _check_alone() -> None:
             )
 
 
+def _check_objective(options: Options) -> None:
+    for objective, names in OBJECTIVE_FLAGS.items():
+        for name in names if objective != options.objective else ():
+            if getattr(options, name) is not None:
+                raise flags.UsageError(f"--{name.replace('_', '-')} needs --objective {objective}")
+
+
 def _check_usage(options: Options) -> None:
+    _check_objective(options)
     pair = options.prompt_column or options.completion_column
     kinds = (options.text_column, options.messages_column, options.tokens_column, pair)
     for wrong, cause in (

@@ -165,7 +165,8 @@ class Course:
         now["plain_template"] = plain or report.plain_template
         now["held_out_by"] = "row" if self.holds_out_rows else "example"
         now["eval_digest"] = self._data.held.digest if self._data.held else None
-        now["held_out_since"] = step if self._holds_out_other_data() else before.get("held_out_since", 0)
+        incomparable = self._holds_out_other_data() or (before and records.has_other_loss(before, now))
+        now["held_out_since"] = step if incomparable else before.get("held_out_since", 0)
 
     def _holds_out_other_data(self) -> bool:
         """Losses on it then do not compare with the earlier ones."""

@@ -15,7 +15,7 @@ from tidemill._checkpoint.signals import StopSignals
 from tidemill._cli.terminal import note, progress, warn
 from tidemill._cli.units import format_duration
 from tidemill._engine.engine import Engine
-from tidemill._finetune.inputs import Inputs
+from tidemill._finetune.inputs import Batch, Inputs
 from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.metrics import Metrics
 from tidemill._finetune.options import Options
@@ -30,14 +30,14 @@ _TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "othe
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
+def deferred_signals(work: str = "step") -> Iterator[list[int]]:
     """Collects SIGTERM and SIGINT in the list."""
 
     def announce(number: int) -> None:
         again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
         # A handler can interrupt a print, and Python's streams refuse to be re-entered.
         with suppress(RuntimeError):
-            note(f"stopping once this step is saved{again}")
+            note(f"stopping once this {work} is saved{again}")
 
     with closing(StopSignals([signal.SIGTERM, signal.SIGINT], announce)) as signals:
         yield signals.received
@@ -46,6 +46,10 @@ def deferred_signals() -> Iterator[list[int]]:
 def step_seed(seed: int, step: int) -> int:
     """Dropout draws from a seed of its own in each step, so that resuming needs no generator's state."""
     return int.from_bytes(hashlib.sha256(f"{seed} {step}".encode()).digest()[:8], "little")
+
+
+def _custom(batch: Batch) -> dict[str, Any]:
+    return {"loss": batch.loss} if batch.loss else {}
 
 
 @dataclass(kw_only=True)
@@ -76,8 +80,8 @@ class Loop:
     def run(self, step: int) -> int:
         """Trains on from `step` until the end or a signal. Returns the step reached, which is durable."""
         steps = self.schedule.steps
-        if step == 0 and (loss := self._evaluate()) is not None:
-            note(f"held-out loss before training: {loss:.4f}")
+        if step == 0 and (held := self._evaluate()):
+            note(f"held-out loss before training: {held['loss']:.4f}{self._metrics_text(held, ', ')}")
         self.checkpointer.rank_stored(self.record["held_out_since"], step)
         last_save = time.monotonic()
         saved_step = step
@@ -86,7 +90,8 @@ class Loop:
                 step += 1
                 line = self._last = self._step(step)
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
-                update(step, f"step {step}/{steps}  loss {line['loss']:.4f}  {speed}")
+                metrics = self._metrics_text(line, "  ")
+                update(step, f"step {step}/{steps}  loss {line['loss']:.4f}{metrics}  {speed}")
                 self._collect(wait=False)
                 among_best = self.checkpointer.enter(line.get("eval_loss"))
                 if among_best or self.options.save_every.due(step, time.monotonic() - last_save):
@@ -99,32 +104,30 @@ class Loop:
 
     def _step(self, step: int) -> dict[str, Any]:
         began = time.perf_counter()
-        micro_batches, tokens = self.inputs.step(step)
+        batch = self.inputs.step(step)
         torch.manual_seed(step_seed(self.options.seed, step))
         prepared = time.perf_counter()
         lr = self.schedule.rate(step)
-        result = self.engine.step(micro_batches, lr=lr)
+        result = self.engine.step(batch.micro_batches, lr=lr, **_custom(batch))
         seconds = time.perf_counter() - began
         line = {
             "step": step,
             "epoch": self.inputs.order.after(step).epoch,
-            "loss": result.loss,
+            **self._figures(result),
             "grad_norm": result.grad_norm,
             "lr": lr,
-            "tokens": tokens,
+            "tokens": batch.tokens,
             "target_tokens": result.label_tokens,
             "skipped": result.skipped,
             "seconds": round(seconds, 6),
-            "tokens_per_second": round(tokens / seconds, 2),
+            "tokens_per_second": round(batch.tokens / seconds, 2),
             "timings": {"data": round(prepared - began, 6)}
             | {name: round(result.timings[name], 6) for name in _TIMINGS},
         }
         every = self.options.eval_every
-        if (step == self.schedule.steps or (every and step % every == 0)) and (
-            loss := self._evaluate()
-        ) is not None:
-            line["eval_loss"] = loss
-            note(f"step {step}: held-out loss {loss:.4f}")
+        if (step == self.schedule.steps or (every and step % every == 0)) and (held := self._evaluate()):
+            line |= {f"eval_{name}": value for name, value in held.items()}
+            note(f"step {step}: held-out loss {held['loss']:.4f}{self._metrics_text(held, ', ')}")
         self.metrics.add_step(line)
 
         self._skips = self._skips + 1 if result.skipped else 0
@@ -136,16 +139,24 @@ class Loop:
             raise Error(f"the last {self._skips} steps were all skipped; try a lower --lr or --dtype float32")
         return line
 
-    def _evaluate(self) -> float | None:
-        """None without held-out data, or after a signal, since a scheduler's kill follows in seconds."""
-        total = tokens = 0.0
-        for micro_batches in self.inputs.evaluation():
+    def _evaluate(self) -> dict[str, float]:
+        """Empty without held-out data, or after a signal, since a scheduler's kill follows in seconds."""
+        totals: dict[str, float] = {}
+        weight = 0
+        for batch in self.inputs.evaluation():
             if self.signals:
-                return None
-            result = self.engine.evaluate(micro_batches)
-            total += result.loss * result.label_tokens
-            tokens += result.label_tokens
-        return total / tokens if tokens else None
+                return {}
+            result = self.engine.evaluate(batch.micro_batches, **_custom(batch))
+            for name, mean in self._figures(result).items():
+                totals[name] = totals.get(name, 0.0) + mean * batch.weight
+            weight += batch.weight
+        return {name: total / weight for name, total in totals.items()}
+
+    def _figures(self, result: Any) -> dict[str, float]:
+        return {"loss": result.loss} | {name: result.metrics[name] for name in self.inputs.objective.metrics}
+
+    def _metrics_text(self, figures: dict[str, Any], separator: str) -> str:
+        return "".join(f"{separator}{name} {figures[name]:.4f}" for name in self.inputs.objective.metrics)
 
     def _save(self, step: int) -> None:
         self.metrics.sync()

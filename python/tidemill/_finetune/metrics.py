@@ -59,7 +59,8 @@ class Metrics:
     """Forgets every step after `resumed`, since those will be taken again. W&B and MLflow cannot forget.
 
     `settings` are the run's flags, for W&B and MLflow to show. `close` gives them `status`, so set that once
-    the run has finished or stopped: a run that an exception ends has then failed.
+    the run has finished or stopped: a run that an exception ends has then failed. `extra` names the
+    objective's own figures.
     """
 
     def __init__(
@@ -71,7 +72,9 @@ class Metrics:
         wandb: bool = False,
         mlflow: bool = False,
         settings: Mapping[str, Any] | None = None,
+        extra: Iterable[str] = (),
     ) -> None:
+        self._tags = _PLOTS | {key: f"objective/{key}" for name in extra for key in (name, f"eval_{name}")}
         self.status: Status = "failed"
         self._trackers: list[Tracker] = []
         with ExitStack() as self._opened:
@@ -95,7 +98,8 @@ class Metrics:
     def add_step(self, line: dict[str, Any]) -> None:
         self._log.write(to_json(line).encode() + b"\n")
         timings = {f"step_seconds/{name}": took for name, took in line["timings"].items()}
-        self._plot(line["step"], {tag: line[name] for name, tag in _PLOTS.items() if name in line} | timings)
+        figures = {tag: line[name] for name, tag in self._tags.items() if name in line}
+        self._plot(line["step"], figures | timings)
 
     def add_checkpoint(self, step: int, figures: dict[str, float]) -> None:
         self._plot(step, {f"checkpoint/{name}": value for name, value in figures.items()})

@@ -13,6 +13,10 @@ from tidemill._storage.object_store import public_url
 
 # A resume that leaves one of these out, so that it is None, takes it from the last command.
 KEEPING = ("keep_best", "keep_weights", "differences")
+# Each objective, and the flags that only it takes. Those are None unless they were given.
+OBJECTIVE_FLAGS: dict[str, tuple[str, ...]] = {
+    "sft": (),
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Setup:
     """The options that decide how much memory a model needs."""
 
     model: str
+    objective: str = "sft"
     seq_len: int | None
     batch_size: int
     micro_batch_size: int | None

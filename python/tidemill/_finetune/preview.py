@@ -10,8 +10,9 @@ from tidemill._cli.terminal import print_json, print_table, say
 from tidemill._cli.units import plural
 from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.source import resolve
+from tidemill._finetune import objectives
 from tidemill._finetune.data import display
-from tidemill._finetune.dataset import Dataset, read_tokenizer
+from tidemill._finetune.dataset import read_tokenizer
 from tidemill._finetune.options import Options
 from tidemill._finetune.planning import choose_seq_len
 
@@ -22,8 +23,9 @@ def preview(options: Options, *, examples: int, as_json: bool) -> None:
     config = resolve(name, weights=False).config
     seq_len = choose_seq_len(options.seq_len, config.get_text_config())
     tokenizer = read_tokenizer(name, options.model)
+    objective = objectives.choose(options, config, tokenizer)
     with tempfile.TemporaryDirectory() as scratch:
-        data = Dataset(options, tokenizer, config, seq_len=seq_len, cache=options.cache_dir or Path(scratch))
+        data = objective.load_data(seq_len=seq_len, cache=options.cache_dir or Path(scratch))
         parts, held = data.split()
         corpus = data.corpus
         chosen = (

@@ -14,11 +14,12 @@ from tidemill import Error
 from tidemill._cli.terminal import note
 from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.folder import MARK, VERSION
-from tidemill._finetune.options import KEEPING, Options
+from tidemill._finetune.options import KEEPING, OBJECTIVE_FLAGS, Options
 
 Record = dict[str, Any]
 
 _HYPERPARAMETERS = (
+    "objective",
     "batch_size",
     "seed",
     "lr",
@@ -40,20 +41,26 @@ _SAMPLES = 4
 _SAMPLE_BYTES = 4096
 
 
-def describe_settings(options: Options, model_folder: Path, *, seq_len: int, router_loss: bool) -> Record:
-    # The file, not the loaded config, which gains keys from one transformers release to the next.
-    config = json.loads((model_folder / "config.json").read_bytes())
+def describe_settings(
+    options: Options, model_folder: Path, *, seq_len: int, router_loss: bool, objective: Record
+) -> Record:
+    """`objective` has the settings of the objective."""
     return {
         MARK: VERSION,
         "hyperparameters": {name: getattr(options, name) for name in _HYPERPARAMETERS}
         | {"seq_len": seq_len, "warmup": str(options.warmup), "router_loss": router_loss}
-        | _describe_adapter(options),
+        | _describe_adapter(options)
+        | objective,
         "keeping": {name: value for name in KEEPING if (value := getattr(options, name))},
         "model": options.model,
-        "config": {
-            key: json.dumps(config[key], sort_keys=True) for key in config.keys() - _INCIDENTAL_CONFIG
-        },
+        "config": describe_config(model_folder),
     }
+
+
+def describe_config(model_folder: Path) -> dict[str, str]:
+    # The file, not the loaded config, which gains keys from one transformers release to the next.
+    config = json.loads((model_folder / "config.json").read_bytes())
+    return {key: json.dumps(config[key], sort_keys=True) for key in config.keys() - _INCIDENTAL_CONFIG}
 
 
 def _describe_adapter(options: Options) -> Record:
@@ -118,9 +125,18 @@ def _differs(before: Record, now: Record, key: str) -> bool:
     return key in now and now[key] != before[key]
 
 
+def _settings(record: Record) -> Record:
+    """With what earlier versions, which lacked these flags, did."""
+    return {"data_weight": [], "objective": "sft"} | dict(record["hyperparameters"])
+
+
+def has_other_loss(before: Record, now: Record) -> bool:
+    old, new = _settings(before), _settings(now)
+    return any(old.get(key) != new.get(key) for key in ("objective", *OBJECTIVE_FLAGS[new["objective"]]))
+
+
 def _flag_changes(before: Record, now: Record, *, fixed: bool) -> list[str]:
-    # Version 1 had no weights.
-    both = ({"data_weight": []} | record["hyperparameters"] for record in (before, now))
+    both = map(_settings, (before, now))
     old, new = ({key: value for key, value in each.items() if (key in _FIXED) == fixed} for each in both)
     return _changes(old, new, "--")
 

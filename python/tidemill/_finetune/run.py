@@ -15,7 +15,7 @@ from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, config_from_text, first_line, resolve
 from tidemill._engine.hf.stored import require_readable
-from tidemill._finetune import disk_space, export, keeping
+from tidemill._finetune import disk_space, export, keeping, objectives
 from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
 from tidemill._finetune.data import display
@@ -49,6 +49,8 @@ class Run:
         # A download waits for the other checks. Weights in a folder cost nothing to check now.
         source = resolve(self._name, weights=os.path.isdir(self._name))
         require_readable(source.config, f"model {options.model}")
+        self._tokenizer = read_tokenizer(self._name, options.model)
+        self._objective = objectives.choose(options, source.config, self._tokenizer)
         self._planner = Planner(options, source.config, files=source.weight_files)
         # The router loss would count a packed row's padding, which no mask marks.
         routed = options.router_loss
@@ -58,11 +60,14 @@ class Run:
         masked = text_routed if options.router_loss is None else options.router_loss
         self._pack = options.pack and supports_packing(source.config) and not masked
         self._record = records.describe_settings(
-            options, source.folder, seq_len=self._planner.seq_len, router_loss=routed
+            options,
+            source.folder,
+            seq_len=self._planner.seq_len,
+            router_loss=routed,
+            objective=self._objective.settings(),
         )
         if source.weight_files:
             self._record |= records.describe_weights(source.weight_files)
-        self._tokenizer = read_tokenizer(self._name, options.model)
         self._config = source.config
         self._planner.resize(vocabulary.rows_needed(source.config, self._tokenizer))
 
@@ -111,7 +116,7 @@ class Run:
     def _load_data(self, course: Course) -> Dataset:
         options, planner = self._options, self._planner
         cache = options.cache_dir or self._folder.cache
-        data = Dataset(options, self._tokenizer, self._config, seq_len=planner.seq_len, cache=cache)
+        data = self._objective.load_data(seq_len=planner.seq_len, cache=cache)
         data.report()
         self._record |= records.describe_data(options, data.corpus)
         course.check(data)
@@ -138,7 +143,7 @@ class Run:
     def _arrange(self, data: Dataset, course: Course) -> tuple[Inputs, Schedule]:
         options, planner, start = self._options, self._planner, course.position()
         layout = {"rows": planner.rows, "width": planner.seq_len, "pack": self._pack}
-        inputs = Inputs(options, data, layout, by_row=course.holds_out_rows, start=start)
+        inputs = Inputs(self._objective, data, layout, by_row=course.holds_out_rows, start=start)
         steps = options.steps or inputs.order.last_step(options.epochs or 1)
         if start.step > steps or (start.step == steps and course.changes):
             reason = (
@@ -244,7 +249,14 @@ class Run:
 
         plots = folder.tensorboard if options.tensorboard else None
         trackers = {"wandb": options.wandb, "mlflow": options.mlflow}
-        metrics = Metrics(folder.metrics, resumed, plots, settings=options.flags(), **trackers)
+        metrics = Metrics(
+            folder.metrics,
+            resumed,
+            plots,
+            settings=options.flags(),
+            extra=self._objective.metrics,
+            **trackers,
+        )
         with closing(metrics), deferred_signals() as signals:
             loop = Loop(
                 options=options,

@@ -6,9 +6,11 @@ Packing and the micro-batch size change only the layout, never what a step learn
 import heapq
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tidemill._finetune.data.encode import TARGET, Tokens
 
@@ -16,26 +18,33 @@ IGNORED = -100
 MicroBatch = dict[str, torch.Tensor]
 
 
-def _packed(longest_first: list[Tokens], width: int) -> list[list[Tokens]]:
+def _packed(longest_first: list[int], lengths: Sequence[int], width: int) -> list[list[int]]:
     """As few rows as this greedy rule finds, filled evenly so that little padding remains."""
-    count = math.ceil(sum(map(len, longest_first)) / width)
+    count = math.ceil(sum(lengths) / width)
     while True:
-        rows: list[list[Tokens]] = [[] for _ in range(count)]
+        rows: list[list[int]] = [[] for _ in range(count)]
         emptiest = [(0, index) for index in range(count)]
         for sequence in longest_first:
             used, index = emptiest[0]
             rows[index].append(sequence)
-            heapq.heapreplace(emptiest, (used + len(sequence), index))
+            heapq.heapreplace(emptiest, (used + lengths[sequence], index))
         if max(emptiest)[0] <= width:
             return [rows[index] for used, index in sorted(emptiest, reverse=True) if used]
         count += 1 + count // 32
 
 
-def _micro_batch(rows: list[list[Tokens]]) -> MicroBatch:
+def spread(rows: Sequence[Sequence[NDArray[Any]]]) -> NDArray[Any]:
+    """Joins each row's arrays, which have an entry for each token of a sequence, and pads with zeros."""
+    joined = [np.concatenate(row) for row in rows]
+    result = np.zeros((len(rows), max(map(len, joined)), *joined[0].shape[1:]), joined[0].dtype)
+    for index, row in enumerate(joined):
+        result[index, : len(row)] = row
+    return result
+
+
+def micro_batch(rows: Sequence[Sequence[Tokens]]) -> MicroBatch:
     lengths = np.array([sum(map(len, row)) for row in rows])
-    tokens = np.zeros((len(rows), lengths.max()), np.uint32)
-    for index, row in enumerate(rows):
-        tokens[index, : lengths[index]] = np.concatenate(row)
+    tokens = spread(rows)
     ids = (tokens & ~TARGET).astype(np.int64)
     batch = {"input_ids": ids, "labels": np.where(tokens >= TARGET, ids, IGNORED)}
     if any(len(row) > 1 for row in rows):
@@ -48,8 +57,18 @@ def _micro_batch(rows: list[list[Tokens]]) -> MicroBatch:
     return {name: torch.from_numpy(values) for name, values in batch.items()}
 
 
+def arrange(lengths: Sequence[int], *, rows: int, width: int, pack: bool) -> list[list[list[int]]]:
+    """For each micro-batch, the sequences in each of its at most `rows` rows of at most `width` tokens."""
+    longest_first = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
+    laid_out = _packed(longest_first, lengths, width) if pack and lengths else [[n] for n in longest_first]
+    return [laid_out[at : at + rows] for at in range(0, len(laid_out), rows)]
+
+
+def pick(values: Sequence[NDArray[Any]], rows: list[list[int]]) -> list[list[NDArray[Any]]]:
+    """`values` has an array for each sequence, and `rows` is one micro-batch of what `arrange` returned."""
+    return [[values[number] for number in row] for row in rows]
+
+
 def micro_batches(sequences: Sequence[Tokens], *, rows: int, width: int, pack: bool) -> list[MicroBatch]:
-    """Lays sequences out in micro-batches of at most `rows` rows of at most `width` tokens."""
-    longest_first = sorted(sequences, key=len, reverse=True)
-    laid_out = _packed(longest_first, width) if pack else [[sequence] for sequence in longest_first]
-    return [_micro_batch(laid_out[at : at + rows]) for at in range(0, len(laid_out), rows)]
+    places = arrange(list(map(len, sequences)), rows=rows, width=width, pack=pack)
+    return [micro_batch(pick(sequences, each)) for each in places]

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tidemill._cli.terminal import counting, progress
 from tidemill._finetune.data.columns import Reading
@@ -51,8 +52,11 @@ class Corpus:
     def __getitem__(self, index: int) -> Tokens:
         return np.array(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
 
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self._ends, prepend=np.uint64(0)).view(np.int64)
+
     def longest(self) -> int:
-        return int(np.diff(self._ends, prepend=np.uint64(0)).max())
+        return int(self.lengths().max())
 
     def version_1_caches(self) -> dict[Path, str]:
         """The files that version 1 left beside this one, with their digests."""

@@ -1,0 +1,14 @@
+"""What `tidemill train --objective` minimises."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from tidemill._finetune.objectives.objective import Objective
+from tidemill._finetune.options import Options
+
+_KINDS: dict[str, type[Objective]] = {"sft": Objective}
+
+
+def choose(options: Options, config: PreTrainedConfig, tokenizer: Any) -> Objective:
+    return _KINDS[options.objective](options, config, tokenizer)
