@@ -82,7 +82,7 @@ def users_loss(function: LossFunction, head: Head, _label_tokens: int) -> Comput
 
 
 def by_batch(by_label: torch.Tensor, batches: Sequence[MicroBatch]) -> Sequence[torch.Tensor]:
-    return by_label.split([batch.label_tokens for batch in batches])
+    return torch.split(by_label, [batch.label_tokens for batch in batches])
 
 
 def scored(values: torch.Tensor, batch: MicroBatch) -> torch.Tensor:

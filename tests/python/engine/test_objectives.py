@@ -1,5 +1,7 @@
 """A loss function of the caller's, and log-probabilities, against autograd on the whole model."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from engine import tiny
 from engine.tiny import VOCABULARY, packed, padded, plain
+from integration_support import run_example, run_fragment
 from tidemill import Error
 from tidemill._engine import passes
 
@@ -237,3 +240,36 @@ def test_bad_batches_and_functions_are_named():
         engine.step([with_scores(plain(), 2)])
     with pytest.raises(Error, match="loss= takes a function"):
         engine.step([plain()], loss="dpo")
+
+
+def test_the_manuals_preference_loss_widens_the_margin():
+    names = {"torch": torch, "engine": tiny.tiny_engine(), "pairs_in_the_step": 3}
+    result = run_fragment("objectives", batches=[plain(2), plain(4, seed=1)], **names)["result"]
+    assert result.loss < np.log(2) and result.metrics["margin"] > 0
+
+
+def test_the_grpo_example_favours_what_was_rewarded(tmp_path, capsys):
+    model = tiny.tiny_model()
+    model.save_pretrained(tmp_path / "model")
+    groups = [
+        {"prompt": [5, 6, 7], "completions": [[8, 9, 2], [10, 2], [11]], "rewards": [1, 0, 0]},
+        {"prompt": [12], "completions": [[13, 2], [14, 15]], "rewards": [3.5, -1]},
+    ]
+    (tmp_path / "rollouts").write_text("".join(json.dumps(group) + "\n" for group in groups))
+    run_example("grpo_update.py", *(tmp_path / name for name in ("model", "rollouts", "out")))
+    assert capsys.readouterr().out.count("0.0% of the tokens clipped") == 4
+    trained = type(model).from_pretrained(tmp_path / "out")
+    for group in groups:
+        for completion, reward in zip(group["completions"], group["rewards"], strict=True):
+            ids = torch.tensor([group["prompt"] + completion])
+            batch = {"input_ids": ids, "labels": torch.tensor([[-100] * len(group["prompt"]) + completion])}
+            gain = (expected_log_probs(trained, batch) - expected_log_probs(model, batch)).sum()
+            assert gain > 0 if reward > 0 else gain < 0
+
+
+@pytest.mark.gpu
+def test_a_function_does_not_make_the_host_wait_for_the_gpu(monkeypatch):
+    engine = tiny.tiny_engine(device="cuda", dtype="bfloat16")
+    engine.step(mixture(), loss=coupled)
+    monkeypatch.setattr(passes.Passes, "loss", tiny.without_waiting(passes.Passes.loss))
+    assert not engine.step(mixture(), loss=lambda values, _: (-values.mean(), {"sum": values.sum()})).skipped

@@ -17,6 +17,7 @@ from engine.tiny import (
     tiny_engine,
     twins,
     values,
+    without_waiting,
 )
 from tidemill import Error
 from tidemill._engine import passes, sizes
@@ -305,18 +306,8 @@ def test_the_layer_loop_never_waits_for_the_gpu(monkeypatch):
     engine = tiny_engine(device="cuda", dtype="bfloat16")
     engine.step([plain(), padded()])
 
-    def strictly(method):
-        def run(*args):
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                return method(*args)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-
-        return run
-
     for name in ("forward", "loss", "backward"):
-        monkeypatch.setattr(passes.Passes, name, strictly(getattr(passes.Passes, name)))
+        monkeypatch.setattr(passes.Passes, name, without_waiting(getattr(passes.Passes, name)))
     assert not engine.step([plain(), padded()]).skipped
 
 

@@ -203,3 +203,16 @@ def assert_steps_match(engine, reference, steps, rename=str):
         torch.testing.assert_close(
             ours, theirs[rename(name)].cpu(), rtol=0, atol=2e-5, msg=lambda m, n=name: f"{n}: {m}"
         )
+
+
+def without_waiting(method):
+    """Makes it an error for `method` to wait for the GPU."""
+
+    def run(*args):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return method(*args)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return run
