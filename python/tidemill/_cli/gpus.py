@@ -19,6 +19,8 @@ class Gpu:
     # Sustained in bfloat16: 40 to 70% of the data sheet's dense peak, and the larger share for slower cards.
     tflops: float
     link_speed: float
+    # What one GPU receives in an all-gather within a host, on the boards that have NVLink.
+    nvlink_speed: float | None = None
 
     @property
     def memory_bytes(self) -> int:
@@ -39,17 +41,17 @@ GPUS = (
     Gpu("4090", 24, 110, _PCIE_4),
     Gpu("3090", 24, 50, _PCIE_4),
     Gpu("5090", 32, 145, _PCIE_5),
-    Gpu("A100-40GB", 40, 170, _PCIE_4),
+    Gpu("A100-40GB", 40, 170, _PCIE_4, 200 * _GIB),
     Gpu("L40S", 45, 160, _PCIE_4),
     Gpu("A40", 45, 80, _PCIE_4),
     Gpu("A6000", 48, 85, _PCIE_4),
     Gpu("6000-Ada", 48, 160, _PCIE_4),
-    Gpu("H100", 79.6, 400, _PCIE_5),
+    Gpu("H100", 79.6, 400, _PCIE_5, 300 * _GIB),
     Gpu("H100-PCIe", 79.6, 300, _PCIE_5),
-    Gpu("A100-80GB", 80, 170, _PCIE_4),
+    Gpu("A100-80GB", 80, 170, _PCIE_4, 200 * _GIB),
     Gpu("PRO-6000", 95.5, 250, _PCIE_5),
-    Gpu("H200", 140, 400, _PCIE_5),
-    Gpu("B200", 179, 900, _PCIE_5),
+    Gpu("H200", 140, 400, _PCIE_5, 300 * _GIB),
+    Gpu("B200", 179, 900, _PCIE_5, 600 * _GIB),
 )
 _ALIASES = {
     "a100": "a10080",

@@ -11,7 +11,7 @@ import typer
 
 from tidemill import Error, _core
 from tidemill._cli import config as config_file
-from tidemill._cli import flags
+from tidemill._cli import flags, plan_ranks
 from tidemill._cli.estimates import SavePath
 from tidemill._cli.gpus import Gpu, parse_gpu
 from tidemill._cli.like_train import with_train_flags
@@ -50,6 +50,8 @@ def plan(
     gpu: Annotated[
         Gpu | None, flags.parsed(parse_gpu, "NAME", "Plan for a machine with this GPU, such as 4090 or H100.")
     ] = None,
+    gpus: Annotated[int, flags.count("Plan for this many GPUs in all, with a rank for each.")] = 1,
+    hosts: Annotated[int, flags.count("The hosts that share --gpus equally.")] = 1,
     tflops: Annotated[
         float | None,
         flags.number(f"Sustained compute. [default: --gpu's, or measured, or {_ASSUMED_GPU_TFLOPS:g}]"),
@@ -57,6 +59,9 @@ def plan(
     link_speed: Annotated[
         float, flags.speed("Between host and device. --gpu has a default of its own.")
     ] = flags.default(_LINK_SPEED),
+    peer_speed: Annotated[
+        float | None, flags.speed("Into one of --gpus from the others. [default: by --gpu and --hosts]")
+    ] = None,
     update_speed: Annotated[
         int | None,
         flags.parsed(parse_count, "COUNT", "Parameters a second through AdamW. [default: 500M a core]"),
@@ -80,7 +85,15 @@ def plan(
     check_local(options)
     if gpu:
         _check_gpu(gpu, options)
-    planner = _planner(options, gpu)  # Before these imports, since it refuses an old transformers.
+    if gpus % hosts:
+        raise flags.UsageError(
+            f"--hosts {hosts} cannot share --gpus {gpus} equally; --gpus counts all hosts'"
+        )
+    if peer_speed and gpus == 1:
+        raise flags.UsageError("--peer-speed needs --gpus of 2 or more")
+    planner = _planner(
+        options, gpu, gpus, hosts
+    )  # Before these imports, since it refuses an old transformers.
     for folder in options.offload_dir if planner.present else ():
         check_writable(folder)
 
@@ -91,21 +104,28 @@ def plan(
     tflops = tflops or (gpu.tflops if gpu else None)
     measured = tflops is None and planner.present
     tflops = _measure_tflops(planner.device, planner.dtype) if measured else tflops or _ASSUMED_GPU_TFLOPS
+    if measured and planner.device.type == "cpu":
+        tflops /= planner.host.ranks  # They share the cores.
     if gpu and not config_file.given(context, "link_speed"):
         link_speed = gpu.link_speed
     cores = min(_core.available_cores(), _USEFUL_CORES) if planner.present else _USEFUL_CORES
     updates = update_speed or cores * _UPDATES_A_CORE
     codec_speed = codec_speed or cores * _CODEC_SPEED_A_CORE
-    pace = Pace(planner.config, Speeds(tflops * 1e12, link_speed, updates, disk_speed))
-    saving = SavePath(ratio, storage_speed, codec_speed, _COPY_SPEED, planner.plan().staging_bytes)
+    peer_speed = peer_speed or plan_ranks.usual_peer_speed(gpu, hosts, link_speed)
+    pace = Pace(planner.config, Speeds(tflops * 1e12, link_speed, updates, disk_speed, peer_speed))
+    staging = gpus * planner.plan().staging_bytes
+    saving = SavePath(ratio, storage_speed, hosts * codec_speed, hosts * _COPY_SPEED, staging)
     figures = plan_figures.gather(planner, options, pace, saving)
     saved = (figures.kept_checkpoint_bytes + figures.export_bytes) * config_file.given(context, "out")
     warnings = disk_space.warnings(options, saved, figures.offloaded_bytes) if planner.present else []
     problem = planner.problem()
     way_out = plan_advice.WayOut(context, planner, options, pace=pace) if problem else None
+    start = plan_ranks.train_command(context, gpus, hosts) if gpus > 1 and not problem else None
 
+    of_ranks = [("gpus", gpus, str), ("hosts", hosts, str), ("peer_speed", peer_speed, format_speed)]
     assumptions: list[tuple[str, Any, Any]] = [
         *([("gpu", gpu.name, str)] if gpu else []),
+        *(of_ranks if gpus > 1 else []),
         ("device", str(planner.device), str),
         ("dtype", dtype_name(planner.dtype), str),
         ("update", options.update, str),
@@ -113,7 +133,7 @@ def plan(
         ("batch_size", options.batch_size, str),
         ("micro_batch_size", planner.rows, str),
         ("save_every", str(options.save_every), str),
-        ("host_memory", planner.budget.host, format_size),
+        ("host_memory", planner.host.ranks * planner.budget.host, format_size),
         ("device_memory", planner.budget.device, lambda size: format_size(size) if size else "no limit"),
         ("tflops", tflops, ("{:.3g}, measured" if measured else "{:g}").format),
         ("link_speed", link_speed, format_speed),
@@ -126,12 +146,17 @@ def plan(
     if json:
         verdict = {"model": options.model, "fits": problem is None, "problem": problem, "warnings": warnings}
         verdict |= way_out.as_json() if way_out else {"advice": [], "machine": None}
+        verdict |= {"command": start} if gpus > 1 else {}
         assumed = {"gpu": None} | {name: value for name, value, _ in assumptions}
         print_json(verdict | dict(sorted(vars(figures).items())) | {"assumptions": assumed})
     else:
-        plan_figures.show(figures, options, device_is_host=planner.device.type == "cpu")
+        plan_figures.show(figures, options, planner)
         flags.print_assumptions((name, show(value)) for name, value, show in assumptions)
+        if gpus > 1:
+            say("", "These figures are estimates. Training on several GPUs has not been measured.")
         say("", *([f"It does not fit: {problem}.", *way_out.lines()] if way_out else ["It fits."]))
+        if start:
+            say(f"Start it{' on each host' * (hosts > 1)} with:", f"  {start}")
         for warning in warnings:
             warn(warning)
     if problem:
@@ -146,10 +171,11 @@ def _check_gpu(gpu: Gpu, options: Options) -> None:
         raise flags.UsageError(f"--device-memory is more than the {has} of --gpu {gpu.name}")
 
 
-def _planner(options: Options, gpu: Gpu | None) -> "Planner":
+def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> "Planner":
     import torch
 
     from tidemill._engine.hf import source, stored, vocabulary
+    from tidemill._engine.host import Host
     from tidemill._engine.memory import DEVICE_SHARE
     from tidemill._finetune.dataset import read_tokenizer
     from tidemill._finetune.planning import Planner
@@ -168,7 +194,13 @@ def _planner(options: Options, gpu: Gpu | None) -> "Planner":
     if gpu:
         options = replace(options, device_memory=options.device_memory or int(DEVICE_SHARE * gpu.free_bytes))
     absent = gpu or (options.device.startswith("cuda") and not torch.cuda.is_available())
-    planner = Planner(options, found.config, files=files, present=not absent)
+
+    def survey() -> Host:
+        return Host.survey()._replace(ranks=gpus // hosts)
+
+    planner = Planner(options, found.config, files=files, present=not absent, ranks=gpus, survey=survey)
+    if not absent and planner.device.type == "cuda" and gpus // hosts > (here := torch.cuda.device_count()):
+        warn(f"this plan has {gpus // hosts} GPUs in a host, and this machine has {here}")
     try:
         # Added tokens grow the embeddings. Without a tokenizer, the config alone is enough for a plan.
         if source.fetch(found.name, "tokenizer_config.json"):

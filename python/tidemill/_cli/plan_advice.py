@@ -1,5 +1,6 @@
 """What `plan` and `train` say of a run that does not fit: the commands that would, and on what machine."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import typer
@@ -25,11 +26,13 @@ class WayOut:
         *,
         tokens: int | None = None,
         pace: Pace | None = None,
+        start: Sequence[str] = (),
     ) -> None:
+        """`start` is as `with_flags` takes it."""
         resumes = config_file.given(context, "out") and options.from_step != 0
         resumes = resumes and RunFolder(options.out).has_checkpoint()
         advisor, budget = Advisor(planner, options, tokens, resumes=resumes), planner.budget
-        self._advice = [_describe(each, context, pace) for each in advisor.advice()]
+        self._advice = [_describe(each, context, pace, start) for each in advisor.advice()]
         self._machine = machine = advisor.machine()
         self._needs = []
         if machine.device_memory and machine.device_memory != budget.device:
@@ -37,9 +40,9 @@ class WayOut:
             gpu = next(large, None) if planner.device.type == "cuda" else None
             example = f" (as on the {gpu.name})" if gpu else ""
             self._needs.append(f"{format_size(machine.device_memory)} of device memory{example}")
-        if machine.host_memory != budget.host:
+        if more_memory := machine.host_memory != planner.host.ranks * budget.host:
             self._needs.append(f"{format_size(machine.host_memory)} of host memory")
-        if machine.disk_bytes and (not self._needs or machine.host_memory != budget.host):
+        if machine.disk_bytes and (not self._needs or more_memory):
             self._needs.append(f"{format_size(machine.disk_bytes)} of disk for --offload-dir")
 
     def as_json(self) -> dict[str, Any]:
@@ -58,14 +61,16 @@ class WayOut:
         return [*lines, "", f"{start} would fit a machine with {', and '.join(self._needs)}."]
 
 
-def _describe(advice: Advice, context: typer.Context, pace: Pace | None) -> dict[str, Any]:
+def _describe(
+    advice: Advice, context: typer.Context, pace: Pace | None, start: Sequence[str]
+) -> dict[str, Any]:
     flags = dict(_flag(name, value) for name, value in advice.changes.items())
     return {
-        "command": with_flags(context, flags),
+        "command": with_flags(context, flags, start=start),
         "flags": flags,
         "same_result": not advice.effects,
         "effects": advice.effects,
-        "offloaded_bytes": advice.planner.plan().offload.disk_bytes,
+        "offloaded_bytes": advice.planner.host.ranks * advice.planner.plan().offload.disk_bytes,
         "step_seconds": pace.step(advice.planner).seconds if pace else None,
     }
 

@@ -13,6 +13,8 @@ DEVICE_SHARE = 0.9
 # Eager attention's backward holds about four float32 copies of each score, and its forward leaves three.
 _SCORE_BYTES = 16
 _KEPT_SCORE_BYTES = 12
+# Ranks sum their gradients in float32, at most this much at a time.
+_SCRATCH_BYTES = 64 << 20
 
 
 def loss_chunk_tokens(vocab_size: int, device_type: str) -> int:
@@ -56,7 +58,7 @@ _ALL = Most()
 
 
 class MemoryModel:
-    """Unless the run `exports` the whole model, it writes only an adapter. It describes one of the `ranks`."""
+    """Of one of the `ranks`. Unless the run `exports` the whole model, it writes only an adapter."""
 
     def __init__(
         self, sizes: ModelSizes, element_bytes: int, device_type: str, *, exports: bool = True, ranks: int = 1
@@ -71,7 +73,8 @@ class MemoryModel:
         gradients = element_bytes * (outer.trainable + 2 * trainable)
         float32_sums = 4 * (outer.trainable + trainable) if element_bytes < 4 else 0
         # Between the link and the other ranks, a share waits in a buffer of its own.
-        self.share_slot_bytes = weights + gradients if ranks > 1 else 0
+        summed = min(_SCRATCH_BYTES, 4 * ranks * max(outer.trainable, trainable))
+        self.share_slot_bytes = weights + gradients + summed + summed // ranks if ranks > 1 else 0
         self.expanded_bytes = element_bytes * (sizes.outer.expanded + max(b.expanded for b in sizes.layers))
         self.slot_bytes = ranks * (weights + gradients + float32_sums) + self.expanded_bytes
         self.slot_bytes += self.share_slot_bytes

@@ -86,9 +86,10 @@ class Advisor:
         if not plan.fits_device:
             device = _rounded_up(plan.device_bytes)
             plan = planner.changed(device_memory=device).plan(self._tokens)
-        needed = plan.host_bytes + min(planner.budget.staging or 0, plan.checkpoint_bytes)
-        host = planner.budget.host if plan.fits_host else _rounded_up(needed)
-        return Machine(host, device, plan.offload.disk_bytes)
+        needed = plan.host_bytes + min(planner.budget.staging or 0, plan.checkpoint_bytes // planner.ranks)
+        sharing = planner.host.ranks
+        host = sharing * planner.budget.host if plan.fits_host else _rounded_up(sharing * needed)
+        return Machine(host, device, sharing * plan.offload.disk_bytes)
 
     def _other_trainings(self) -> Iterator[Advice]:
         start, options = self._start, self._options
@@ -111,7 +112,7 @@ class Advisor:
 
     def _with_smaller_steps(self, trial: Advice, *, disk: bool, shorter: bool) -> Advice | None:
         while True:
-            if (batch_size := trial.planner.setup.batch_size) > 1:
+            if (batch_size := trial.planner.setup.batch_size) > trial.planner.ranks:
                 trial = trial.then(batch_size=batch_size // 2)
             elif shorter and trial.planner.seq_len >= 2 * _SHORTEST_SEQ_LEN:
                 trial = trial.then(seq_len=trial.planner.seq_len // 2)
@@ -140,7 +141,7 @@ class Advisor:
                 return trial
             spare = planner.budget.host - planner.plan(tokens).host_bytes
             if planner.budget.staging and spare >= 4 << 20:
-                lower = trial.then(staging_memory=spare // 2 >> 20 << 20)
+                lower = trial.then(staging_memory=planner.host.ranks * spare // 2 >> 20 << 20)
                 if lower.planner.problem(tokens) is None:
                     return lower
             if planner.rows == 1:

@@ -70,8 +70,9 @@ def warnings(options: Options, saved_bytes: int, offloaded_bytes: int) -> list[s
 
 
 def _left_in(folder: Path) -> int:
+    of_ranks = filter(Path.is_dir, folder.glob("rank-*"))
     try:
-        return _core.state_file_bytes(str(folder).encode().decode())
+        return sum(_core.state_file_bytes(str(each).encode().decode()) for each in (folder, *of_ranks))
     except UnicodeEncodeError:
         raise Error(f"cannot keep state in {folder}: its name is not UTF-8") from None
 

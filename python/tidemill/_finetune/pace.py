@@ -16,12 +16,16 @@ _LARGEST_BATCH = 1 << 20
 
 
 class Speeds(NamedTuple):
-    """In a second: operations, bytes each way, parameters through AdamW, and one folder's bytes in all."""
+    """In a second: operations, bytes each way, parameters through AdamW, and one folder's bytes in all.
+
+    `updates` and `disk` are a host's, which its ranks share. `peers` is what a GPU receives from the others.
+    """
 
     flops: float
     link: float
     updates: float
     disk: float
+    peers: float = math.inf
 
 
 class StepTime(NamedTuple):
@@ -30,6 +34,9 @@ class StepTime(NamedTuple):
     compute_seconds: float
     disk_seconds: float
     tokens_to_hide_transfers: int
+    # What one rank uploads and downloads, and what it receives from the others. It sends them as much.
+    link_bytes: int
+    peer_bytes: int
 
 
 class Pace:
@@ -41,35 +48,47 @@ class Pace:
 
     def step(self, planner: Planner) -> StepTime:
         speeds, plan, tokens, model = self._speeds, planner.plan(), planner.step_tokens, planner.sizes
-        streaming = planner.setup.update == "streaming"
+        memory, sharing, others = planner.memory, planner.host.ranks, planner.ranks - 1
+        shares, streaming = memory.shares[1:], planner.setup.update == "streaming"
         parameters, trainable = (
             plan.parameters - model.outer.parameters,
             plan.trainable - model.outer.trainable,
         )
         # A product costs two operations a parameter and token.
         a_token = 2 * parameters * self._active_share / speeds.flops
-        one_pass, update = a_token * tokens, plan.trainable / speeds.updates
+        trained = sum(share.trainable for share in memory.shares)
+        one_pass, update = a_token * tokens, sharing * trained / speeds.updates
         attention = 4 * model.attention_size * self._attended(planner) * tokens / speeds.flops
-        upload = sum(map(planner.memory.sent_bytes, model.layers)) / speeds.link
-        spill, again = plan.spilled_bytes / speeds.link, upload - plan.kept_weight_bytes / speeds.link
-        disk_speed = speeds.disk * max(len(planner.setup.offload_dir), 1)
+        sent = sum(map(memory.sent_bytes, shares))
+        sent_again = sent - plan.kept_weight_bytes // planner.ranks
+        gradients = memory.element_bytes * trained
+        # The all-gather of one layer overlaps the upload of the next, so the slower of the two sets the pace.
+        arriving = min(speeds.link, speeds.peers / others) if others else speeds.link
+        upload, spill = sent / arriving, plan.spilled_bytes / speeds.link
+        # All-gathers and reduce-scatters take turns.
+        again = max(sent_again / speeds.link + spill, others * (sent_again + gradients) / speeds.peers)
+        disk_speed = speeds.disk * max(len(planner.setup.offload_dir), 1) / sharing
         early, late = (size / disk_speed for size in _disk_traffic(planner, plan))
 
         # A frozen layer that stays on the device is uploaded once for the whole run.
-        settled = (model.layers[layer] for layer in plan.placement.resident)
-        once = sum(planner.memory.sent_bytes(layer) for layer in settled if not layer.trainable) / speeds.link
-        forward = max(one_pass + attention, upload - once, spill, early, 0 if streaming else update)
+        settled = (shares[layer] for layer in plan.placement.resident)
+        once = sum(memory.sent_bytes(layer) for layer in settled if not layer.trainable)
+        forward = max(
+            one_pass + attention, (sent - once) / arriving, spill, early, 0 if streaming else update
+        )
         recomputed = 1 - plan.placement.kept / len(model.layers)
         # An adapter on fused experts takes its gradient from that of the whole tensor.
         passes = 1 + recomputed + (1 if model.largest_merged else trainable / parameters)
         going_back = passes * one_pass + (2 + recomputed) * attention
-        backward = max(going_back, again + spill, late, update if streaming else 0)
+        backward = max(going_back, again, late, update if streaming else 0)
         head_passes = 2 + model.outer.trainable / model.outer.parameters
         loss = 2 * head_passes * model.vocab_size * model.hidden_size * tokens / speeds.flops
         # Forward has the least compute to hide an upload behind: backward has two or three passes for it.
-        to_hide = math.ceil(upload / a_token)
+        to_hide = planner.ranks * math.ceil(upload / a_token)
         compute = one_pass + attention + loss + going_back
-        return StepTime(forward + loss + backward, compute, early + late, to_hide)
+        moved = memory.sent_bytes(memory.shares[0]) + sent - once + sent_again + gradients
+        link = moved + 2 * plan.spilled_bytes
+        return StepTime(forward + loss + backward, compute, early + late, to_hide, link, others * moved)
 
     def _attended(self, planner: Planner) -> float:
         """The keys that a token attends to on average, summed over the layers."""
@@ -84,11 +103,12 @@ class Pace:
     def busy_batch_size(self, planner: Planner) -> int | None:
         """The smallest that hides the link, AdamW and the disk, whether or not it fits."""
 
-        def busy(batch_size: int) -> bool:
-            time = self.step(planner.changed(batch_size=batch_size))
+        def busy(examples: int) -> bool:
+            time = self.step(planner.changed(batch_size=planner.ranks * examples))
             return time.compute_seconds >= _BUSY * time.seconds
 
-        return _first_batch_size(busy)
+        examples = _first_batch_size(busy)
+        return examples and planner.ranks * examples
 
 
 def largest_batch_size(planner: Planner) -> int:
@@ -109,7 +129,7 @@ def _first_batch_size(holds: Callable[[int], bool]) -> int | None:
 def _disk_traffic(planner: Planner, plan: Footprint) -> tuple[int, int]:
     """The bytes that move beside the forward pass, and beside the backward pass."""
     model, total = planner.memory, plan.offload.read_bytes + plan.offload.written_bytes
-    placed = list(zip(model.blocks, plan.offload.tiers, strict=True))
+    placed = list(zip(model.shares, plan.offload.tiers, strict=True))
     weights = sum(model.sent_bytes(block) for block, tier in placed if tier >= offload.WEIGHTS)
     if planner.setup.update == "streaming":
         return weights, total - weights

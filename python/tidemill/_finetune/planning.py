@@ -1,7 +1,7 @@
 """Whether a run fits a machine."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,6 +14,7 @@ from tidemill._cli.units import format_size
 from tidemill._engine import sizes
 from tidemill._engine.budget import process_budget, with_offload
 from tidemill._engine.hf import families, peft_settings, vocabulary
+from tidemill._engine.host import Host
 from tidemill._engine.memory import DEVICE_SHARE, Footprint, Load, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
 from tidemill._finetune import disk_space
@@ -48,12 +49,22 @@ class DoesNotFitError(Error):
 
 
 class Planner:
-    """Unless `present`, the plan is for another machine, which has a GPU and enough disk."""
+    """Unless `present`, the plan is for another machine, which has a GPU and enough disk.
+
+    Budgets, plans and counts of tokens are for one of the `ranks`, on `host`. Errors speak of the whole host.
+    """
 
     def __init__(
-        self, setup: Setup, config: Any, *, files: Sequence[Path] = (), present: bool = True
+        self,
+        setup: Setup,
+        config: Any,
+        *,
+        files: Sequence[Path] = (),
+        present: bool = True,
+        ranks: int = 1,
+        survey: Callable[[], Host] = Host.survey,
     ) -> None:
-        self.setup, self.present = setup, present
+        self.setup, self.present, self.ranks = setup, present, ranks
         self.device = resolve_device(setup.device) if present else torch.device("cuda")
         self.dtype = resolve_dtype(
             "bfloat16" if setup.dtype == "auto" and not present else setup.dtype, self.device
@@ -67,21 +78,27 @@ class Planner:
         if device is None and present and self.device.type == "cuda":
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
         # After measuring, which imports the model's code.
-        self.budget = process_budget(setup.host_memory, device, setup.staging_memory)
+        self.host = survey()
+        self.budget = process_budget(setup.host_memory, device, setup.staging_memory, self.host)
         if not present:
             self.budget = self.budget._replace(runtime=_ASSUMED_RUNTIME_BYTES)
         self._divide_memory()
 
     @property
+    def examples(self) -> int:
+        """A rank's part of a step is never more work than this many examples of the greatest length."""
+        return -(-self.setup.batch_size // self.ranks)
+
+    @property
     def rows(self) -> int:
         """In a micro-batch."""
         usual = max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1)
-        return min(self.setup.micro_batch_size or usual, self.setup.batch_size)
+        return min(self.setup.micro_batch_size or usual, self.examples)
 
     @property
     def step_tokens(self) -> int:
         """The most that a step can have, whatever the data."""
-        return self.setup.batch_size * self.seq_len
+        return self.examples * self.seq_len
 
     def resize(self, rows: int) -> None:
         """Plans for embeddings with that many rows."""
@@ -95,10 +112,11 @@ class Planner:
         other = copy.copy(self)
         other.setup = replace(self.setup, **changes)
         other.seq_len = changes.get("seq_len", self.seq_len)
+        staging, sharing = other.setup.staging_memory, self.host.ranks
         other.budget = self.budget._replace(
-            host=changes.get("host_memory", self.budget.host),
+            host=changes.get("host_memory", self.budget.host * sharing) // sharing,
             device=changes.get("device_memory", self.budget.device),
-            staging=other.setup.staging_memory,
+            staging=staging and staging // sharing,
         )
         if changes.keys() & _MEASURED:
             other.dtype = resolve_dtype(changes.get("dtype", self.dtype), self.device)
@@ -118,14 +136,16 @@ class Planner:
 
     def problem(self, tokens: int | None = None) -> str | None:
         """Why steps of that many tokens do not fit. None if they do."""
-        plan, budget = self.plan(tokens), self.budget
+        plan, budget, sharing = self.plan(tokens), self.budget, self.host.ranks
         lacking = []
         if not plan.fits_device:
             lacking.append(("of device memory", plan.device_bytes, budget.device or 0))
         if not plan.fits_host:
-            lacking.append(("of host memory", plan.host_bytes + int(plan.staging_bytes), budget.host))
+            memory = "of host memory" + f" for {sharing} ranks" * (sharing > 1)
+            need = plan.host_bytes + int(plan.staging_bytes)
+            lacking.append((memory, sharing * need, sharing * budget.host))
         if self.present and not lacking:
-            state = disk_space.striped(self.setup.offload_dir, plan.offload.disk_bytes)
+            state = disk_space.striped(self.setup.offload_dir, sharing * plan.offload.disk_bytes)
             for folder, needed, free in disk_space.shortages(state):
                 lacking.append((f"of disk in {folder}", needed, free))
         needs = (f"{format_size(need)} {what} and has {format_size(have)}" for what, need, have in lacking)
@@ -147,7 +167,9 @@ class Planner:
         self.memory = self._memory_model()
 
     def _memory_model(self) -> MemoryModel:
-        return MemoryModel(self.sizes, self.dtype.itemsize, self.device.type, exports=self.setup.merge)
+        return MemoryModel(
+            self.sizes, self.dtype.itemsize, self.device.type, exports=self.setup.merge, ranks=self.ranks
+        )
 
     def _divide_memory(self) -> None:
         self.budget = self.budget._replace(offload=None)
