@@ -58,9 +58,9 @@ class TorchTrainer:
         return total.item()
 
 
-def whole_step(engine: Engine, batches: Batches) -> dict[str, float]:
+def whole_step(engine: Engine, batches: Batches, **options: Any) -> dict[str, float]:
     """A step with its deferred update, which would otherwise run on the next contestant's time."""
-    timings = engine.step(batches).timings
+    timings = engine.step(batches, **options).timings
     engine._state.optimizer.wait()
     return timings
 
