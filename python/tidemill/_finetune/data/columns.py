@@ -1,16 +1,17 @@
 """Decides from a row's column names what it holds."""
 
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, fields
 
 from tidemill._finetune.data.findings import Finding
 
-_CHATS = ("messages", "conversations", "conversation")
-_PROMPTS = ("instruction", "prompt", "question", "input", "query")
-_CONTEXTS = ("input", "context")
-_COMPLETIONS = ("completion", "output", "response", "answer")
-_SYSTEMS = ("system", "system_prompt")
-_TOOLS = ("tools", "functions")
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = ("instruction", "prompt", "question", "input", "query")
+CONTEXTS = ("input", "context")
+COMPLETIONS = ("completion", "output", "response", "answer")
+SYSTEMS = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
 TOKEN_MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")
 REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 # False or 0 under one of these leaves a turn or a row out of the loss. Under the MASKS, true does.
@@ -21,9 +22,11 @@ MARKS = (
 )  # fmt: skip
 # KTO's verdict on an answer.
 VERDICTS = ("label", "kto_tag")
+# What says how much better one answer of a preference is, or which of them is.
+JUDGEMENT = re.compile(r"score|rating|reward|margin|logp|^(label|winner|choice|preference|better.*)$")
 # Leaving one of these out is always worth a warning, however little it holds.
 MEANINGFUL = (
-    *_CHATS, *_PROMPTS, *_CONTEXTS, *_COMPLETIONS, *_SYSTEMS, *_TOOLS, *REJECTED,
+    *CHATS, *PROMPTS, *CONTEXTS, *COMPLETIONS, *SYSTEMS, *TOOLS, *REJECTED,
     "history", "chosen", "reasoning", "reasoning_content", "thinking", "chat_template_kwargs",
     "input_ids", "position_ids", "seq_lengths", "choices", "options", "documents", "result",
     "tool_responses", "reasoning_details", "thinking_blocks",
@@ -31,8 +34,8 @@ MEANINGFUL = (
 PREFERENCES = Finding(
     "error",
     "the data holds preferences, with a chosen and a rejected answer, and train learns one answer",
-    "to learn the chosen one, pass --messages-column chosen if it is a whole chat, or else "
-    "--completion-column chosen with --prompt-column",
+    "to learn from both, pass --objective dpo; to learn the chosen one, pass --messages-column chosen if it "
+    "is a whole chat, or else --completion-column chosen with --prompt-column",
 )
 
 
@@ -42,7 +45,26 @@ def fold(name: object) -> str:
 
 def matters(name: str) -> bool:
     """Whether a column can bear on training though it holds no text."""
-    return fold(name) in (*MEANINGFUL, *MARKS, *VERDICTS, *TOKEN_MASKS, "labels")
+    return fold(name) in (*MEANINGFUL, *MARKS, *VERDICTS, *TOKEN_MASKS, "labels") or bool(
+        JUDGEMENT.search(fold(name))
+    )
+
+
+def picker(names: Iterable[str]) -> Callable[..., str | None]:
+    """Finds among `names` the one that the user named, or else the first usual one that is not taken."""
+    exact = list(names)
+    folded = {fold(name): name for name in exact}
+
+    def pick(named: str | None, usual: Iterable[str], *taken: str | None) -> str | None:
+        if named is not None:
+            return named if named in exact else folded.get(fold(named))
+        return next((folded[name] for name in usual if folded.get(name) not in (None, *taken)), None)
+
+    return pick
+
+
+def listed(names: Collection[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,23 +86,16 @@ class Columns:
 
     def find(self, names: Iterable[str]) -> "Columns | None":
         """The roles of `names`, honouring the ones in `self`. None if they make no example."""
-        exact = list(names)
-        folded = {fold(name): name for name in exact}
-
-        def pick(named: str | None, usual: Iterable[str], *taken: str | None) -> str | None:
-            if named is not None:
-                return named if named in exact else folded.get(fold(named))
-            return next((folded[name] for name in usual if folded.get(name) not in (None, *taken)), None)
-
-        system, tools = pick(None, _SYSTEMS), pick(None, _TOOLS)
+        pick = picker(names)
+        system, tools = pick(None, SYSTEMS), pick(None, TOOLS)
         detect = not self.names()
-        if (detect or self.messages) and (messages := pick(self.messages, _CHATS)):
+        if (detect or self.messages) and (messages := pick(self.messages, CHATS)):
             return Columns(messages=messages, system=system, tools=tools)
         if detect or self.prompt or self.completion:
-            completion = pick(self.completion, _COMPLETIONS, pick(self.prompt, ()))
-            prompt = pick(self.prompt, _PROMPTS, completion)
+            completion = pick(self.completion, COMPLETIONS, pick(self.prompt, ()))
+            prompt = pick(self.prompt, PROMPTS, completion)
             if prompt and completion:
-                context = None if self.prompt else pick(None, _CONTEXTS, prompt, completion)
+                context = None if self.prompt else pick(None, CONTEXTS, prompt, completion)
                 history = pick(None, ["history"], prompt, completion)
                 return Columns(
                     system=system,
@@ -98,7 +113,7 @@ class Columns:
         return None
 
     def why_not(self, names: Collection[str]) -> str:
-        found = ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
+        found = listed(names)
         if named := self.names():
             partner = " with its other half" if bool(self.prompt) != bool(self.completion) else ""
             return f"expected the column {' and '.join(map(repr, named))}{partner}, found {found}"

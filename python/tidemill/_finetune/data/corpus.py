@@ -2,7 +2,7 @@
 
 The file holds the tokens (uint32), the offset at which each sequence ends (uint64), whether each is the first
 of its row (uint8), a JSON footer and the footer's length (uint64). It is only a cache: one that is damaged
-or of another version is made again.
+or of another version is made again. A preference is two sequences in a row, the chosen side first.
 """
 
 import hashlib
@@ -31,26 +31,36 @@ _VERSION = 3
 
 
 class Corpus:
-    """Sequences of tokens. `digest` depends on them alone, not on the name or format of their source."""
+    """Examples, of `sides` sequences of tokens each.
+
+    `digest` depends on the tokens alone, not on the name or format of their source.
+    """
 
     def __init__(self, path: Path, footer: dict[str, Any]) -> None:
         self.path = path
         self.digest: str = footer["digest"]
         self.report = Report(**footer["report"] | {"findings": Findings(**footer["report"]["findings"])})
-        # For each source, the count of sequences up to its end.
-        self.source_ends: list[int] = footer["source_ends"]
+        self.sides: int = footer.get("sides", 1)
+        # For each source, the count of examples up to its end.
+        self.source_ends: list[int] = [end // self.sides for end in footer["source_ends"]]
         # The name that version 1 gave the tokens of the same files.
         self.version_1_key: str = footer["version_1_key"]
         self._tokens = np.memmap(path, np.uint32, "r", shape=self.report.tokens)
-        self._ends = np.memmap(path, np.uint64, "r", offset=self._tokens.nbytes, shape=footer["sequences"])
-        offset = self._tokens.nbytes + self._ends.nbytes
-        self.starts_row = np.memmap(path, np.bool_, "r", offset=offset, shape=footer["sequences"])
+        ends = np.memmap(path, np.uint64, "r", offset=self._tokens.nbytes, shape=footer["sequences"])
+        self._sequence_ends, self._ends = ends, ends[self.sides - 1 :: self.sides]
+        offset = self._tokens.nbytes + ends.nbytes
+        self.starts_row = np.memmap(path, np.bool_, "r", offset=offset, shape=len(ends))[:: self.sides]
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> Tokens:
+        """All the tokens of an example."""
         return np.array(self._tokens[self._ends[index - 1] if index else 0 : self._ends[index]])
+
+    def sequences(self, index: int) -> list[Tokens]:
+        tokens, ends = self[index], self._sequence_ends[index * self.sides :][: self.sides].astype(np.int64)
+        return np.split(tokens, ends[:-1] - ends[-1])
 
     def lengths(self) -> NDArray[np.int64]:
         return np.diff(self._ends, prepend=np.uint64(0)).view(np.int64)
@@ -139,8 +149,11 @@ def _write(file: IO[bytes], sources: Sequence[Shards], reading: Reading, encoder
         causes += ["every prompt fills the context before its answer; raise --seq-len"] * bool(
             report.dropped_long
         )
+        if encoder.sides > 1:
+            causes.append(": ".join(["no pair is left to learn from", *report.findings.lines("warning")]))
         raise DataError(sources[0].name, next(iter(causes), "it is too short to give a token to learn"))
     footer = {"sequences": len(ends), "source_ends": source_ends, "report": asdict(report)}
+    footer["sides"] = encoder.sides
     for name, section in (("digest", ends.tobytes()), ("checksum", bytes(starts_row))):
         file.write(section)
         digest.update(section)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tidemill._finetune.data.examples import Chat, Document, Empty, Example, Pair, Tokenised
+from tidemill._finetune.data.examples import Chat, Document, Empty, Example, Pair, Preference, Tokenised
 from tidemill._finetune.data.findings import Finding, Findings, Place
 from tidemill._finetune.data.render import Rendered
 from tidemill._finetune.data.texts import ALREADY_MARKED, Texts
@@ -50,8 +50,20 @@ class Report:
         setattr(self, what, getattr(self, what) + 1)
         self.first.setdefault(what, where)
 
+    def keep(self, sequence: Tokens) -> None:
+        self.tokens += len(sequence)
+        self.target_tokens += int(np.count_nonzero(sequence >= TARGET))
+        self.largest_token = max(self.largest_token, int((sequence & ~TARGET).max()))
 
-class _Item(NamedTuple):
+
+def to_last_target(tokens: Tokens) -> Tokens:
+    """Empty if there is none. Nothing predicts a first token, so that stops being a target."""
+    tokens[:1] &= ~TARGET
+    targets = np.flatnonzero(tokens >= TARGET)
+    return tokens[: targets[-1] + 1 if len(targets) else 0]
+
+
+class Item(NamedTuple):
     """One text of a row. It is `cut` if more of the row follows that is past the context."""
 
     example: Example
@@ -65,6 +77,9 @@ class Encoder:
 
     `media_tokens` are the ids that stand for an image, audio or video. Rows with one are refused.
     """
+
+    # How many sequences in a row make one example.
+    sides = 1
 
     def __init__(
         self, tokenizer: Any, *, seq_len: int, use_template: bool = True, media_tokens: Iterable[int] = ()
@@ -115,13 +130,9 @@ class Encoder:
                     answered = (pieces[0][1:] >= TARGET).any()
                     report.count("truncated" if answered else "dropped_long", example.where)
             self._note_stops(item, tokens, report)
-            for piece in pieces:
-                piece[:1] &= ~TARGET
-                if len(targets := np.flatnonzero(piece >= TARGET)):
-                    piece = piece[: targets[-1] + 1]
-                    report.tokens += len(piece)
-                    report.target_tokens += len(targets)
-                    report.largest_token = max(report.largest_token, int((piece & ~TARGET).max()))
+            for piece in map(to_last_target, pieces):
+                if len(piece):
+                    report.keep(piece)
                     yield (
                         piece,
                         item.place is not last or (isinstance(example, Document) and not example.is_row),
@@ -147,7 +158,7 @@ class Encoder:
             return tokens
         return np.concatenate([self._opening, tokens])
 
-    def _note_stops(self, item: _Item, tokens: Tokens, report: Report) -> None:
+    def _note_stops(self, item: Item, tokens: Tokens, report: Report) -> None:
         if "" in item.rendered.stops and not isinstance(item.example, Tokenised):
             item.place.say(_NO_END)
         for stop in sorted(filter(None, item.rendered.stops)):
@@ -155,8 +166,7 @@ class Encoder:
             if token not in report.stop_tokens and (tokens == np.uint32(token) | TARGET).any():
                 report.stop_tokens.append(token)
 
-    def _items(self, examples: Iterable[Example], report: Report) -> Iterator[_Item]:
-        texts = self._texts
+    def _items(self, examples: Iterable[Example], report: Report) -> Iterator[Item]:
         for example in examples:
             report.rows += not isinstance(example, Document) or example.starts
             place = Place(example.where, report.findings)
@@ -164,32 +174,37 @@ class Encoder:
                 if not example.unwanted:
                     report.count("dropped_empty", example.where)
                 continue
-            kind = example.kind
-            report.has_answers |= isinstance(example, Pair | Chat)
-            if isinstance(example, Document):
-                yield from (_Item(block, place, rendered) for block, rendered in texts.blocks(example, place))
-            elif isinstance(example, Tokenised):
-                stops = frozenset([texts.template.eos, texts.template.closing])
-                yield _Item(example, place, Rendered("", [], True, stops))
-            elif isinstance(example, Pair) and (joined := texts.pair(example, place)):
-                yield self._clipped(example, place, joined)
-            else:
-                chat = example if isinstance(example, Chat) else example.as_chat()
-                answers = texts.answers_in_reach(chat)
-                *earlier, final = texts.chat(replace(chat, answers=answers), place)
-                yield from (self._clipped(chat, place, rendered) for rendered in earlier)
-                yield self._clipped(chat, place, final, cut=answers != chat.answers)
-                report.plain_template |= not self._templated
-                kind += " through the chat template" if self._templated else " through a plain template"
-            if kind not in report.kinds:
-                report.kinds.append(kind)
+            yield from self._texts_of(example, place, report)
 
-    def _clipped(self, example: Example, place: Place, rendered: Rendered, *, cut: bool = False) -> _Item:
+    def _texts_of(self, example: Example, place: Place, report: Report) -> Iterator[Item]:
+        assert not isinstance(example, Empty | Preference)
+        texts = self._texts
+        kind = example.kind
+        report.has_answers |= isinstance(example, Pair | Chat)
+        if isinstance(example, Document):
+            yield from (Item(block, place, rendered) for block, rendered in texts.blocks(example, place))
+        elif isinstance(example, Tokenised):
+            stops = frozenset([texts.template.eos, texts.template.closing])
+            yield Item(example, place, Rendered("", [], True, stops))
+        elif isinstance(example, Pair) and (joined := texts.pair(example, place)):
+            yield self._clipped(example, place, joined)
+        else:
+            chat = example if isinstance(example, Chat) else example.as_chat()
+            answers = texts.answers_in_reach(chat)
+            *earlier, final = texts.chat(replace(chat, answers=answers), place)
+            yield from (self._clipped(chat, place, rendered) for rendered in earlier)
+            yield self._clipped(chat, place, final, cut=answers != chat.answers)
+            report.plain_template |= not self._templated
+            kind += " through the chat template" if self._templated else " through a plain template"
+        if kind not in report.kinds:
+            report.kinds.append(kind)
+
+    def _clipped(self, example: Example, place: Place, rendered: Rendered, *, cut: bool = False) -> Item:
         head = self._texts.head(rendered.text)
         # Without the example's text, which a batch of items would keep in memory.
-        return _Item(Empty(example.where), place, rendered._replace(text=head), cut or head != rendered.text)
+        return Item(Empty(example.where), place, rendered._replace(text=head), cut or head != rendered.text)
 
-    def _tokenised(self, items: Iterator[_Item]) -> Iterator[tuple[_Item, Tokens]]:
+    def _tokenised(self, items: Iterator[Item]) -> Iterator[tuple[Item, Tokens]]:
         while batch := _take(items):
             offsets = self._tokenizer.is_fast and any(item.rendered.answers for item in batch)
             encoded = self._call([item.rendered.text for item in batch], offsets)
@@ -224,7 +239,7 @@ class Encoder:
         )
 
 
-def _take(items: Iterator[_Item]) -> list[_Item]:
+def _take(items: Iterator[Item]) -> list[Item]:
     batch, size = [], 0
     for item in items:
         batch.append(item)

@@ -5,11 +5,14 @@ from functools import lru_cache
 from pathlib import Path
 
 from tidemill._finetune.data import rows, tables
+from tidemill._finetune.data.cells import Cells
 from tidemill._finetune.data.columns import Columns, Reading
-from tidemill._finetune.data.examples import Document, Empty, Example, to_example
+from tidemill._finetune.data.examples import Document, Empty, Example
 from tidemill._finetune.data.files import DataError, Text, open_source
 from tidemill._finetune.data.findings import Findings, Place
 from tidemill._finetune.data.leftovers import report_unused
+from tidemill._finetune.data.preference_cells import PreferenceCells
+from tidemill._finetune.data.preference_columns import NEEDED, PreferenceColumns
 from tidemill._finetune.data.sources import Shards
 
 
@@ -42,7 +45,8 @@ def _from_rows(source: Iterator[rows.Row], named: Columns, findings: Findings) -
         if columns is None:
             raise DataError(where, named.why_not(row))
         try:
-            example = to_example(row, columns, place, named=chosen)
+            cells = PreferenceCells if isinstance(columns, PreferenceColumns) else Cells
+            example = cells(row, columns, place).read(named=chosen)
         except RecursionError:
             raise DataError(where, "the row is nested too deeply") from None
         yield example
@@ -57,6 +61,8 @@ def _read_file(
         if format in ("parquet", "arrow"):
             examples = _from_rows(tables.table_rows(source, named, format), named, findings)
         elif format == "text":
+            if isinstance(named, PreferenceColumns):
+                raise DataError(path, f"it is read as plain text, and {NEEDED}; give its --format")
             if named.names():
                 raise DataError(path, "it is read as plain text, which has no columns; give its --format")
             examples = _documents(Text(source))

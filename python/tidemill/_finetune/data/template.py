@@ -83,6 +83,12 @@ class Template:
         return last if last and not (first and always_prompts) else first
 
     @cached_property
+    def after_closing(self) -> str:
+        """What the template writes after that token, such as a line break."""
+        tail = self._try(_QUESTION, _ANSWER).partition(_ANSWER["content"])[2]
+        return tail.partition(self.closing)[2] if self.closing else ""
+
+    @cached_property
     def enders(self) -> list[str]:
         """The tokens with which the data's own text may already have ended an answer."""
         inner = [token for token in self._special if token in self._tail.partition(self.closing or "\0")[0]]

@@ -77,6 +77,13 @@ class Texts:
             return render_written(replace(pair, completion=text), self.template)
         return render_plain(replace(pair, completion=text))._replace(stops=frozenset([self.template.eos]))
 
+    def verbatim(self, pair: Pair, place: Place) -> Rendered:
+        """For a text that is in the format to be learnt already, and has only been cut in two."""
+        text, token = self._unended(pair.completion, place)
+        stop = token or self.template.eos
+        whole = pair.prompt + text + stop
+        return Rendered(whole, [(len(pair.prompt), len(whole))], False, frozenset([stop]))
+
     def answers_in_reach(self, chat: Chat) -> list[int]:
         """Up to the first that begins past the context. Each answer costs a rendering of its history."""
         if len(chat.answers) < 2:
