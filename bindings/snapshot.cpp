@@ -9,6 +9,7 @@
 
 #include <cstdio>
 
+#include "base/dtype.h"
 #include "base/fail.h"
 #include "base/termination.h"
 #include "bindings.h"
@@ -30,6 +31,56 @@ LiveTensor live(uintptr_t address, std::string_view dtype, Shape shape, Shape st
   tensor.view = {reinterpret_cast<void*>(address), dtype_from_name(dtype), std::move(shape), device};
   tensor.strides = std::move(strides);
   return tensor;
+}
+
+size_t elements_in(const Shape& shape) {
+  return byte_size(DType::kUInt8, shape);
+}
+
+// No box can say that a rank lacks a scalar, so such a rank leaves the tensor to the others.
+bool holds_nothing_of_a_whole(const HostTensor& tensor) {
+  return tensor.division && elements_in(tensor.view.shape) == 0 &&
+         elements_in(tensor.division->whole_shape) > 0;
+}
+
+HostTensor as_rows(HostTensor room, Shape shape, Division division) {
+  if (elements_in(shape) > elements_in(room.view.shape)) {
+    fail("{} does not fit in {}", describe(room.view.dtype, shape),
+         describe(room.view.dtype, room.view.shape));
+  }
+  room.view.shape = std::move(shape);
+  room.division = std::move(division);
+  return room;
+}
+
+void bind_host_tensor(nb::module_& module) {
+  using Self = const HostTensor&;
+  nb::class_<HostTensor>(module, "HostTensor",
+                         "A tensor in an Engine's host state, saved and restored in place.")
+      .def_prop_ro("dtype", [](Self self) { return dtype_name(self.view.dtype); })
+      .def_prop_ro("shape", [](Self self) { return self.view.shape; })
+      .def_prop_ro("whole_shape",
+                   [](Self self) { return self.division ? self.division->whole_shape : self.view.shape; })
+      .def_prop_ro(
+          "offset",
+          [](Self self) { return self.division ? self.division->offset : Shape(self.view.shape.size()); })
+      .def_prop_ro(
+          "ranks", [](Self self) { return self.division ? self.division->ranks : std::vector<int>(); },
+          "The global ranks among which the whole is divided. Empty if this is the whole.")
+      .def(
+          "as_rows",
+          [](Self self, Shape shape, Shape whole_shape, Shape offset, std::vector<int> ranks) {
+            return as_rows(self, std::move(shape),
+                           {std::move(whole_shape), std::move(offset), std::move(ranks)});
+          },
+          "shape"_a, "whole_shape"_a, "offset"_a, "ranks"_a,
+          "Its first elements, as this rank's rows of a larger tensor.")
+      .def("__reduce__", [](Self /*self*/) -> nb::tuple {
+        throw nb::type_error(
+            "cannot pickle or copy an Engine's state_dict(), which refers to the Engine's memory; save it "
+            "with a "
+            "tidemill.Checkpointer, and give that the Engine's group= if it has one");
+      });
 }
 
 // Pending saves need the GIL to finish.
@@ -59,7 +110,10 @@ void bind_requests(nb::module_& module) {
            })
       .def("add_host",
            [](Request& self, std::string name, const HostTensor& tensor) {
-             self.sources.push_back({std::move(name), {tensor, {}}, false, {}});
+             if (holds_nothing_of_a_whole(tensor)) return;
+             std::optional<Shard> shard;
+             if (tensor.division) shard = {tensor.division->whole_shape, tensor.division->offset};
+             self.sources.push_back({std::move(name), {tensor, {}}, false, std::move(shard)});
            })
       .def(
           "share_last",
@@ -83,7 +137,9 @@ void bind_requests(nb::module_& module) {
           },
           "name"_a, "address"_a, "dtype"_a, "shape"_a, "strides"_a, "device"_a, "offset"_a.none())
       .def("add_host", [](RestoreRequest& self, std::string name, const HostTensor& tensor) {
-        self.targets.push_back({std::move(name), {tensor, {}}, {}});
+        if (holds_nothing_of_a_whole(tensor)) return;
+        const auto offset = tensor.division ? std::optional(tensor.division->offset) : std::nullopt;
+        self.targets.push_back({std::move(name), {tensor, {}}, offset});
       });
 }
 
@@ -163,10 +219,7 @@ void bind_saving(nb::module_& module) {
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
-  nb::class_<HostTensor>(module, "HostTensor",
-                         "A tensor in an Engine's host state, saved and restored in place.")
-      .def_prop_ro("dtype", [](const HostTensor& self) { return dtype_name(self.view.dtype); })
-      .def_prop_ro("shape", [](const HostTensor& self) { return self.view.shape; });
+  bind_host_tensor(module);
   bind_requests(module);
   bind_saving(module);
 
@@ -181,6 +234,7 @@ void bind_snapshot(nb::module_& module) {
       },
       "reader"_a, "rank"_a, "progress"_a, ReleaseGil());
 
+  module.def("clear_abandoned_state_files", &offload::clear_abandoned_state_files, "folder"_a, ReleaseGil());
   module.def(
       "fail_at_exit",
       [] {

@@ -12,6 +12,7 @@
 #include <system_error>
 
 #include "base/fail.h"
+#include "base/first_error.h"
 #include "base/mutex.h"
 #include "store/names.h"
 
@@ -186,6 +187,18 @@ void StateFile::fail_to(std::string_view verb, std::string_view cause) const {
 
 void remove_state_files() {
   RemovedAtExit::remove_all();
+}
+
+void clear_abandoned_state_files(const std::string& folder) {
+  const auto storage = store::local_storage();
+  // Any of these may fail: the file may be a live run's, or another rank may be clearing it just now.
+  FirstError ignored;
+  ignored.attempt([&] {
+    for (const store::Listed& file : storage->list(folder)) {
+      if (!store::is_offload_file(file)) continue;
+      ignored.attempt([&] { clear_if_abandoned(*storage, store::join(folder, file.name)); });
+    }
+  });
 }
 
 uint64_t state_file_bytes(const std::string& folder) {

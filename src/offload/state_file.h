@@ -51,6 +51,9 @@ class StateFile {
 // The bytes of the state files in a folder, which a new run clears unless their own run is alive.
 uint64_t state_file_bytes(const std::string& folder);
 
+// Removes those whose run is no longer alive. What cannot be removed is left for StateFile to report.
+void clear_abandoned_state_files(const std::string& folder);
+
 // For a process that is about to end without running its exit handlers.
 void remove_state_files();
 

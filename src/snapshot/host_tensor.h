@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "snapshot/region.h"
 #include "tidemill/tensor.h"
@@ -26,6 +28,14 @@ class Backing {
   virtual std::shared_ptr<Backing> snapshot() const { return nullptr; }
 };
 
+// Where one rank's rows lie in a tensor that is divided among several.
+struct Division {
+  Shape whole_shape;
+  Shape offset;
+  // The global ranks that hold the whole between them.
+  std::vector<int> ranks;
+};
+
 struct HostTensor {
   TensorView view;
   // If set, this has the values, and view.data is null.
@@ -34,6 +44,8 @@ struct HostTensor {
   std::shared_ptr<Region> region;
   // Keeps the memory alive.
   std::shared_ptr<void> owner;
+  // If set, `view` is only this rank's rows.
+  std::optional<Division> division = {};
 };
 
 }  // namespace tidemill::snapshot

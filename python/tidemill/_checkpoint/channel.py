@@ -5,9 +5,10 @@ that fails drops it, and the next round connects under its own number.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -60,6 +61,18 @@ class Round:
         payload = _padded(message if self.rank == 0 else b"", int(size))
         self._run(lambda gloo: gloo.broadcast(payload, 0))
         return payload[: int(size)].numpy().tobytes()
+
+    def collect(self, pieces: Sequence[torch.Tensor]) -> None:
+        """Rank 0 gives a dense tensor for each rank, into which the others' one tensor each is received."""
+        for rank, piece in enumerate(pieces):
+            if piece.numel() and self.rank:
+                self._run(methodcaller("send", [piece], 0, 0))
+            elif piece.numel() and rank:
+                self._run(methodcaller("recv", [piece], rank, 0))
+
+    def spread(self, tensor: torch.Tensor) -> None:
+        """Gives a dense tensor rank 0's values."""
+        self._run(lambda gloo: gloo.broadcast(tensor.view(-1).view(torch.uint8), 0))
 
     def any(self, mine: bool) -> bool:
         """Whether it is true on any rank."""

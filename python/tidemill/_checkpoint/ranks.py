@@ -10,6 +10,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from tidemill._checkpoint.channel import Channel, Round
@@ -26,7 +27,7 @@ class Ranks:
     def __init__(self, group: Any = None, timeout: float = 0) -> None:
         """Collective over `group`. Without one, this is a process that works alone."""
         self.alone, self.rank, self.size = group is None, 0, 1
-        self.on_this_host = 1
+        self.on_this_host, self.timeout = 1, timeout
         if self.alone:
             return
         if not dist.is_initialized() or not isinstance(group, dist.ProcessGroup):
@@ -57,6 +58,16 @@ class Ranks:
         """As `begin`, for a call that goes on through `decide` and `together`, and so may be alone."""
         if not self.alone:
             self.begin()
+
+    @property
+    def round(self) -> Round:
+        """That of the present collective call."""
+        return self._round
+
+    def spread(self, tensor: torch.Tensor) -> None:
+        """Gives a dense CPU tensor rank 0's values."""
+        if not self.alone and tensor.numel():
+            self._round.spread(tensor)
 
     def any(self, mine: bool) -> bool:
         """Whether it is true on any rank. It may be asked while a save is exchanging its own messages."""

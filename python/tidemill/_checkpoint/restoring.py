@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from tidemill._checkpoint.mirror import Mirror
 from tidemill._checkpoint.options import warn_all
 from tidemill._checkpoint.ranks import Ranks
 from tidemill._core import CorruptionError, Error, Gone, Unreadable
-from tidemill._state.restorer import Restorer
+from tidemill._state.restorer import Restorer, is_rankless
 from tidemill._storage.location import Location
 
 T = TypeVar("T")
@@ -52,6 +52,7 @@ class Restoring:
                 if restorer is not None:
                     self._ranks.together(restorer.apply)
                     self.is_half_done = False
+                    restorer.warnings += self._of_other_ranks(restorer.reader, state)
         except Error:
             # The message tells what was overwritten, and the caller may go on with a new model.
             self.is_half_done = before
@@ -94,13 +95,19 @@ class Restoring:
         if restorer.left_out and not partial:
             left_out = ", ".join(restorer.left_out[:20])
             remarks.append(f"{left_out} in {reader.path} was not restored; pass partial=True if so meant")
-        if not self._ranks.alone and self._ranks.size != reader.ranks:
-            remarks.append(
-                f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: "
-                f"rank r takes the per-rank values of rank r % {reader.ranks}, "
-                "and new ranks keep their own RngState"
-            )
         return remarks
+
+    def _of_other_ranks(self, reader: _core.Reader, state: object) -> list[str]:
+        if self._ranks.alone or self._ranks.size == reader.ranks:
+            return []
+        with suppress(Error):  # A file that the restore did not need may be damaged.
+            if is_rankless(state) and len({reader.metadata(rank) for rank in range(reader.ranks)}) == 1:
+                return []
+        return [
+            f"{reader.path} was saved by {reader.ranks} ranks and {self._ranks.size} are restoring it: "
+            f"rank r takes the per-rank values of rank r % {reader.ranks}, "
+            "and new ranks keep their own RngState"
+        ]
 
     def newest(
         self, step: int | None, attempt: Callable[[Location], T], ranks: Ranks, *, is_restore: bool = False

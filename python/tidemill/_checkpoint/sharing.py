@@ -7,6 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from tidemill._checkpoint.ranks import Ranks
+from tidemill._core import Error, HostTensor
 from tidemill._state import arrays, optimizers, shards, tree
 from tidemill._state.flatten import Flattened
 
@@ -18,7 +19,10 @@ def share_out(flat: Flattened, ranks: Ranks) -> None:
     placed, parts = [], []
     for leaf in flat.leaves:
         value = leaf.value
-        if (where := leaf.placement) and len(where.replicas) == 1:
+        if type(value) is HostTensor and value.ranks:  # It carries its own place.
+            if set(value.ranks) != set(ranks.members):
+                raise Error(f"cannot save {leaf.name}: {shards.needs_its_group(value.ranks)}")
+        elif (where := leaf.placement) and len(where.replicas) == 1:
             leaf.share = where.shape, where.boxes[0].offset, True
         elif where:
             placed.append((leaf, where.shape, where.boxes[0].offset))

@@ -19,8 +19,9 @@ from tidemill._engine.hf import versions  # First, since it refuses an old trans
 from transformers import PreTrainedConfig
 
 from tidemill import _core
+from tidemill._checkpoint.ranks import Ranks
 from tidemill._core import Error
-from tidemill._engine import offload, state
+from tidemill._engine import loading, offload, state
 from tidemill._engine.batches import input_limits
 from tidemill._engine.budget import host_budget
 from tidemill._engine.computing import Computing
@@ -86,14 +87,7 @@ class Engine(Computing):
         return engine
 
     def _load(self, found: source.Source) -> None:
-        tensors = Pretrained(self._templates.model, found.stored)
-        self._state.load_weights(tensors, fresh=False, grown_from=found.grown_from)
-        self._start_adapter()
-
-    def _start_adapter(self) -> None:
-        if adapter := self._state.adapter:
-            values = self._options.lora.first_values(adapter, self._templates.model, self._state.values)
-            self._state.load_adapter(values)
+        loading.load_pretrained(self._state, Ranks(), self._templates.model, self._options.lora, found)
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
@@ -104,8 +98,7 @@ class Engine(Computing):
             engine = tidemill.Engine.from_config(transformers.GPT2Config(n_layer=2), lr=3e-4)
         """
         engine = cls(config, Options.parse(options))
-        engine._state.load_weights(Skeleton(config).fresh_weights(), fresh=True)
-        engine._start_adapter()
+        loading.load_random(engine._state, Ranks(), engine._templates.model, engine._options.lora, config)
         return engine
 
     @torch.inference_mode(False)

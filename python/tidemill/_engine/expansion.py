@@ -52,8 +52,8 @@ class Expansion:
         """To be called once the block's weights are on the device, before each pass through it."""
         for weight in self._weights[block]:
             place = self._places[weight.name]
-            if weight.name in self._state.inexact:
-                place.copy_(self._state.values(weight.name))
+            if (exact := self._state.exact_values(weight.name)) is not None:
+                place.copy_(exact)
             else:
                 self._arrived(block, weight).expand(place)
             if target := weight.merged_adapter:

@@ -3,7 +3,7 @@
 The same code expands a weight on the host, to load or export it, and on the device before its layer runs.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from math import gcd
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from tidemill._core import Error
+from tidemill._tensors import dense
 
 PLAIN, MXFP4, FP8 = "plain", "mxfp4", "fp8"
 # The magnitudes of a 4-bit float (E2M1), whose top bit is the sign.
@@ -69,6 +70,46 @@ class Published(NamedTuple):
         if not out.is_meta:
             self.expand(out)
         return out
+
+    def values_in(self, rows: range) -> torch.Tensor:
+        """Those of some rows, for which as little as possible is read and expanded. A scalar is one row."""
+        if self.scheme == PLAIN:
+            return torch.atleast_1d(self.parts[0])[rows.start : rows.stop]
+        codes, scales = self.parts
+        block = len(codes) // len(scales)
+        first, end = rows.start // block, -(-rows.stop // block)
+        covering = Published(self.scheme, (codes[first * block : end * block], scales[first:end]))
+        return covering.values()[rows.start - first * block : rows.stop - first * block]
+
+    def bytes_in(self, spans: Sequence[range]) -> list[torch.Tensor]:
+        """A span of each part's bytes."""
+        flat = (dense(part).reshape(-1).view(torch.uint8) for part in self.parts)
+        return [part[span.start : span.stop] for part, span in zip(flat, spans, strict=True)]
+
+
+class Stack(NamedTuple):
+    """A weight that is joined from a tensor for each row, as experts are, and has not been read yet."""
+
+    form: Published
+    read: Callable[[range], Published]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.form.shape
+
+    def whole(self) -> Published:
+        return self.read(range(self.shape[0]))
+
+    def values_in(self, rows: range) -> torch.Tensor:
+        return self.read(rows).values()
+
+    def bytes_in(self, spans: Sequence[range]) -> list[torch.Tensor]:
+        """At least one span is not empty."""
+        pairs = list(zip(spans, (part[0].nbytes for part in self.form.parts), strict=True))
+        first = min(span.start // row for span, row in pairs if span)
+        end = max(-(-span.stop // row) for span, row in pairs if span)
+        shifted = [range(span.start - first * row, span.stop - first * row) for span, row in pairs]
+        return self.read(range(first, end)).bytes_in(shifted)
 
 
 def plain(values: torch.Tensor) -> Published:

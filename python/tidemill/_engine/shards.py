@@ -7,8 +7,16 @@ parameter is whole, and starts at `size` times its offset on the host.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 import torch
+
+from tidemill import _core
+from tidemill._checkpoint.ranks import Ranks
+from tidemill._core import HostTensor
+
+_RANK_FOLDER = "rank-"
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,12 @@ class Shards:
 
     rank: int = 0
     size: int = 1
+    # The global ranks, if they are not simply the first `size`.
+    members: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, ranks: Ranks) -> Self:
+        return cls(ranks.rank, ranks.size, () if ranks.alone else ranks.members)
 
     def reserved(self, shape: Sequence[int]) -> list[int]:
         """The shape that every rank makes room for."""
@@ -40,3 +54,27 @@ class Shards:
 
     def on_device(self, host_offset: int) -> int:
         return self.size * host_offset
+
+    def handle(self, room: HostTensor, whole: Sequence[int]) -> HostTensor:
+        """This rank's rows, given all the room that is reserved for them."""
+        if self.size == 1:
+            return room
+        offset = [self.rows(whole).start, *[0] * (len(whole) - 1)] if whole else []
+        return room.as_rows(self.held(whole), whole, offset, self.members or range(self.size))
+
+    def folders(self, given: Sequence[str]) -> list[str]:
+        """Where this rank offloads. A folder is locked by the one process that uses it."""
+        return [str(Path(each, f"{_RANK_FOLDER}{self.rank}")) if self.size > 1 else each for each in given]
+
+
+ALONE = Shards()
+
+
+def clear_abandoned(folders: Sequence[str]) -> None:
+    """Frees the space that killed runs have left, on however many ranks.
+
+    All ranks must finish this before any makes its own file, which is unlocked for a moment.
+    """
+    for folder in map(Path, folders):
+        for each in (folder, *folder.glob(f"{_RANK_FOLDER}*")):
+            _core.clear_abandoned_state_files(str(each))

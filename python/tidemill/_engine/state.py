@@ -20,6 +20,7 @@ from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import Source
 from tidemill._engine.hf.stored import unquantised
 from tidemill._engine.options import Options
+from tidemill._engine.shards import ALONE, Shards
 from tidemill._engine.weights import HostWeights, write_leaf
 from tidemill._engine.weights import Leaf as Leaf
 from tidemill._engine.weights import read as read
@@ -32,11 +33,18 @@ VERSIONS = WHOLE, OVER_A_BASE = 1, 2
 
 class HostState(HostWeights):
     def __init__(
-        self, skeleton: Skeleton, options: Options, device: torch.device, threads: int, tiers: Sequence[int]
+        self,
+        skeleton: Skeleton,
+        options: Options,
+        device: torch.device,
+        threads: int,
+        tiers: Sequence[int],
+        shards: Shards = ALONE,
     ) -> None:
-        super().__init__(skeleton, options, device, threads, tiers)
+        super().__init__(skeleton, options, device, threads, tiers, shards)
         self.config_text = skeleton.config.to_json_string(use_diff=False)
         self.generation_config: str | None = None
+        self.adapter_text = self.adapter.to_text() if self.adapter else None
 
     def name_source(self, source: Source) -> None:
         """The stored config names the source's folder, so that `tidemill export` finds its files."""
@@ -53,7 +61,7 @@ class HostState(HostWeights):
         if self.base:
             found |= {
                 "base": self.base.to_text(),
-                "adapter": self.adapter.to_text() if self.adapter else None,
+                "adapter": self.adapter_text,
             }
         return found
 
@@ -140,8 +148,9 @@ class HostState(HostWeights):
         self.optimizer.begin_overwrite()
         for ours, theirs in pairs:
             if ours is not theirs:
-                write_leaf(ours, read(theirs))
-        self._upload_buffers()
+                values = read(theirs)
+                write_leaf(ours, self.shards.take(values) if _ranks(ours) and not _ranks(theirs) else values)
+        self.upload_buffers()
         self._find_inexact()
         self.optimizer.end_overwrite(steps)
 
@@ -163,6 +172,12 @@ def _match(part: str, ours: dict[str, Leaf], theirs: Any) -> list[tuple[Leaf, Le
                 "are the model, the frozen parameters and the adapter's targets the same?"
             )
     for name, leaf in ours.items():
+        if _ranks(theirs[name]) and _ranks(theirs[name]) != _ranks(leaf):
+            raise Error(
+                "cannot load the Engine's state: it is one rank's share of an Engine on the ranks "
+                f"{_ranks(theirs[name])}; save it with a Checkpointer that has that group=, and "
+                "restore from there"
+            )
         if _describe(theirs[name]) != _describe(leaf):
             raise Error(
                 f"cannot load the Engine's state: {name} in its {part} is {_describe(theirs[name])}, "
@@ -174,4 +189,10 @@ def _match(part: str, ours: dict[str, Leaf], theirs: Any) -> list[tuple[Leaf, Le
 def _describe(leaf: Any) -> str:
     if not isinstance(leaf, Leaf):
         return f"a {type(leaf).__name__}"
-    return f"{leaf.dtype if isinstance(leaf, HostTensor) else dtype_name(leaf.dtype)}{list(leaf.shape)}"
+    if isinstance(leaf, HostTensor):
+        return f"{leaf.dtype}{leaf.whole_shape}"
+    return f"{dtype_name(leaf.dtype)}{list(leaf.shape)}"
+
+
+def _ranks(leaf: Any) -> list[int]:
+    return leaf.ranks if isinstance(leaf, HostTensor) else []

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from tidemill._core import Error, HostTensor
-from tidemill._state import classes, objects, optimizers, shards, tree, values, wrappers
+from tidemill._state import classes, objects, optimizers, owners, shards, tree, values, wrappers
 from tidemill._state.extras import Replicated
 
 # A node as JSON holds it. A save makes no `tree.Node`, which would lengthen its stall.
@@ -117,6 +117,8 @@ class Flattened:
     def _mapping(self, value: dict[Any, Any], path: str, depth: int) -> Json:
         if self._loadable and tree.MARK in value:  # Its reader takes such a dict for a typed value.
             return ["pairs", self._node(list(value.items()), path, depth)]
+        if self._ranks > 1 and not self._replicated and owners.is_of_sharded_engine(value):
+            return self._replicated_node(value, path, depth)
         node = [_MAPPING_TAGS[type(value)]]
         prefix = f"{path}/" if path else ""
         for key, item in value.items():
@@ -155,7 +157,7 @@ class Flattened:
         if kind is torch.nn.Parameter:
             return self._tensor(value, path)
         if kind is HostTensor:
-            return ["tensor", self._add(path, value), False]
+            return self._host_tensor(value, path)
         if shards.is_dtensor(value):
             return self._dtensor(value, path, depth)
         if kind is bytes and len(value) > _LONGEST_INLINE_BYTES:
@@ -232,6 +234,11 @@ class Flattened:
             return ["sparse", indices, numbers, list(tensor.shape), tensor.is_coalesced()]
         tag = "tensor" if type(tensor) is torch.Tensor else "parameter"
         return [tag, self._add_once(path, tensor), tensor.requires_grad]
+
+    def _host_tensor(self, tensor: HostTensor, path: str) -> Json:
+        if (ranks := len(tensor.ranks)) and ranks != self._ranks:
+            raise Error(f"cannot save {path}: {shards.needs_its_group(tensor.ranks)}")
+        return ["sharded" if ranks else "tensor", self._add(path, tensor), False]
 
     def _dtensor(self, dtensor: Any, path: str, depth: int) -> Json:
         placed = shards.placement(dtensor, path)

@@ -73,6 +73,11 @@ def engine_of(part: dict[Any, Any]) -> Any:
     return next((each for each in engines if each._owns(handle)), None)
 
 
+def is_of_sharded_engine(part: dict[Any, Any]) -> bool:
+    """If so, all of it but the rows of the weights and moments is the same on every rank."""
+    return (engine := engine_of(part)) is not None and engine._state.shards.size > 1
+
+
 def known(kind: type[T]) -> list[T]:
     """The objects of this kind that the last `search` found, and the optimizers that have stepped."""
     alive: list[Any] = [each for reference in _found[kind] if (each := reference()) is not None]

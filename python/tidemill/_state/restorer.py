@@ -38,6 +38,17 @@ _UNSHARDED = (
 )
 
 
+def is_rankless(state: Any) -> bool:
+    """Whether it is only Engines' shards, `Replicated` values and plain values, in dicts and lists."""
+    if hasattr(state, "_begin_restore"):
+        return bool(state._state.shards.size > 1)
+    if isinstance(state, dict) and not is_stateful(state):
+        return owners.is_of_sharded_engine(state) or all(map(is_rankless, state.values()))
+    if isinstance(state, list | tuple):
+        return all(map(is_rankless, state))
+    return isinstance(state, Replicated) or not _holds_memory(state)
+
+
 def _holds_memory(value: object, depth: int = 0) -> bool:
     if is_stateful(value) or isinstance(value, torch.Tensor | HostTensor | np.ndarray | Like | Replicated):
         return True

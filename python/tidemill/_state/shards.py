@@ -45,6 +45,14 @@ _MOST_KNOWN = 1 << 16
 _known: dict[tuple[int, int, torch.Size, torch.Size], tuple[Placement, object, object]] = {}
 
 
+def needs_its_group(ranks: Sequence[int]) -> str:
+    return (
+        f"it belongs to an Engine that is sharded over the ranks {list(ranks)}, and this rank holds only its "
+        "share; save it on all of them with a Checkpointer that has the same group= as the Engine, or call "
+        "save_pretrained"
+    )
+
+
 def is_dtensor(value: object) -> bool:
     return _is_dtensor_class(type(value))
 

@@ -97,7 +97,7 @@ class Targets:
                 case Value("sparse", [_, _, Value(_, shape), _]) if live.is_sparse and shape == [*live.shape]:
                     return self.by_value(node, live.device)
         plain = _tensors.is_plain(live)
-        here = _label(live.dtype, live.shape)
+        here = _label(live.dtype, live.whole_shape if isinstance(live, HostTensor) else live.shape)
         if not isinstance(node, Stored) or here != self._describe(node):
             may_grow = mode is Mode.LOOSE and plain and not (live.is_floating_point() and live.numel())
             if may_grow or (plain and path in self.resizable):

@@ -5,7 +5,7 @@ The two differ: transformers fuses experts, for one. Only this file imports its 
 
 import copy
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from tidemill._core import Error
 from tidemill._engine.hf.source import first_line
 from tidemill._engine.hf.stored import Stored
 from tidemill._engine.hf.versions import importing_internals
-from tidemill._engine.published import FP8, Published, plain
+from tidemill._engine.published import FP8, Published, Stack, plain
 
 with importing_internals():
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -95,23 +95,53 @@ class Pretrained:
         return self._stored.read(self._key_of[name])
 
     def __iter__(self) -> Iterator[tuple[str, Published]]:
+        for name, found in self.lazily():
+            yield name, found.whole() if isinstance(found, Stack) else found
+            del found
+
+    def lazily(self) -> Iterator[tuple[str, Published | Stack]]:
+        """Fused experts are left unread, since a rank needs only some of them."""
         _report_unused(self._model, set(self._match.unused.values()))
         self._stored.report_unneeded()
         for key, name in self._match.plain.items():
             yield name, self._stored.read(key)
         for first in self._inputs:
+            if self._is_stack(first):
+                yield first, Stack(self.forms[first], partial(self._stacked, first))
+                continue
             results = self._convert(first, self._stored.read)
             while results:
                 yield results.popitem()
 
-    def _convert(self, first: str, get: Callable[[str], Published]) -> dict[str, Published]:
+    def _is_stack(self, first: str) -> bool:
+        """Whether row i of the only result comes from the i-th tensor of each pattern alone."""
+        stack, *joins = steps = self._converter_of[self._inputs[first][0][1]].operations
+        kinds = [type(step).__name__ for step in steps]
+        if kinds != list(_MOVE_WHOLE_BLOCKS[: len(kinds)]) or first not in self.forms or stack.dim != 0:
+            return False
+        shape = self.forms[first].shape
+        counts = Counter(pattern for _, pattern in self._inputs[first])
+        return set(counts.values()) == {shape[0]} and all(join.dim % len(shape) for join in joins)
+
+    def _stacked(self, first: str, rows: range) -> Published:
+        by_pattern = defaultdict(list)
+        for key, pattern in self._inputs[first]:
+            by_pattern[pattern].append((key, pattern))
+        chosen = [each for inputs in by_pattern.values() for each in inputs[rows.start : rows.stop]]
+        return self._convert(first, self._stored.read, chosen)[first]
+
+    def _convert(
+        self, first: str, get: Callable[[str], Published], only: list[tuple[str, str]] | None = None
+    ) -> dict[str, Published]:
         """FP8 stays so if its scales can be transposed, stacked or joined just as its codes are."""
+        inputs = only or self._inputs[first]
+        run = partial(self._run, first, inputs)
         forms = [self._stored.form(key).parts for key, _ in self._inputs[first]]
         schemes = {self._stored.form(key).scheme for key, _ in self._inputs[first]}
         steps = self._converter_of[self._inputs[first][0][1]].operations
         if schemes == {FP8} and [type(step).__name__ for step in steps] == ["Transpose"]:
             (codes, scales), (step,) = get(self._inputs[first][0][0]).parts, steps
-            ((name, turned),) = self._run(first, lambda _: codes.view(torch.uint8)).items()
+            ((name, turned),) = run(lambda _: codes.view(torch.uint8)).items()
             if not step.check_dims or turned.shape != codes.shape:
                 scales = scales.transpose(step.dim0, step.dim1).contiguous()
             return {name: Published(FP8, (turned.view(codes.dtype), scales))}
@@ -120,15 +150,17 @@ class Pretrained:
             and all(type(step).__name__ in _MOVE_WHOLE_BLOCKS for step in steps)
             and len({(codes.dtype, codes.shape, scales.shape) for codes, scales in forms}) == 1
         ):
-            parts = {key: get(key).parts for key, _ in self._inputs[first]}
-            joined = self._run(first, lambda key: parts[key][0].view(torch.uint8))
-            grids, dtype = self._run(first, lambda key: parts[key][1]), forms[0][0].dtype
+            parts = {key: get(key).parts for key, _ in inputs}
+            joined = run(lambda key: parts[key][0].view(torch.uint8))
+            grids, dtype = run(lambda key: parts[key][1]), forms[0][0].dtype
             return {name: Published(FP8, (joined[name].view(dtype), grids[name])) for name in joined}
-        return {name: plain(each) for name, each in self._run(first, lambda key: get(key).values()).items()}
+        return {name: plain(each) for name, each in run(lambda key: get(key).values()).items()}
 
-    def _run(self, first: str, get: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _run(
+        self, first: str, inputs: list[tuple[str, str]], get: Callable[[str], torch.Tensor]
+    ) -> dict[str, torch.Tensor]:
         converter = copy.deepcopy(self._converter_of[self._inputs[first][0][1]])
-        for key, pattern in self._inputs[first]:
+        for key, pattern in inputs:
             converter.add_tensor(first, key, pattern, partial(get, key))
         try:
             results = converter.convert(first, model=self._model, config=self._model.config)

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -33,6 +33,8 @@ from tidemill._tensors import dtype_name
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _WRAPPED = re.compile(r"\.(modules_to_save|original_module)(?=\.\w+$)")
+
+Holds = Callable[[str, torch.Tensor], bool]
 
 
 @dataclass(frozen=True)
@@ -106,10 +108,10 @@ class Request:
             whole = not names <= {*model.state_dict(), *(name for name, _ in model.named_modules())}
         return peft_targets.resolve(config, model, self.settings, whole=whole)
 
-    def first_values(self, adapter: Adapter, model: Any, read: Read) -> Iterator[tuple[str, torch.Tensor]]:
-        """The adapter's tensors as training begins. `read` gives the base's."""
+    def first_values(self, adapter: Adapter, model: Any, holds: Holds) -> Iterator[tuple[str, torch.Tensor]]:
+        """The adapter's tensors as training begins. `holds` compares with the base's."""
         if self.file:
-            yield from _read_tensors(self.file, adapter, model, read)
+            yield from _read_tensors(self.file, adapter, model, holds)
             return
         how = self.settings.get("init_lora_weights", True)
         for target in adapter.targets:
@@ -117,7 +119,9 @@ class Request:
                 yield name, lora.initial(model.get_parameter(name).shape, target.rank, how, is_a=is_a)
 
 
-def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Iterator[tuple[str, torch.Tensor]]:
+def _read_tensors(
+    file: Path, adapter: Adapter, model: Any, holds: Holds
+) -> Iterator[tuple[str, torch.Tensor]]:
     stored, expected = Stored([file], PreTrainedConfig()), model.state_dict()
     if missing := adapter.keys.keys() - stored.keys:
         raise Error(
@@ -152,7 +156,7 @@ def _read_tensors(file: Path, adapter: Adapter, model: Any, read: Read) -> Itera
         # For those that are trained whole, it copies both the trained ones and those that they replace.
         elif _WRAPPED.sub("", key) in adapter.keys:
             continue
-        elif name not in expected or not torch.equal(stored.read_part(key).float(), read(name).float()):
+        elif name not in expected or not holds(name, stored.read_part(key)):
             raise Error(
                 f"{file} holds {key}, which is neither part of the adapter that its {CONFIG} describes nor a "
                 "copy of this model's weight; was the adapter made for another model?"
