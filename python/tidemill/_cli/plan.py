@@ -25,6 +25,7 @@ from tidemill._finetune.options import Options
 if TYPE_CHECKING:
     import torch
 
+    from tidemill._finetune.objectives.objective import Objective
     from tidemill._finetune.planning import Planner
 
 _ASSUMED_GPU_TFLOPS = 400.0
@@ -38,7 +39,7 @@ _IN_THE_PLAN = (
     "model", "out", "config", "seq_len", "batch_size", "micro_batch_size", "freeze", "lora_rank",
     "lora_dropout", "lora_target", "merge", "save_every", "keep", "export_dtype", "device", "dtype",
     "update", "device_memory", "host_memory", "offload_dir", "staging_memory", "fuse", "compile", "json",
-    "keep_best", "keep_weights", "differences",
+    "keep_best", "keep_weights", "differences", "objective", "teacher", "top_k",
 )  # fmt: skip
 
 
@@ -91,14 +92,14 @@ def plan(
         )
     if peer_speed and gpus == 1:
         raise flags.UsageError("--peer-speed needs --gpus of 2 or more")
-    planner = _planner(
-        options, gpu, gpus, hosts
-    )  # Before these imports, since it refuses an old transformers.
+    # Before these imports, since it refuses an old transformers.
+    planner, objective = _planner(options, gpu, gpus, hosts)
     for folder in options.offload_dir if planner.present else ():
         check_writable(folder)
 
-    from tidemill._cli import plan_advice, plan_figures
+    from tidemill._cli import plan_advice, plan_figures, plan_scoring
     from tidemill._finetune.pace import Pace, Speeds
+    from tidemill._finetune.scores.scoring import Scoring
     from tidemill._tensors import dtype_name
 
     tflops = tflops or (gpu.tflops if gpu else None)
@@ -112,7 +113,8 @@ def plan(
     updates = update_speed or cores * _UPDATES_A_CORE
     codec_speed = codec_speed or cores * _CODEC_SPEED_A_CORE
     peer_speed = peer_speed or plan_ranks.usual_peer_speed(gpu, hosts, link_speed)
-    pace = Pace(planner.config, Speeds(tflops * 1e12, link_speed, updates, disk_speed, peer_speed))
+    speeds = Speeds(tflops * 1e12, link_speed, updates, disk_speed, peer_speed)
+    pace = Pace(planner.config, speeds)
     staging = gpus * planner.plan().staging_bytes
     saving = SavePath(ratio, storage_speed, hosts * codec_speed, hosts * _COPY_SPEED, staging)
     figures = plan_figures.gather(planner, options, pace, saving)
@@ -120,6 +122,12 @@ def plan(
     warnings = disk_space.warnings(options, saved, figures.offloaded_bytes) if planner.present else []
     problem = planner.problem()
     way_out = plan_advice.WayOut(context, planner, options, pace=pace) if problem else None
+    if objective.frozen:
+        scoring = Scoring(objective, planner, need_weights=False)
+        figures.scoring = plan_scoring.gather(
+            objective.frozen, scoring.plan, speeds, len(options.offload_dir)
+        )
+        problem = ". Also, ".join(filter(None, [problem, scoring.problem()])) or None
     start = plan_ranks.train_command(context, gpus, hosts) if gpus > 1 and not problem else None
 
     of_ranks = [("gpus", gpus, str), ("hosts", hosts, str), ("peer_speed", peer_speed, format_speed)]
@@ -151,10 +159,16 @@ def plan(
         print_json(verdict | dict(sorted(vars(figures).items())) | {"assumptions": assumed})
     else:
         plan_figures.show(figures, options, planner)
+        if objective.frozen:
+            plan_scoring.show(figures.scoring, gpus)
         flags.print_assumptions((name, show(value)) for name, value, show in assumptions)
         if gpus > 1:
             say("", "These figures are estimates. Training on several GPUs has not been measured.")
-        say("", *([f"It does not fit: {problem}.", *way_out.lines()] if way_out else ["It fits."]))
+        say(
+            "",
+            f"It does not fit: {problem}." if problem else "It fits.",
+            *(way_out.lines() if way_out else ()),
+        )
         if start:
             say(f"Start it{' on each host' * (hosts > 1)} with:", f"  {start}")
         for warning in warnings:
@@ -171,12 +185,13 @@ def _check_gpu(gpu: Gpu, options: Options) -> None:
         raise flags.UsageError(f"--device-memory is more than the {has} of --gpu {gpu.name}")
 
 
-def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> "Planner":
+def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> tuple["Planner", "Objective"]:
     import torch
 
     from tidemill._engine.hf import source, stored, vocabulary
     from tidemill._engine.host import Host
     from tidemill._engine.memory import DEVICE_SHARE
+    from tidemill._finetune import objectives
     from tidemill._finetune.dataset import read_tokenizer
     from tidemill._finetune.planning import Planner
 
@@ -194,20 +209,26 @@ def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> "Plann
     if gpu:
         options = replace(options, device_memory=options.device_memory or int(DEVICE_SHARE * gpu.free_bytes))
     absent = gpu or (options.device.startswith("cuda") and not torch.cuda.is_available())
+    tokenizer = None
+    try:
+        # Added tokens grow the embeddings. Without a tokenizer, the config alone is enough for a plan.
+        if source.fetch(found.name, "tokenizer_config.json"):
+            tokenizer = read_tokenizer(found.name, options.model)
+    except Error as error:
+        warn(f"{error}. This plan is for a tokenizer without added tokens")
+    objective = objectives.choose(options, found.config, tokenizer)
 
     def survey() -> Host:
         return Host.survey()._replace(ranks=gpus // hosts)
 
-    planner = Planner(options, found.config, files=files, present=not absent, ranks=gpus, survey=survey)
+    planner = Planner(
+        objective.options, found.config, files=files, present=not absent, ranks=gpus, survey=survey
+    )
     if not absent and planner.device.type == "cuda" and gpus // hosts > (here := torch.cuda.device_count()):
         warn(f"this plan has {gpus // hosts} GPUs in a host, and this machine has {here}")
-    try:
-        # Added tokens grow the embeddings. Without a tokenizer, the config alone is enough for a plan.
-        if source.fetch(found.name, "tokenizer_config.json"):
-            planner.resize(vocabulary.rows_needed(found.config, read_tokenizer(found.name, options.model)))
-    except Error as error:
-        warn(f"{error}. This plan is for a tokenizer without added tokens")
-    return planner
+    if tokenizer is not None:
+        planner.resize(vocabulary.rows_needed(found.config, tokenizer))
+    return planner, objective
 
 
 def _measure_tflops(device: "torch.device", dtype: "torch.dtype") -> float:

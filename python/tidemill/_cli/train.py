@@ -15,7 +15,7 @@ from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
 from tidemill._cli.terminal import print_json, say
 from tidemill._finetune.folder import RunFolder, check_writable
-from tidemill._finetune.options import OBJECTIVE_FLAGS, Options, SaveEvery, Warmup
+from tidemill._finetune.options import DEFAULT_TOP_K, OBJECTIVE_FLAGS, Options, SaveEvery, Warmup
 
 # How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -75,6 +75,19 @@ def train(
         bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
     ] = False,
     objective: Annotated[str, flags.choice("What to minimise.", *OBJECTIVE_FLAGS)] = "sft",
+    teacher: Annotated[
+        str | None, typer.Option(metavar="NAME|DIR", help="The model to distill, with the same tokenizer.")
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        flags.count(f"The teacher's likeliest tokens to keep at each label. [default: {DEFAULT_TOP_K}]"),
+    ] = None,
+    label_weight: Annotated[
+        float | None,
+        flags.number(
+            "In distillation, the share of the labels' cross-entropy. [default: 0]", zero=True, below=1
+        ),
+    ] = None,
     data_weight: Annotated[
         list[float] | None,
         flags.number("Each --data's share of the examples. One for each. [default: by size]"),
@@ -252,6 +265,8 @@ def _check_objective(options: Options) -> None:
         for name in names if objective != options.objective else ():
             if getattr(options, name) is not None:
                 raise flags.UsageError(f"--{name.replace('_', '-')} needs --objective {objective}")
+    if options.objective == "distill" and not options.teacher:
+        raise flags.UsageError("--objective distill needs --teacher")
 
 
 def _check_usage(options: Options) -> None:

@@ -51,7 +51,7 @@ def checkpoint_bytes(options: Options, each: int, trainable: int, *, fresh: bool
     return (options.keep + (options.keep_best or 0) + passing) * each + (options.keep_weights or 0) * thinned
 
 
-def warnings(options: Options, saved_bytes: int, offloaded_bytes: int) -> list[str]:
+def warnings(options: Options, saved_bytes: int, offloaded_bytes: int, score_bytes: int = 0) -> list[str]:
     """Not errors, since compression varies and a short run never has that many checkpoints."""
     state = striped(options.offload_dir, offloaded_bytes)
     found = [
@@ -59,9 +59,18 @@ def warnings(options: Options, saved_bytes: int, offloaded_bytes: int) -> list[s
         for folder, _ in state
         if _is_in_memory(folder)
     ]
-    for folder, needed, free in shortages([(options.out, saved_bytes), *state] if saved_bytes else []):
+    scores = [(options.cache_dir or options.out, score_bytes)] * bool(score_bytes)
+    for folder, needed, free in shortages(scores):
+        found.append(
+            f"the cached scores take {format_size(needed)}, but {folder} has {format_size(free)} free; "
+            "make room, choose a --cache-dir on another drive, or lower --top-k"
+        )
+    for folder, needed, free in shortages(
+        [(options.out, saved_bytes), *state, *scores] if saved_bytes else []
+    ):
         if folder == options.out:
-            beside = ", with the offloaded state," if needed > saved_bytes else ""
+            others = ["the offloaded state"] * bool(state) + ["the cached scores"] * bool(scores)
+            beside = f", with {' and '.join(others)}," if needed > saved_bytes else ""
             found.append(
                 f"checkpoints and the model{beside} may take {format_size(needed)}, but {folder} has "
                 f"{format_size(free)} free; make room or lower --keep"

@@ -170,10 +170,10 @@ class RunFolder:
         return list(marker.get("export", {}).get("files") or marker.get("model_files", ()))
 
     def sweep(self, caches_in_use: Iterable[Path]) -> None:
-        """Removes what killed or refused commands left."""
+        """Removes what killed or refused commands left, but no whole scores, which may have taken hours."""
         in_use = {path.name for path in caches_in_use}
         ours = "[0-9a-f]" * 32
-        caches = (f"cache/{ours}.tokens", f"cache/{ours}.*.partial")
+        caches = (f"cache/{ours}.tokens", f"cache/{ours}.*.partial", f"cache/{ours}.scores/.*.partial")
         for pattern in (*caches, ".run.*.partial", ".model.*partial", ".model.replaced"):
             for path in self.path.glob(pattern):
                 if path.is_dir():

@@ -14,8 +14,9 @@ from tidemill import Error
 from tidemill._checkpoint.signals import StopSignals
 from tidemill._cli.terminal import note, progress, warn
 from tidemill._cli.units import format_duration
+from tidemill._engine.computing import EvalResult, StepResult
 from tidemill._engine.engine import Engine
-from tidemill._finetune.inputs import Batch, Inputs
+from tidemill._finetune.inputs import Inputs
 from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.metrics import Metrics
 from tidemill._finetune.options import Options
@@ -46,10 +47,6 @@ def deferred_signals(work: str = "step") -> Iterator[list[int]]:
 def step_seed(seed: int, step: int) -> int:
     """Dropout draws from a seed of its own in each step, so that resuming needs no generator's state."""
     return int.from_bytes(hashlib.sha256(f"{seed} {step}".encode()).digest()[:8], "little")
-
-
-def _custom(batch: Batch) -> dict[str, Any]:
-    return {"loss": batch.loss} if batch.loss else {}
 
 
 @dataclass(kw_only=True)
@@ -108,7 +105,7 @@ class Loop:
         torch.manual_seed(step_seed(self.options.seed, step))
         prepared = time.perf_counter()
         lr = self.schedule.rate(step)
-        result = self.engine.step(batch.micro_batches, lr=lr, **_custom(batch))
+        result = self.engine.step(batch.micro_batches, lr=lr, loss=batch.loss)
         seconds = time.perf_counter() - began
         line = {
             "step": step,
@@ -146,13 +143,13 @@ class Loop:
         for batch in self.inputs.evaluation():
             if self.signals:
                 return {}
-            result = self.engine.evaluate(batch.micro_batches, **_custom(batch))
+            result = self.engine.evaluate(batch.micro_batches, loss=batch.loss)
             for name, mean in self._figures(result).items():
                 totals[name] = totals.get(name, 0.0) + mean * batch.weight
             weight += batch.weight
         return {name: total / weight for name, total in totals.items()}
 
-    def _figures(self, result: Any) -> dict[str, float]:
+    def _figures(self, result: StepResult | EvalResult) -> dict[str, float]:
         return {"loss": result.loss} | {name: result.metrics[name] for name in self.inputs.objective.metrics}
 
     def _metrics_text(self, figures: dict[str, Any], separator: str) -> str:

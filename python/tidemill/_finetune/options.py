@@ -13,9 +13,11 @@ from tidemill._storage.object_store import public_url
 
 # A resume that leaves one of these out, so that it is None, takes it from the last command.
 KEEPING = ("keep_best", "keep_weights", "differences")
+DEFAULT_TOP_K = 32
 # Each objective, and the flags that only it takes. Those are None unless they were given.
 OBJECTIVE_FLAGS: dict[str, tuple[str, ...]] = {
     "sft": (),
+    "distill": ("teacher", "top_k", "label_weight"),
 }
 
 
@@ -138,6 +140,9 @@ class Options(Setup):
     wandb: bool
     mlflow: bool
     trace: Path | None
+    teacher: str | None
+    top_k: int | None
+    label_weight: float | None
 
     @property
     def reading(self) -> Reading:

@@ -43,7 +43,7 @@ class Pace:
     """Times the runs of one model, whose options may differ."""
 
     def __init__(self, config: Any, speeds: Speeds) -> None:
-        self._speeds, self._active_share = speeds, _active_share(config)
+        self._speeds, self._active_share = speeds, active_share(config)
         self._layer_types = getattr(config.get_text_config(), "layer_types", None)
 
     def step(self, planner: Planner) -> StepTime:
@@ -139,7 +139,7 @@ def _disk_traffic(planner: Planner, plan: Footprint) -> tuple[int, int]:
     return total - late, late
 
 
-def _active_share(config: Any) -> float:
+def active_share(config: Any) -> float:
     """Of the parameters in the layers, the share that one token uses. It is below 1 with experts."""
     text = config.get_text_config()
     chosen = getattr(text, "num_experts_per_tok", None)

@@ -28,12 +28,12 @@ _ASSUMED_RUNTIME_BYTES = 2 << 30
 _MEASURED = {"freeze", "lora_rank", "dtype"}
 
 
-def choose_seq_len(asked: int | None, config: Any) -> int:
+def choose_seq_len(asked: int | None, config: Any, subject: str = "the model") -> int:
     limit = getattr(config, "max_position_embeddings", None)
     if asked is None:
         return min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
     if limit and asked > limit:
-        cause = f"--seq-len {asked} is more than the {limit} positions that the model was made for"
+        cause = f"--seq-len {asked} is more than the {limit} positions that {subject} was made for"
         if not getattr(config, "rope_parameters", None):
             raise Error(cause)
         warn(cause)

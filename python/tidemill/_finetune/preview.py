@@ -21,9 +21,9 @@ def preview(options: Options, *, examples: int, as_json: bool) -> None:
     """Raises what `train` would of this data, once the examples are shown."""
     name = os.path.expanduser(options.model)
     config = resolve(name, weights=False).config
-    seq_len = choose_seq_len(options.seq_len, config.get_text_config())
     tokenizer = read_tokenizer(name, options.model)
     objective = objectives.choose(options, config, tokenizer)
+    seq_len = choose_seq_len(objective.options.seq_len, config.get_text_config())
     with tempfile.TemporaryDirectory() as scratch:
         data = objective.load_data(seq_len=seq_len, cache=options.cache_dir or Path(scratch))
         parts, held = data.split()

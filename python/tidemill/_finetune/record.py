@@ -100,6 +100,11 @@ def describe_weights(files: Iterable[Path]) -> Record:
     return {"weights_digest": hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()}
 
 
+def describe_teacher(name: str, identity: Record) -> Record:
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+    return {"teacher": name, "teacher_digest": digest}
+
+
 def _shown(value: object) -> str:
     if isinstance(value, list):
         return " ".join(map(_shown, value)) or "not given"
@@ -132,7 +137,14 @@ def _settings(record: Record) -> Record:
 
 def has_other_loss(before: Record, now: Record) -> bool:
     old, new = _settings(before), _settings(now)
-    return any(old.get(key) != new.get(key) for key in ("objective", *OBJECTIVE_FLAGS[new["objective"]]))
+    keys = ("objective", *OBJECTIVE_FLAGS[new["objective"]])
+    return any(old.get(key) != new.get(key) for key in keys) or bool(_teacher_changes(before, now))
+
+
+def _teacher_changes(before: Record, now: Record) -> list[str]:
+    if "teacher_digest" not in before or not _differs(before, now, "teacher_digest"):
+        return []
+    return [f"--teacher {now['teacher']} has other weights or another config than {before['teacher']} had"]
 
 
 def _flag_changes(before: Record, now: Record, *, fixed: bool) -> list[str]:
@@ -153,7 +165,7 @@ def fixed_changes(before: Record, now: Record) -> list[str]:
 
 
 def setting_changes(before: Record, now: Record) -> list[str]:
-    return _flag_changes(before, now, fixed=False)
+    return _flag_changes(before, now, fixed=False) + _teacher_changes(before, now)
 
 
 def size_changes(before: Record, now: Record) -> str:

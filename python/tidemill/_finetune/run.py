@@ -29,6 +29,7 @@ from tidemill._finetune.metrics import Metrics, best_line, scan
 from tidemill._finetune.options import Options
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.schedule import Schedule
+from tidemill._finetune.scores.scoring import Scoring
 from tidemill._finetune.summary import Saved, Summary, export_command
 from tidemill._storage.publish import publishing
 from tidemill._tensors import dtype_name
@@ -51,6 +52,7 @@ class Run:
         require_readable(source.config, f"model {options.model}")
         self._tokenizer = read_tokenizer(self._name, options.model)
         self._objective = objectives.choose(options, source.config, self._tokenizer)
+        self._options = options = self._objective.options
         self._planner = Planner(options, source.config, files=source.weight_files)
         # The router loss would count a packed row's padding, which no mask marks.
         routed = options.router_loss
@@ -70,11 +72,14 @@ class Run:
             self._record |= records.describe_weights(source.weight_files)
         self._config = source.config
         self._planner.resize(vocabulary.rows_needed(source.config, self._tokenizer))
+        self._scoring = Scoring(self._objective, self._planner) if self._objective.frozen else None
 
     def start(self) -> Summary:
         options, folder, planner, record = self._options, self._folder, self._planner, self._record
         # The size of a step is known only once the data is tokenised, but the state alone may be too large.
         planner.require_fit(None)
+        if self._scoring:
+            self._scoring.require_fit()
         folder.mark()
         staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
         with RunCheckpointer(folder, options, staging) as checkpointer:
@@ -83,6 +88,9 @@ class Run:
             if course.is_new:
                 folder.check_no_model()
             data = self._load_data(course)
+            if self._scoring:
+                record |= self._scoring.open(data, options.cache_dir or folder.cache)
+                course.check()
             inputs, schedule = self._arrange(data, course)
             planner.require_fit(inputs.most_step_tokens)
 
@@ -103,6 +111,8 @@ class Run:
                 return self._summary(inputs, checkpointer, steps, resumed=steps)
 
             self._announce(inputs, source, staging, fresh=course.before is None)
+            if self._scoring and (signal := self._scoring.complete()):
+                return self._summary(inputs, checkpointer, step, resumed=step or None, signal=signal)
             engine = self._load_engine(source, staging, restoring=course.before is not None)
             if course.before:
                 resumed = _restore(engine, checkpointer, course)
@@ -191,7 +201,11 @@ class Run:
         )
         saved = disk_space.checkpoint_bytes(self._options, plan.checkpoint_bytes, plan.trainable, fresh=fresh)
         saved += self._planner.export_bytes(self._options.export_dtype)
-        for warning in disk_space.warnings(self._options, saved, plan.offload.disk_bytes):
+        scores = 0
+        if self._scoring:
+            used = self._record["steps"] * self._options.batch_size / len(data.corpus)
+            scores = self._scoring.check(resuming=not fresh, share_used=used, own_cache=self._folder.cache)
+        for warning in disk_space.warnings(self._options, saved, plan.offload.disk_bytes, scores):
             warn(warning)
 
     def _load_engine(self, source: Source, staging: int, *, restoring: bool) -> Engine:

@@ -17,6 +17,8 @@ from tidemill._engine.published import PLAIN, Published, plain
 
 # In elements, so that each expanded weight starts where the fastest kernels want it.
 _ALIGNMENT = 128
+# A `freeze` pattern for a model that only scores. A user's patterns that freeze everything are a mistake.
+EVERYTHING = "<every parameter>"
 
 
 @dataclass
@@ -172,6 +174,10 @@ class Skeleton:
 
     def _freeze(self, patterns: Sequence[str]) -> None:
         weights = self.weights
+        if EVERYTHING in patterns:
+            for weight in weights:
+                weight.trainable = False
+            return
         for pattern in patterns:
             matched = [weight for weight in weights if any(fnmatchcase(n, pattern) for n in weight.names)]
             if not matched:

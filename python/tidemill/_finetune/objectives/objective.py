@@ -14,6 +14,7 @@ from tidemill._finetune.data.encode import TARGET, Tokens
 from tidemill._finetune.data.order import Indexes
 from tidemill._finetune.dataset import Dataset
 from tidemill._finetune.options import Options
+from tidemill._finetune.scores.cache import Scores
 
 Loss = Callable[[torch.Tensor, Any], tuple[torch.Tensor, dict[str, torch.Tensor]]]
 
@@ -32,7 +33,11 @@ class Frozen(NamedTuple):
 
 
 class Objective:
-    """Making one checks all that can be checked without the data or the weights."""
+    """Making one checks all that can be checked without the data or the weights.
+
+    `options` may be replaced with one that has the objective's defaults. `tidemill plan` gives None for the
+    `tokenizer` of a model that has none.
+    """
 
     # The names of the figures that `loss` returns beside the loss.
     metrics: tuple[str, ...] = ()
@@ -41,7 +46,7 @@ class Objective:
         self.options, self.config, self.tokenizer = options, config, tokenizer
         self.frozen: Frozen | None = None
         # The frozen model's, which are there by the first call of `micro_batches`.
-        self.scores: dict[Corpus, Any] = {}
+        self.scores: dict[Corpus, Scores] = {}
 
     def settings(self) -> dict[str, Any]:
         """Its own flags with their defaults filled in, for the run's record."""
@@ -52,7 +57,7 @@ class Objective:
 
     def sequences(self, corpus: Corpus, index: int) -> list[Tokens]:
         """Those of one example."""
-        return [corpus[index]]
+        return corpus.sequences(index)
 
     def micro_batches(
         self, corpus: Corpus, indexes: Indexes, layout: dict[str, Any]

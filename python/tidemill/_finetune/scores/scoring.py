@@ -1,0 +1,165 @@
+"""Gives an objective its frozen model's scores: from the cache, or else from one pass before training."""
+
+import gc
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from tidemill import Error
+from tidemill._cli.terminal import counting, note, progress, warn
+from tidemill._cli.units import format_count, format_size, plural
+from tidemill._engine.engine import Engine
+from tidemill._engine.hf import vocabulary
+from tidemill._engine.hf.skeleton import EVERYTHING
+from tidemill._engine.hf.source import Source, resolve
+from tidemill._finetune import record as records
+from tidemill._finetune.dataset import Dataset
+from tidemill._finetune.loop import deferred_signals
+from tidemill._finetune.objectives.objective import Objective
+from tidemill._finetune.planning import Planner
+from tidemill._finetune.scores.cache import Scores
+from tidemill._finetune.scores.plan import ScoringPlan
+from tidemill._finetune.scores.scorer import Records, Scorer, are_finite
+from tidemill._tensors import dtype_name
+
+
+class _Piece(NamedTuple):
+    scores: Scores
+    number: int
+
+    @property
+    def tokens(self) -> int:
+        return self.scores.piece_tokens[self.number]
+
+
+class Scoring:
+    """The methods are in the order of their use. The model always comes from its files, never from a run."""
+
+    def __init__(self, objective: Objective, planner: Planner, *, need_weights: bool = True) -> None:
+        """A plan does not `need_weights`, though it goes by those that are at hand."""
+        assert objective.frozen
+        self._objective, self._planner, self.frozen = objective, planner, objective.frozen
+        self._name = os.path.expanduser(self.frozen.model)
+        at_hand = os.path.isdir(self._name) and (need_weights or any(Path(self._name).glob("*.safetensors")))
+        self._find(weights=at_hand)  # A download waits for the other checks.
+        self._missing: list[_Piece] = []
+
+    def problem(self) -> str | None:
+        problem = self.plan.problem()
+        return problem and f"the {self.frozen.role} {self.frozen.model} {problem}"
+
+    def require_fit(self) -> None:
+        if problem := self.problem():
+            raise Error(f"cannot score the data: {problem}")
+
+    def open(self, data: Dataset, cache: Path) -> records.Record:
+        """Gives the objective its `scores`, which may not be complete. Returns what the record must keep."""
+        self._find(weights=True)
+        source = self._source
+        model = records.describe_weights(source.weight_files)
+        model["config"] = records.describe_config(source.folder)
+        computed = model | {"rows": vocabulary.size(source.config), "dtype": dtype_name(self._planner.dtype)}
+        self._objective.scores = {
+            corpus: Scores(cache, corpus, computed, self.frozen.top_k) for corpus in data.corpora.values()
+        }
+        return records.describe_teacher(self.frozen.model, model) if self.frozen.top_k else {}
+
+    def check(self, *, resuming: bool, share_used: float, own_cache: Path) -> int:
+        """Finds what is missing or damaged, and returns the bytes that it will take."""
+        # Held-out data may be the same as the data.
+        folders = {scores.folder: scores for scores in self._objective.scores.values()}
+        pieces = [_Piece(each, n) for each in folders.values() for n in range(len(each.piece_tokens))]
+        present = [_Piece(each, n) for each in folders.values() for n in each.present()]
+        sound = set()
+        with counting(f"checking the {self.frozen.role}'s scores", len(present)) as advance:
+            for piece in present:
+                if piece.scores.is_sound(piece.number):
+                    sound.add(piece)
+                advance(1)
+        self._missing = [piece for piece in pieces if piece not in sound]
+        self._report(len(pieces), damaged=len(present) - len(sound), resuming=resuming)
+        if self._missing and share_used < 0.5:
+            warn(
+                f"the {self.frozen.role} scores all the data, though the run trains on only "
+                f"{share_used:.1%} of it; less data would start sooner"
+            )
+        for other in sorted(set(own_cache.glob("*.scores")) - folders.keys()):
+            note(f"note: {other} has scores for other data, models or flags; remove it to free the space")
+        shares = (piece.tokens / piece.scores.corpus.report.tokens for piece in self._missing)
+        return round(sum(p.scores.most_bytes * share for p, share in zip(self._missing, shares, strict=True)))
+
+    def complete(self) -> int | None:
+        """Computes what `check` found missing. Returns the signal that stopped it, if one did."""
+        if not self._missing:
+            return None
+        self.require_fit()
+        try:
+            return self._score_missing()
+        finally:
+            gc.collect()  # The Engine has cycles, and its memory is needed for the next.
+
+    def _find(self, *, weights: bool) -> None:
+        self._source: Source = resolve(self._name, weights=weights)
+        if self.frozen.model == self._objective.options.model:
+            self._source = self._source.with_vocabulary(self._planner.sizes.vocab_size)
+        self.plan = ScoringPlan(self._planner, self._source, self.frozen.top_k)
+
+    def _report(self, pieces: int, *, damaged: int, resuming: bool) -> None:
+        role, plan, missing = self.frozen.role, self.plan, len(self._missing)
+        if not missing:
+            note(f"{role}: its scores are cached, so {self.frozen.model} is not loaded")
+            return
+        if damaged:
+            warn(
+                f"{plural(damaged, 'piece')} of the {role}'s cached scores had damage, and will be made again"
+            )
+        elif resuming:
+            note(f"note: the cache lacks scores, so they are computed again from {self.frozen.model}")
+        on_disk = f", and {format_size(plan.disk_bytes)} of weights on disk" * bool(plan.disk_bytes)
+        cached = f"; {pieces - missing:,} of {pieces:,} pieces are cached already" * (missing < pieces)
+        note(
+            f"{role}: {self.frozen.model}, {format_count(plan.parameters)} parameters, scores "
+            f"{plural(sum(piece.tokens for piece in self._missing), 'token')} first, with "
+            f"{format_size(plan.host_bytes)} of host memory{on_disk}{cached}"
+        )
+
+    def _load(self) -> Scorer:
+        options, plan = self._objective.options, self.plan
+        engine = Engine.from_pretrained(
+            self._source,
+            freeze=[EVERYTHING],
+            device=self._planner.device,
+            dtype=self._planner.dtype,
+            offload_dir=options.offload_dir,
+            router_loss=False,
+            device_memory=options.device_memory,
+            fuse=options.fuse,
+            compile=options.compile,
+            _budget=plan.budget,
+        )
+        layout = {"rows": plan.rows, "width": self._planner.seq_len, "pack": options.pack and plan.pack}
+        return Scorer(engine, layout, tokens=plan.tokens, top_k=self.frozen.top_k)
+
+    def _score_missing(self) -> int | None:
+        scorer = self._load()
+        total = sum(sum(each.piece_tokens) for each in {p.scores: None for p in self._missing})
+        done = total - sum(piece.tokens for piece in self._missing)
+        title = f"scoring with the {self.frozen.role}"
+        with deferred_signals("piece of the scores") as signals, progress(title, total, start=done) as update:
+            for piece in self._missing:
+                if signals:
+                    break
+                corpus, indexes = piece.scores.corpus, piece.scores.examples(piece.number)
+                self._write(piece, scorer.score([corpus.sequences(i) for i in indexes], bool))
+                done += piece.tokens
+                update(done, f"{done:,} of {total:,} tokens")
+        return signals[0] if signals else None
+
+    def _write(self, piece: _Piece, found: list[Records]) -> None:
+        for index, each in zip(piece.scores.examples(piece.number), found, strict=True):
+            if not are_finite(each):
+                raise Error(
+                    f"the {self.frozen.role} {self.frozen.model} gives example {index + 1:,} a score that is "
+                    "not finite; check its weights, or try --dtype float32"
+                )
+        piece.scores.write(piece.number, found)
