@@ -13,6 +13,7 @@
 #include "base/fail.h"
 #include "base/termination.h"
 #include "bindings.h"
+#include "engine/host_access.h"
 #include "handles.h"
 #include "offload/state_file.h"
 #include "python_storage.h"
@@ -75,6 +76,7 @@ void bind_host_tensor(nb::module_& module) {
           },
           "shape"_a, "whole_shape"_a, "offset"_a, "ranks"_a,
           "Its first elements, as this rank's rows of a larger tensor.")
+      .def("clear_from", &engine::clear_host_tensor, "first"_a, ReleaseGil())
       .def("__reduce__", [](Self /*self*/) -> nb::tuple {
         throw nb::type_error(
             "cannot pickle or copy an Engine's state_dict(), which refers to the Engine's memory; save it "

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <future>
+#include <vector>
 
 #include "base/buffer.h"
 #include "base/dtype.h"
@@ -15,6 +16,7 @@ namespace tidemill::engine {
 namespace {
 
 constexpr size_t kDiskThreads = 8;
+constexpr size_t kRun = 1 << 20;
 
 class Lease final : public snapshot::Region::Reader {
  public:
@@ -39,7 +41,6 @@ void for_each_run(const snapshot::HostTensor& tensor, const TensorView& plain, c
     fail("expected {} in host memory, found {}", describe(host.dtype, host.shape),
          describe(plain.dtype, plain.shape));
   }
-  constexpr size_t kRun = 1 << 20;
   const size_t count = byte_size(DType::kUInt8, host.shape);
   // With state on disk, some threads copy while others wait for it.
   const bool waits = tensor.backing && tensor.backing->has_snapshots();
@@ -71,6 +72,18 @@ void write_host_tensor(const snapshot::HostTensor& to, const TensorView& from) {
     for_each_run(to, from, [&](const std::byte* plain, size_t begin, size_t count) {
       live.write(begin, count, plain);
     });
+  });
+}
+
+void clear_host_tensor(const snapshot::HostTensor& tensor, size_t first) {
+  const size_t count = byte_size(DType::kUInt8, tensor.view.shape);
+  if (first >= count) return;
+  const std::vector<std::byte> zeros(std::min(kRun, count - first) * element_size(tensor.view.dtype));
+  const snapshot::LiveTensor live{tensor, {}};
+  snapshot::write_and_flush(std::array{tensor.backing.get()}, [&] {
+    for (size_t begin = first; begin < count; begin += kRun) {
+      live.write(begin, std::min(kRun, count - begin), zeros.data());
+    }
   });
 }
 

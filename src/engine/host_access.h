@@ -11,4 +11,7 @@ void read_host_tensor(const snapshot::HostTensor& from, const TensorView& to);
 // The caller has made sure that nothing else reads or writes the tensor (Optimizer::begin_overwrite).
 void write_host_tensor(const snapshot::HostTensor& to, const TensorView& from);
 
+// Sets the elements from `first` on to zero, on the same condition.
+void clear_host_tensor(const snapshot::HostTensor& tensor, size_t first);
+
 }  // namespace tidemill::engine

@@ -1,9 +1,8 @@
 """Puts the ranks' rows together again, a tensor at a time, in host memory.
 
-Each function is collective, in a round that the caller has begun.
+Each function is part of a collective call, which tells the other ranks of any failure.
 """
 
-import json
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -30,16 +29,14 @@ def write_on_first_rank(state: HostWeights, ranks: Ranks, write: Callable[[Read]
         return write(state.values)
     if ranks.rank == 0:
         return _Leader(state, ranks).run(write)
-    while (message := json.loads(ranks.round.broadcast(b""))) is not _DONE:
-        if message is not _BUSY:
-            for part in state.parts(message):
-                _whole(state, ranks, part)
-    return ranks.together(lambda: None)
+    while (message := ranks.each(None)[0]) is not _DONE:
+        for part in () if message is _BUSY else state.parts(message):
+            _whole(state, ranks, part)
 
 
 def share_inexact(state: HostWeights, ranks: Ranks) -> None:
     """Before computing: gives every rank all of each weight that some rank holds inexactly."""
-    if ranks.size == 1 or not state.may_be_inexact or not ranks.round.any(state.gathered is None):
+    if ranks.size == 1 or not state.may_be_inexact or not any(ranks.each(state.gathered is None)):
         return
     gathered = {}
     for name in sorted(set().union(*ranks.each(list(state.inexact)))):
@@ -53,16 +50,14 @@ def _whole(state: HostWeights, ranks: Ranks, part: Leaf, *, everywhere: bool = F
     if isinstance(part, torch.Tensor):
         return part
 
-    def prepare() -> tuple[torch.Tensor, torch.Tensor]:
-        shape = part.whole_shape if everywhere or ranks.rank == 0 else [0]
-        return read(part), torch.empty(shape, dtype=torch_dtype(part.dtype), device="cpu")
-
-    mine, whole = ranks.together(prepare)
+    shape = part.whole_shape if everywhere or ranks.rank == 0 else [0]
+    whole = torch.empty(shape, dtype=torch_dtype(part.dtype), device="cpu")
+    pieces = [read(part)]
     if ranks.rank == 0:
-        state.shards.take(whole).copy_(mine)
-        ranks.round.collect([replace(state.shards, rank=rank).take(whole) for rank in range(ranks.size)])
-    else:
-        ranks.round.collect([mine])
+        state.shards.take(whole).copy_(pieces[0])
+        pieces = [replace(state.shards, rank=rank).take(whole) for rank in range(ranks.size)]
+    ranks.each(None)  # A failure so far reaches the others here, before they wait for rows.
+    ranks.round.collect(pieces)
     if everywhere:
         ranks.spread(whole)
     return whole
@@ -74,55 +69,41 @@ class _Leader:
         self._ended = threading.Event()
         # Guards the connection and what follows.
         self._lock = threading.Lock()
-        # Of an exchange. The other ranks have had it too, and no longer listen.
-        self._failure: BaseException | None = None
+        # What a sign of life was answered with.
+        self._failure: Error | None = None
 
     def run(self, write: Callable[[Read], None]) -> None:
         signs = threading.Thread(target=self._give_signs_of_life, name="tidemill-export")
         signs.start()
-        failure: BaseException | None = None
         try:
             write(self._read)
-        except BaseException as error:
-            failure = error
-        self._ended.set()
-        signs.join()
-        if self._failure:
-            raise self._failure
-
-        def report() -> None:
-            if failure:
-                raise failure if isinstance(failure, Exception) else Error("the export was interrupted")
-
-        try:
-            self._tell(_DONE)
-            self._ranks.together(report)
         finally:
-            if failure and not isinstance(failure, Exception):
-                raise failure
+            self._ended.set()
+            signs.join()
+        self._tell(_DONE)
 
     def _read(self, name: str) -> torch.Tensor:
         with self._lock:
-            if self._failure:
-                raise self._failure
-            parts = self._state.parts(name)
             try:
                 self._tell(name)
-                wholes = [_whole(self._state, self._ranks, part) for part in parts]
-            except BaseException as error:
-                self._failure = error
+                wholes = [_whole(self._state, self._ranks, part) for part in self._state.parts(name)]
+            except BaseException:
+                self._ended.set()  # The others no longer wait for a sign of life.
                 raise
         return self._state.assemble(name, wholes)
 
     def _give_signs_of_life(self) -> None:
         while not self._ended.wait(self._ranks.timeout / _SIGNS_OF_LIFE_PER_TIMEOUT):
             with self._lock:
-                if self._failure:
+                if self._ended.is_set():
                     return
                 try:
                     self._tell(_BUSY)
                 except Error as error:
                     self._failure = error
+                    return
 
     def _tell(self, message: str | bool) -> None:
-        self._ranks.round.broadcast(json.dumps(message).encode())
+        if self._failure:
+            raise self._failure
+        self._ranks.each(message)

@@ -151,6 +151,7 @@ class HostState(HostWeights):
                 values = read(theirs)
                 write_leaf(ours, self.shards.take(values) if _ranks(ours) and not _ranks(theirs) else values)
         self.upload_buffers()
+        self._clear_spare_rows()
         self._find_inexact()
         self.optimizer.end_overwrite(steps)
 

@@ -5,6 +5,7 @@ exchanges anything with the others.
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -269,6 +270,14 @@ class HostWeights:
         block, entries = self._places[weight.name]
         pairs = zip(entries, _entries(weight), strict=True)
         return [self.shards.handle(self.optimizer.tensor(block, i, plane), shape) for i, (shape, *_) in pairs]
+
+    def _clear_spare_rows(self) -> None:
+        """No checkpoint holds the room that this rank does not fill, and a restore must repair that too."""
+        for name, (block, entries) in self._places.items() if self.shards.size > 1 else ():
+            weight = self._weights[name]
+            held = math.prod(self.shards.held(weight.shape))
+            for plane in [Plane.MASTER] * weight.saved + [*_MOMENTS.values()] * weight.trainable:
+                self.optimizer.tensor(block, entries[0], plane).clear_from(held)
 
     def _find_inexact(self) -> None:
         places = ((name, *self._places[name]) for name in self.may_be_inexact)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tidemill import Error
+from tidemill._archive.samples import sample_digests
 from tidemill._cli.terminal import note
 from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.folder import MARK, VERSION
@@ -37,8 +38,6 @@ _HYPERPARAMETERS = (
 # These decide which tensors are trained.
 _FIXED = ("freeze", "lora_rank", "lora_target")
 _INCIDENTAL_CONFIG = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
-_SAMPLES = 4
-_SAMPLE_BYTES = 4096
 
 
 def describe_settings(
@@ -84,19 +83,7 @@ def describe_data(options: Options, corpus: Corpus) -> Record:
 
 def describe_weights(files: Iterable[Path]) -> Record:
     """Samples each tensor of valid safetensors files, since reading them whole would delay every resume."""
-    digests = {}
-    for path in files:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length))
-            for name in header.keys() - {"__metadata__"}:
-                start, end = header[name]["data_offsets"]
-                digest = hashlib.sha256(f"{header[name]['dtype']} {header[name]['shape']}".encode())
-                size = min(_SAMPLE_BYTES, end - start)
-                for sample in range(_SAMPLES):
-                    offset = start + (end - start - size) * sample // (_SAMPLES - 1)
-                    digest.update(os.pread(file.fileno(), size, 8 + length + offset))
-                digests[name] = digest.hexdigest()
+    digests = sample_digests(files)
     return {"weights_digest": hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()}
 
 
