@@ -11,7 +11,7 @@ from tidemill._cli.train import check_data, options_from
 _ABOUT_THE_DATA = (
     "model", "data", "config", "data_weight", "format", "encoding", "text_column", "prompt_column",
     "completion_column", "messages_column", "tokens_column", "chat_template", "cache_dir", "seq_len",
-    "eval_data", "eval_fraction", "json", "objective", "teacher",
+    "eval_data", "eval_fraction", "json", "objective", "teacher", "chosen_column", "rejected_column",
 )  # fmt: skip
 
 

@@ -15,7 +15,15 @@ from tidemill._cli import config as config_file
 from tidemill._cli import flags, model_flags
 from tidemill._cli.terminal import print_json, say
 from tidemill._finetune.folder import RunFolder, check_writable
-from tidemill._finetune.options import DEFAULT_TOP_K, OBJECTIVE_FLAGS, Options, SaveEvery, Warmup
+from tidemill._finetune.options import (
+    DEFAULT_TOP_K,
+    DPO_BETA,
+    DPO_LR,
+    OBJECTIVE_FLAGS,
+    Options,
+    SaveEvery,
+    Warmup,
+)
 
 # How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -75,6 +83,9 @@ def train(
         bool, typer.Option("-h", "--help", callback=_print_help, is_eager=True, help="Show this help.")
     ] = False,
     objective: Annotated[str, flags.choice("What to minimise.", *OBJECTIVE_FLAGS)] = "sft",
+    dpo_beta: Annotated[
+        float | None, flags.number(f"How closely DPO holds to the starting model. [default: {DPO_BETA}]")
+    ] = None,
     teacher: Annotated[
         str | None, typer.Option(metavar="NAME|DIR", help="The model to distill, with the same tokenizer.")
     ] = None,
@@ -104,6 +115,8 @@ def train(
     completion_column: Annotated[str | None, _column("answers")] = None,
     messages_column: Annotated[str | None, _column("chats")] = None,
     tokens_column: Annotated[str | None, _column("token ids")] = None,
+    chosen_column: Annotated[str | None, _column("the preferred answers, for DPO")] = None,
+    rejected_column: Annotated[str | None, _column("the other answers, for DPO")] = None,
     chat_template: Annotated[
         str,
         typer.Option(
@@ -120,7 +133,9 @@ def train(
     micro_batch_size: model_flags.MicroBatchSize = None,
     pack: Annotated[bool, typer.Option(help="Pack short examples into one row, to save padding.")] = True,
     seed: Annotated[int, flags.count("Seed for shuffling and dropout.", at_least=0)] = 0,
-    lr: Annotated[float, flags.number("Peak learning rate.", zero=True)] = 1e-5,
+    lr: Annotated[
+        float, flags.number(f"Peak learning rate. For DPO without LoRA the default is {DPO_LR:g}.", zero=True)
+    ] = 1e-5,
     schedule: Annotated[
         str, flags.choice("Learning rate schedule after warm-up.", "constant", "linear", "cosine")
     ] = "constant",
@@ -239,6 +254,8 @@ def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
     values |= {name: values[name] or [] for name in ("data", "eval_data", "data_weight", "offload_dir")}
     values["lora_target"] = re.findall(r"[^,\s]+", ",".join(values["lora_target"] or []))
     values |= {name: sorted(set(values[name] or [])) for name in ("freeze", "lora_target")}
+    if values["objective"] == "dpo" and not (values["lora_rank"] or config_file.given(context, "lr")):
+        values["lr"] = DPO_LR
     options = Options(**values)
     _check_usage(options)
     return options
@@ -267,6 +284,19 @@ def _check_objective(options: Options) -> None:
                 raise flags.UsageError(f"--{name.replace('_', '-')} needs --objective {objective}")
     if options.objective == "distill" and not options.teacher:
         raise flags.UsageError("--objective distill needs --teacher")
+    if options.objective != "dpo":
+        return
+    if options.text_column or options.completion_column or options.tokens_column:
+        raise flags.UsageError(
+            "--objective dpo reads two answers: name them with --chosen-column and --rejected-column, and "
+            "the prompt with --prompt-column or --messages-column"
+        )
+    if options.chosen_column and options.chosen_column == options.rejected_column:
+        raise flags.UsageError("--chosen-column and --rejected-column name the same column")
+    if options.lora_dropout:
+        raise flags.UsageError(
+            "--objective dpo trains without dropout, as TRL does; leave out --lora-dropout"
+        )
 
 
 def _check_usage(options: Options) -> None:

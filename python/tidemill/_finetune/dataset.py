@@ -14,6 +14,7 @@ from tidemill._finetune.data import order
 from tidemill._finetune.data.builtin import builtin_template
 from tidemill._finetune.data.corpus import Corpus, load_corpus
 from tidemill._finetune.data.encode import Encoder
+from tidemill._finetune.data.preference_encode import PreferenceEncoder
 from tidemill._finetune.data.processor import processor_template
 from tidemill._finetune.data.sources import find_all
 from tidemill._finetune.options import Options
@@ -34,7 +35,7 @@ def read_tokenizer(name: str, shown: object) -> Any:
 def describe(corpus: Corpus) -> str:
     report = corpus.report
     return (
-        f"{plural(len(corpus), 'example')} of {plural(report.tokens, 'token')}, {report.target_tokens:,} "
+        f"{plural(len(corpus), corpus.unit)} of {plural(report.tokens, 'token')}, {report.target_tokens:,} "
         f"with loss, from {plural(report.rows, 'row')} (read as {'; '.join(report.kinds)})"
     )
 
@@ -50,7 +51,7 @@ class Dataset:
             builtin_template(tokenizer) if options.uses_builtin else options.read_chat_template()
         )
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
-        encoder = Encoder(
+        encoder = (PreferenceEncoder if options.sides > 1 else Encoder)(
             tokenizer,
             seq_len=seq_len,
             use_template=options.chat_template != "none",
@@ -71,7 +72,7 @@ class Dataset:
                 ("dropped_empty", "dropped for having no text or no answer"),
             ):
                 if count := getattr(corpus.report, name):
-                    warn(f"{plural(count, 'example')} {fate}, the first at {corpus.report.first[name]}")
+                    warn(f"{plural(count, corpus.unit)} {fate}, the first at {corpus.report.first[name]}")
             for line in corpus.report.findings.lines("note"):
                 note(f"note: {line}")
             for line in corpus.report.findings.lines("warning"):

@@ -9,14 +9,19 @@ from typing import Any
 from tidemill._cli.units import parse_duration
 from tidemill._finetune.data.columns import Columns, Reading
 from tidemill._finetune.data.files import MAX_ROW_CHARACTERS, DataError, Text, open_source
+from tidemill._finetune.data.preference_columns import PreferenceColumns
 from tidemill._storage.object_store import public_url
 
 # A resume that leaves one of these out, so that it is None, takes it from the last command.
 KEEPING = ("keep_best", "keep_weights", "differences")
 DEFAULT_TOP_K = 32
+DPO_BETA = 0.1
+# TRL's default. An adapter keeps the usual one, which is ten times this.
+DPO_LR = 1e-6
 # Each objective, and the flags that only it takes. Those are None unless they were given.
 OBJECTIVE_FLAGS: dict[str, tuple[str, ...]] = {
     "sft": (),
+    "dpo": ("dpo_beta", "chosen_column", "rejected_column"),
     "distill": ("teacher", "top_k", "label_weight"),
 }
 
@@ -87,6 +92,11 @@ class Setup:
     offload_dir: list[Path] = field(default_factory=list)
 
     @property
+    def sides(self) -> int:
+        """The sequences in one example."""
+        return 2 if self.objective == "dpo" else 1
+
+    @property
     def lora(self) -> dict[str, Any] | None:
         """The Engine's `lora` argument, in PEFT's names."""
         if self.lora_rank is None:
@@ -140,6 +150,9 @@ class Options(Setup):
     wandb: bool
     mlflow: bool
     trace: Path | None
+    dpo_beta: float | None
+    chosen_column: str | None
+    rejected_column: str | None
     teacher: str | None
     top_k: int | None
     label_weight: float | None
@@ -153,6 +166,10 @@ class Options(Setup):
             messages=self.messages_column,
             tokens=self.tokens_column,
         )
+        if self.objective == "dpo":
+            columns = PreferenceColumns(
+                **asdict(columns), chosen=self.chosen_column, rejected=self.rejected_column
+            )
         return Reading(format=self.format, encoding=self.encoding, columns=columns)
 
     @property

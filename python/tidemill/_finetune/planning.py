@@ -90,15 +90,20 @@ class Planner:
         return -(-self.setup.batch_size // self.ranks)
 
     @property
+    def example_tokens(self) -> int:
+        """The most that an example can have."""
+        return self.setup.sides * self.seq_len
+
+    @property
     def rows(self) -> int:
-        """In a micro-batch."""
-        usual = max(_DEFAULT_MICRO_BATCH_TOKENS // self.seq_len, 1)
+        """In a micro-batch. For preferences, these are pairs of rows."""
+        usual = max(_DEFAULT_MICRO_BATCH_TOKENS // self.example_tokens, 1)
         return min(self.setup.micro_batch_size or usual, self.examples)
 
     @property
     def step_tokens(self) -> int:
         """The most that a step can have, whatever the data."""
-        return self.examples * self.seq_len
+        return self.examples * self.example_tokens
 
     def resize(self, rows: int) -> None:
         """Plans for embeddings with that many rows."""
@@ -181,6 +186,6 @@ class Planner:
 
     def _load(self, tokens: int | None) -> Load:
         tokens = tokens or self.step_tokens
-        at_once = min(self.rows * self.seq_len, tokens)
+        at_once = min(self.rows * self.example_tokens, tokens)
         # The data is not known here, so rows count as packed or padded, for which some families need masks.
         return Load(tokens, at_once, min(self.seq_len, tokens), not self.sizes.takes_examples, self.compiles)

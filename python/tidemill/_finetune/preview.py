@@ -33,10 +33,12 @@ def preview(options: Options, *, examples: int, as_json: bool) -> None:
             .astype(int)
             .tolist()
         )
-        counts = data.counts(len(held)) | {"longest": corpus.longest()}
+        counts = data.counts(len(held)) | {"longest": corpus.longest() // corpus.sides}
         stops = tokenizer.convert_ids_to_tokens(corpus.report.stop_tokens)
         if as_json:
-            shown = [{"example": i + 1, "spans": list(display.spans(corpus[i], tokenizer))} for i in chosen]
+            shown = [
+                {"example": i + 1, **display.example_spans(corpus.sequences(i), tokenizer)} for i in chosen
+            ]
             findings = [
                 entry for each in data.corpora.values() for entry in each.report.findings.entries.values()
             ]
@@ -44,7 +46,11 @@ def preview(options: Options, *, examples: int, as_json: bool) -> None:
         else:
             for index in chosen:
                 title = f"Example {index + 1:,} of {len(corpus):,}, {plural(len(corpus[index]), 'token')}"
-                say(f"{title}; {display.LEGEND}:", *display.lines(corpus[index], tokenizer), "")
+                say(
+                    f"{title}; {display.LEGEND}:",
+                    *display.example_lines(corpus.sequences(index), tokenizer),
+                    "",
+                )
             rows = [(name.replace("_", " "), f"{count:,}") for name, count in counts.items()]
             print_table([*rows, ("stops at", " ".join(map(str, stops)) or "nothing")], align="<>")
         data.report()

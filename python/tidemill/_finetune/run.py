@@ -81,7 +81,7 @@ class Run:
         if self._scoring:
             self._scoring.require_fit()
         folder.mark()
-        staging = int(planner.plan(options.batch_size * planner.seq_len).staging_bytes)
+        staging = int(planner.plan().staging_bytes)
         with RunCheckpointer(folder, options, staging) as checkpointer:
             checkpointer.lock_folder()
             course = Course(options, checkpointer, record)
@@ -179,7 +179,8 @@ class Run:
                 "replaces it if it goes on; to be safe, train on a copy"
             )
         note(f"the first example, where {display.LEGEND} (`tidemill preview` shows more):")
-        for line in display.lines(data.corpus[0], self._tokenizer, most_characters=_SHOWN_CHARACTERS):
+        first = data.corpus.sequences(0)
+        for line in display.example_lines(first, self._tokenizer, most_characters=_SHOWN_CHARACTERS):
             note(line)
         if fresh and source.grown_from:
             frozen = self._planner.sizes.frozen_ends
@@ -243,6 +244,8 @@ class Run:
     ) -> Summary:
         options, folder = self._options, self._folder
         data, resumed = inputs.data, course.position().step
+        if not self._objective.dropout:
+            engine._templates.turn_dropout_off()
         assert engine._origin
         template = PLAIN_TEMPLATE if self._record["plain_template"] else data.chat_template
         origin = engine._origin = engine._origin.trained_with(template, self._record["stop_tokens"])
@@ -322,6 +325,8 @@ class Run:
             resumed_from=resumed,
             loss=last.get("loss"),
             eval_loss=last.get("eval_loss"),
+            metrics={name: last.get(name) for name in self._objective.metrics},
+            eval_metrics={name: last.get(f"eval_{name}") for name in self._objective.metrics},
             best_step=best.get("step"),
             best_eval_loss=best.get("eval_loss"),
             best_checkpoint=stored.path if stored else None,

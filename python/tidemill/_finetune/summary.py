@@ -32,6 +32,9 @@ class Summary:
     resumed_from: int | None
     loss: float | None
     eval_loss: float | None
+    # The objective's own figures, of the last step.
+    metrics: dict[str, float | None]
+    eval_metrics: dict[str, float | None]
     best_step: int | None
     best_eval_loss: float | None
     best_checkpoint: str | None
@@ -47,6 +50,8 @@ class Summary:
     def as_json(self) -> dict[str, Any]:
         hidden = ("signal", "keeps_best", "merged", *(() if self.adapter else ("adapter",)))
         figures = {name: value for name, value in asdict(self).items() if name not in hidden}
+        figures |= figures.pop("metrics")
+        figures |= {f"eval_{name}": value for name, value in figures.pop("eval_metrics").items()}
         return {"finished": self.model is not None} | figures
 
     def print(self) -> None:
@@ -58,6 +63,9 @@ class Summary:
             say(f"Already finished at step {self.step}{shown}. More --steps or --epochs go on from there.")
         else:
             say(f"Finished {plural(self.step, 'step')}{shown}.")
+        for title, metrics in (("Last step", self.metrics), ("Held out", self.eval_metrics)):
+            if known := [f"{name} {value:.4f}" for name, value in metrics.items() if value is not None]:
+                say(f"{title}: {', '.join(known)}.")
         if self.best_step is not None:
             if self.best_step == self.step and self.model:
                 advice = " That is the final model."

@@ -53,6 +53,7 @@ class Templates:
         self.has_dropout = families.has_dropout(skeleton.config) or any(
             each.dropout for each in skeleton.targets
         )
+        self._dropout = True
         self.outside = StubbedModel(skeleton, tuple_length)
         self.router = RouterLoss(skeleton) if router_loss else None
         self.plans = Plans()
@@ -94,6 +95,14 @@ class Templates:
                 if type(module) is nn.Linear and attribute == "weight" and not weight.merged_adapter:
                     AccumulatingLinear.convert(module, total, self._last_products[block])
         return bound
+
+    def turn_dropout_off(self) -> None:
+        """Steps then run the modules in evaluation mode, which also stops a router's jitter."""
+        self._dropout = self.has_dropout = False
+
+    def set_mode(self, *, training: bool) -> None:
+        if self.model.training != (mode := training and self._dropout):
+            self.model.train(mode)
 
     def keep_weights(self, layers: Sequence[int]) -> None:
         """Makes these layers resident on the device, and no others."""

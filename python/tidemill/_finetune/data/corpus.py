@@ -41,6 +41,7 @@ class Corpus:
         self.digest: str = footer["digest"]
         self.report = Report(**footer["report"] | {"findings": Findings(**footer["report"]["findings"])})
         self.sides: int = footer.get("sides", 1)
+        self.unit = "pair" if self.sides > 1 else "example"
         # For each source, the count of examples up to its end.
         self.source_ends: list[int] = [end // self.sides for end in footer["source_ends"]]
         # The name that version 1 gave the tokens of the same files.
@@ -66,7 +67,8 @@ class Corpus:
         return np.diff(self._ends, prepend=np.uint64(0)).view(np.int64)
 
     def longest(self) -> int:
-        return int(self.lengths().max())
+        """The most tokens that an example can take up, since a pair's sides may be padded to one length."""
+        return self.sides * int(np.diff(self._sequence_ends, prepend=np.uint64(0)).max())
 
     def version_1_caches(self) -> dict[Path, str]:
         """The files that version 1 left beside this one, with their digests."""

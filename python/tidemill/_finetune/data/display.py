@@ -1,12 +1,14 @@
 """Shows examples as the model sees them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from tidemill._cli.units import plural
 from tidemill._finetune.data.encode import TARGET, Tokens
 
 OPENING, CLOSING = "⟦", "⟧"
+SIDES = ("chosen", "rejected")
 LEGEND = f"{OPENING}this{CLOSING} carries loss"
 
 
@@ -35,3 +37,19 @@ def lines(tokens: Tokens, tokenizer: Any, *, most_characters: int | None = None)
     texts = ((_shortened(span["text"], most), span["loss"]) for span in found)
     marked = "".join(f"{OPENING}{text}{CLOSING}" if loss else text for text, loss in texts)
     return [f"  | {line}" for line in marked.split("\n")]
+
+
+def example_lines(
+    sequences: Sequence[Tokens], tokenizer: Any, *, most_characters: int | None = None
+) -> list[str]:
+    """Each side of a pair gets a title."""
+    found = []
+    for side, tokens in zip(SIDES, sequences, strict=False):
+        found += [f"  {side}, {plural(len(tokens), 'token')}:"] * (len(sequences) > 1)
+        found += lines(tokens, tokenizer, most_characters=most_characters)
+    return found
+
+
+def example_spans(sequences: Sequence[Tokens], tokenizer: Any) -> dict[str, list[dict[str, Any]]]:
+    names = SIDES if len(sequences) > 1 else ["spans"]
+    return {name: list(spans(tokens, tokenizer)) for name, tokens in zip(names, sequences, strict=True)}

@@ -5,9 +5,10 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tidemill._finetune.data.cells import LIST_OF_MESSAGES, Cells
-from tidemill._finetune.data.columns import COMPLETIONS, JUDGEMENT, fold
+from tidemill._finetune.data.columns import CHATS, COMPLETIONS, JUDGEMENT, fold
 from tidemill._finetune.data.examples import Empty, Example, Pair, Preference
 from tidemill._finetune.data.files import DataError
 from tidemill._finetune.data.findings import Finding
@@ -31,7 +32,7 @@ _ANSWERED_PROMPT = Finding(
     "warning", "the prompt ends with an assistant's turn, so each answer is a second one"
 )
 _SCORED_LOWER = Finding("warning", "the rejected answer has the higher score, and is still the rejected one")
-_ONE_MESSAGE = re.compile(r"""\s*\{\s*["'](role|content|from|value)["']""")
+_ROLE = re.compile(r"""["'](role|from)["']: ?["'](user|human)["']""")
 # How Anthropic's transcripts open a turn.
 _HUMAN, _ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 
@@ -93,24 +94,25 @@ class PreferenceCells(Cells):
 
     def _parse_messages(self, names: tuple[str, str]) -> None:
         """Messages that CSV holds as text. One answer alone may be meant as that very JSON."""
+        found = {name: self._messages_in(name) for name in self._parts(names)}
+        found = {name: value for name, value in found.items() if value is not None}
+        if (
+            self._columns.messages
+            or any(name not in names or fold(name) in CHATS for name in found)
+            or all(name in found or is_blank(self._values[name]) for name in names)
+        ):
+            self._values = self._values | found
+            self.rest |= found
 
-        def spelled(name: str | None) -> bool:
-            value = self._values.get(name or "")
-            return isinstance(value, str) and bool(LIST_OF_MESSAGES.match(value) or _ONE_MESSAGE.match(value))
-
-        columns = self._columns
-        blank = any(is_blank(self._values[name]) or self._values[name] == "[]" for name in names)
-        if not (columns.messages or spelled(columns.prompt) or blank or all(map(spelled, names))):
-            return
-        for name in self._parts(names):
-            if spelled(name) or self._values[name] == "[]":
-                value = parsed(self._values[name])
-                if isinstance(value, str) and '"role"' not in value and "'role'" not in value:
-                    continue
-                if isinstance(value, str):
-                    raise DataError(self._where, f"{name!r} looks like messages, but is not valid JSON")
-                if all(map(is_message, value if isinstance(value, list) else [value])):
-                    self._values = self._values | {name: value}
+    def _messages_in(self, name: str) -> Any:
+        """None unless the cell is a text that spells a message, a list of them or a request with them."""
+        if not isinstance(text := self._values[name], str):
+            return None
+        value = parsed(text)
+        if value is text and LIST_OF_MESSAGES.match(text) and _ROLE.search(text):
+            raise DataError(self._where, f"{name!r} looks like messages, but is not valid JSON")
+        turns = value.get("messages", [value]) if isinstance(value, dict) else value
+        return value if isinstance(turns, list) and all(map(is_message, turns)) else None
 
     def _unwrap_request(self) -> None:
         """OpenAI's layout has the messages and the tools in one object."""
@@ -185,9 +187,7 @@ class PreferenceCells(Cells):
         # The column may hold the chosen chat, with its answer.
         if _role(asked, -1) == "assistant" and asked[-1].message == sides[0][-1].message:
             asked = asked[:-1]
-        if all(map(_is_whole, sides)) and (
-            _role(asked, -1) == "user" or _role(asked, 0) == _role(sides[0], 0)
-        ):
+        if all(map(_is_whole, sides)) and (_role(asked, -1) == "user" or _shared_turns(asked, sides[0])):
             # Left for the report, which says nothing of a column that the chats repeat.
             self.rest = untaken | {name: self._values[name] for name in [self._columns.history] if name}
             return sides

@@ -41,6 +41,8 @@ class Objective:
 
     # The names of the figures that `loss` returns beside the loss.
     metrics: tuple[str, ...] = ()
+    # Whether steps use the model's dropout.
+    dropout = True
 
     def __init__(self, options: Options, config: PreTrainedConfig, tokenizer: Any) -> None:
         self.options, self.config, self.tokenizer = options, config, tokenizer
