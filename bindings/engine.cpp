@@ -14,6 +14,7 @@
 #include "engine/make_optimizer.h"
 #include "engine/pipeline.h"
 #include "engine/process_local.h"
+#include "engine/sum_terms.h"
 
 namespace tidemill::bindings {
 namespace {
@@ -72,6 +73,37 @@ ByteTensor as_tensor(const DeviceBytes& memory, DeviceIndex index) {
   return {memory.data.get(), {memory.size}, owner, {}, nb::dtype<uint8_t>(), kind, std::max(index, 0)};
 }
 
+class PythonCollectives final : public Collectives {
+ public:
+  PythonCollectives(nb::handle object, DeviceIndex index) : object_(object), index_(index) {}
+
+  Collectives* unless_none() { return object_.is_none() ? nullptr : this; }
+
+  void gather(const Exchange& exchange) override { run("gather", exchange); }
+  void reduce(const Exchange& exchange) override { run("reduce", exchange); }
+  bool any(bool mine) override { return ask("any", mine); }
+  double total(double sum_of_squares) override { return ask("total", sum_of_squares); }
+
+ private:
+  void run(const char* method, const Exchange& exchange) {
+    std::vector<std::pair<size_t, size_t>> pieces;
+    pieces.reserve(exchange.pieces.size());
+    for (const Piece& piece : exchange.pieces) pieces.emplace_back(piece.offset, piece.bytes);
+    const nb::gil_scoped_acquire held;
+    object_.attr(method)(as_tensor(exchange.share, index_), as_tensor(exchange.whole, index_), pieces,
+                         exchange.stream);
+  }
+
+  template <typename T>
+  T ask(const char* method, T mine) {
+    const nb::gil_scoped_acquire held;
+    return nb::cast<T>(object_.attr(method)(mine));
+  }
+
+  nb::handle object_;
+  DeviceIndex index_;
+};
+
 template <DeviceBytes (Pipeline::*kBuffer)(size_t) const>
 ByteTensor buffer(const PipelineHandle& self, size_t index) {
   return as_tensor((*self.core.*kBuffer)(index), self.core->device().index());
@@ -97,6 +129,19 @@ void bind_host_state(nb::module_& module) {
 
   module.def("read_host_tensor", &read_host_tensor, ReleaseGil());
   module.def("write_host_tensor", &write_host_tensor, ReleaseGil());
+  using Array = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  module.def(
+      "sum_terms",
+      [](const Array& sum, const std::vector<Array>& terms, bool bfloat16) {
+        const auto bytes = [](const Array& array) {
+          return std::as_writable_bytes(std::span(array.data(), array.size()));
+        };
+        std::vector<ConstBytes> spans;
+        std::ranges::transform(terms, std::back_inserter(spans), bytes);
+        const nb::gil_scoped_release released;
+        sum_terms(bytes(sum), spans, bfloat16);
+      },
+      "sum"_a.noconvert(), "terms"_a, "bfloat16"_a);
   module.def("remove_state_files", &offload::remove_state_files);
   module.def("state_file_bytes", &offload::state_file_bytes, "folder"_a, ReleaseGil());
 }
@@ -165,6 +210,7 @@ void bind_optimizer(nb::module_& module) {
           "finish", [](Self self) { return self.core->finish(); }, ReleaseGil())
       .def_prop_ro("steps", [](Self self) { return self.core->steps(); })
       .def_prop_ro("torn", [](Self self) { return self.core->torn(); })
+      .def("tear", [](Self self) { self.core->tear(); })
       .def_prop_ro("failure", [](Self self) { return message_of(self.core->failure()); })
       .def_prop_ro(
           "disk_traffic",
@@ -188,29 +234,35 @@ void bind_pipeline(nb::module_& module) {
       .def(
           "__init__",
           [](PipelineHandle* self, const OptimizerHandle& optimizer, DeviceIndex index, uint64_t memory_limit,
-             double link_bytes_per_second, double max_jitter_seconds, bool overlap, bool poison) {
+             double link_bytes_per_second, double max_jitter_seconds, bool overlap, bool poison,
+             size_t ranks) {
             const device::CpuOptions cpu{memory_limit, link_bytes_per_second, max_jitter_seconds};
             auto opened = index == kHost ? device::open_cpu(cpu) : device::open_cuda(index);
-            new (self) PipelineHandle(
-                make_process_local<Pipeline>(opened, optimizer.core, PipelineOptions{overlap, poison}));
+            new (self) PipelineHandle(make_process_local<Pipeline>(opened, optimizer.core,
+                                                                   PipelineOptions{overlap, poison, ranks}));
           },
           "optimizer"_a, "device"_a, nb::kw_only(), "memory_limit"_a, "link_bytes_per_second"_a,
-          "max_jitter_seconds"_a, "overlap"_a, "poison"_a, ReleaseGil())
+          "max_jitter_seconds"_a, "overlap"_a, "poison"_a, "ranks"_a = 1, ReleaseGil())
       .def(
           "step",
           [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t spilled,
-             size_t input_room, double lr) {
+             size_t input_room, double lr, nb::handle collectives) {
             PythonLayers adapter(layers);
-            return self.core->step(adapter, {stream, input_bytes, spilled, input_room}, lr);
+            PythonCollectives others(collectives, self.core->device().index());
+            return self.core->step(adapter, {stream, input_bytes, spilled, input_room, others.unless_none()},
+                                   lr);
           },
-          "layers"_a, "stream"_a, "input_bytes"_a, "spilled"_a, "input_room"_a, "lr"_a, ReleaseGil())
+          "layers"_a, "stream"_a, "input_bytes"_a, "spilled"_a, "input_room"_a, "lr"_a,
+          "collectives"_a = nb::none(), ReleaseGil())
       .def(
           "evaluate",
-          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t input_room) {
+          [](Self self, nb::handle layers, uintptr_t stream, size_t input_bytes, size_t input_room,
+             nb::handle collectives) {
             PythonLayers adapter(layers);
-            self.core->evaluate(adapter, {stream, input_bytes, 0, input_room});
+            PythonCollectives others(collectives, self.core->device().index());
+            self.core->evaluate(adapter, {stream, input_bytes, 0, input_room, others.unless_none()});
           },
-          "layers"_a, "stream"_a, "input_bytes"_a, "input_room"_a, ReleaseGil())
+          "layers"_a, "stream"_a, "input_bytes"_a, "input_room"_a, "collectives"_a = nb::none(), ReleaseGil())
       .def(
           "keep_weights", [](Self self, const std::set<size_t>& layers) { self.core->keep_weights(layers); },
           ReleaseGil())

@@ -56,6 +56,9 @@ class Stream {
   virtual void download(const Copy& copy) = 0;
   // Sets device memory to one byte value.
   virtual void fill(Bytes memory, uint8_t value) = 0;
+  // For another library's work, in this stream's order. On a GPU `work` is called at once, and queues its own
+  // operations on `handle()`. On the CPU it is the operation, and `synchronize` rethrows what it throws.
+  virtual void launch(std::function<void()> work) = 0;
   virtual std::shared_ptr<Event> record() = 0;
   // Like record, but the event also notes when it was passed.
   virtual std::shared_ptr<Event> record_timed() = 0;

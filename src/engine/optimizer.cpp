@@ -203,10 +203,11 @@ void Optimizer::queue_update(size_t block, const AdamWStep& step) {
   });
 }
 
-StepOutcome Optimizer::finish(const std::function<void()>& before_commit) {
+StepOutcome Optimizer::finish(const std::function<void()>& before_commit,
+                              const std::function<double(double)>& total) {
   wait(UINT64_MAX, 0);
   if (before_commit && !options_.streaming) before_commit();
-  const double norm = std::sqrt(sum_of_squares_);
+  const double norm = std::sqrt(total ? total(sum_of_squares_) : sum_of_squares_);
   if (!std::isfinite(norm)) return {norm, false};
   ++steps_;
   torn_ = false;

@@ -65,8 +65,10 @@ class Optimizer {
   // Fetches the gradient in pieces, as fast as the disk takes them.
   void land_on_disk(size_t block, const offload::Fetch& fetch);
   // `before_commit` runs after the last wait, and abandons a deferred step by throwing. A streaming step is
-  // already applied by then, so it never calls it.
-  StepOutcome finish(const std::function<void()>& before_commit = {});
+  // already applied by then, so it never calls it. If this is one rank's share of the model, `total` comes
+  // last, and turns its gradient's sum of squares into that of all ranks.
+  StepOutcome finish(const std::function<void()>& before_commit = {},
+                     const std::function<double(double)>& total = {});
 
   // Until the block, or every block, has had the updates queued so far.
   void wait_for(size_t block);
@@ -78,6 +80,8 @@ class Optimizer {
 
   // Whether the state is no one step's: some blocks were updated or overwritten and others were not.
   bool torn() const { return torn_; }
+  // For one rank's share, which may be whole itself and yet at another step than the others.
+  void tear() { torn_ = true; }
   // The error of the update that tore it, if one did.
   std::exception_ptr failure() const;
   uint64_t steps() const { return steps_; }

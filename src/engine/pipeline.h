@@ -1,7 +1,7 @@
 // Moves the model through the device a layer at a time: while one layer computes, the next one's weights
 // upload and the previous one's gradient downloads. Only the training thread calls it. The loop itself never
 // waits for the device, only for the optimizer and the disk; a run ends with the streams idle, even if it
-// throws.
+// throws. On many ranks only a share of each layer crosses the link, and engine/sharing.h does the rest.
 #pragma once
 
 #include <array>
@@ -11,8 +11,11 @@
 #include <set>
 #include <vector>
 
+#include "base/first_error.h"
 #include "device/device.h"
+#include "engine/lanes.h"
 #include "engine/optimizer.h"
+#include "engine/sharing.h"
 #include "offload/read_ahead.h"
 
 namespace tidemill::engine {
@@ -36,22 +39,6 @@ class Layers {
   virtual void before_commit() {}
 };
 
-// Device memory that lives, with its device, as long as any copy of this does.
-struct DeviceBytes {
-  std::shared_ptr<std::byte> data;
-  size_t size = 0;
-
-  Bytes bytes() const { return {data.get(), size}; }
-  DeviceBytes slice(size_t offset, size_t count) const { return {{data, data.get() + offset}, count}; }
-};
-
-struct PipelineOptions {
-  // Off, every transfer is waited for at once: the baseline that shows what overlap gains.
-  bool overlap = true;
-  // Fills a buffer with NaNs when its contents are dead, so that a fault in the schedule shows.
-  bool poison = false;
-};
-
 struct Run {
   uintptr_t compute_stream = 0;
   // Of one layer's input, over all micro-batches.
@@ -60,6 +47,8 @@ struct Run {
   size_t spilled = 0;
   // The device memory that this run can spare for inputs. A larger buffer from an earlier run is given back.
   size_t input_room = SIZE_MAX;
+  // Needed on many ranks. All of them must have kept the same layers' weights; all else here may differ.
+  Collectives* collectives = nullptr;
 };
 
 class Pipeline {
@@ -90,31 +79,16 @@ class Pipeline {
   size_t input_capacity() const { return input_memory_.size; }
 
  private:
-  // A device buffer, and the work that its next user must wait for.
-  struct Slot {
-    DeviceBytes memory;
-    std::shared_ptr<device::Event> written;
-    std::vector<std::shared_ptr<device::Event>> reads;
-  };
   struct KeptWeights {
     Slot slot;
     // The optimizer's count of overwrites when the frozen weights were uploaded.
     std::optional<uint64_t> frozen_since;
-  };
-  struct Lane {
-    std::string_view name;
-    std::unique_ptr<device::Stream> stream;
-  };
-  struct Access {
-    std::vector<Slot*> reads;
-    std::vector<Slot*> writes;
   };
 
   size_t layer_count() const { return optimizer_->blocks().size() - 1; }
   Block& host(size_t block) const { return *optimizer_->blocks().at(block); }
   size_t input_slot(size_t layer) const;
   Slot& weight_slot(size_t block);
-  DeviceBytes allocate(size_t bytes);
   void prepare(const Run& run, size_t input_slots);
   void guarded(const std::function<void()>& schedule);
 
@@ -122,21 +96,29 @@ class Pipeline {
   size_t run_forward(Layers& layers);
   void run_backward(Layers& layers, size_t first);
 
-  std::shared_ptr<device::Event> submit(Lane& lane, std::string_view name, size_t block, const Access& access,
-                                        const std::function<void()>& work);
-  void upload(std::string_view name, size_t block, Slot& slot, ConstBytes from);
-  std::shared_ptr<device::Event> download(std::string_view name, size_t block, Slot& slot, Bytes to);
-  void poison(Lane& lane, Slot& slot, size_t bytes);
+  // This rank's own work. On many ranks its error is held, and the schedule goes on for the others' sake.
+  bool own(const std::function<void()>& work);
+  // Is left out after any error.
+  void compute(std::string_view name, size_t block, const Access& access, const std::function<void()>& work);
+  // Is left out only after one of its kind, since the other ranks compute with what this one uploads.
+  void transfer(const std::function<void()>& work);
+  // Throws the error that is held, if there is one.
+  bool on_any_rank(bool mine);
+  size_t first_trained_layer(bool trains_embedding);
+  void agree_on_frozen_weights();
+  void forget_frozen_weights();
+
   size_t stale_bytes(size_t block) const;
   void expect_weights(size_t block);
   void upload_weights(size_t block);
-  void download_gradient(size_t block);
+  void send_gradient(size_t block);
+  void download_gradient(size_t block, Slot& slot);
   Bytes spill_space(size_t layer) const;
 
   // In the order that lets each be destroyed before what it uses.
   std::shared_ptr<device::Device> device_;
   std::shared_ptr<Optimizer> optimizer_;
-  PipelineOptions options_;
+  size_t ranks_;
   std::optional<offload::ReadAhead> read_ahead_;
   std::vector<device::Memory> pinned_;
   Buffer spill_;
@@ -150,9 +132,10 @@ class Pipeline {
   Run run_;
   bool training_ = false;
   bool running_ = false;
-  Lane up_;
-  Lane compute_;
-  Lane down_;
+  FirstError error_;
+  bool transfers_failed_ = false;
+  std::optional<Sharing> sharing_;
+  Lanes lanes_;
 };
 
 }  // namespace tidemill::engine

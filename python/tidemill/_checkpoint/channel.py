@@ -88,9 +88,7 @@ class Round:
             channel.last = start(channel.gloo)
             channel.last.wait()
         except RuntimeError as error:
-            channel.gloo = None
-            channel.last = None  # It would hold the connection open.
-            self._give_up()
+            self.abandon()
             raise Error(
                 f"another rank has died, or did not take part within {channel.timeout:g} s: {error}"
             ) from None
@@ -108,15 +106,17 @@ class Round:
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
             arrived = channel.store.add(self._key, 0)
         store = dist.PrefixStore(self._key, channel.store)
-        return dist.ProcessGroupGloo(store, self.rank, channel.size, _options(channel.timeout))
+        return dist.ProcessGroupGloo(store, self.rank, channel.size, gloo_options(channel.timeout))
 
-    def _give_up(self) -> None:
-        """Tells a rank that comes late not to wait, so that it is in time for the next round."""
+    def abandon(self) -> None:
+        """Ends the others' waits. A rank that comes late will not wait, and is in time for the next round."""
+        self._channel.gloo = None
+        self._channel.last = None  # It would hold the connection open.
         with suppress(RuntimeError):  # The store's host may be the one that died.
             self._channel.store.add(self._key, -(1 << 32))
 
 
-def _options(timeout: float) -> Any:
+def gloo_options(timeout: float) -> Any:
     """Gloo's own choice of network interfaces, but one thread in place of two for each.
 
     A single thread lets go of each exchange before it begins the next, so only the last needs to be held.

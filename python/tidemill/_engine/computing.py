@@ -2,9 +2,9 @@
 
 import math
 import os
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,7 +12,8 @@ import torch
 
 from tidemill import _core, _gpu
 from tidemill._core import Error
-from tidemill._engine import objectives, timings
+from tidemill._engine import gathering, objectives, timings
+from tidemill._engine.agreement import Counts, added, on_host
 from tidemill._engine.batches import (
     InputLimits,
     MicroBatch,
@@ -23,7 +24,8 @@ from tidemill._engine.batches import (
 from tidemill._engine.fusion import room_for_graphs
 from tidemill._engine.objectives import Computed, LossFunction, Objective
 from tidemill._engine.options import number
-from tidemill._engine.runner import OUT_OF_MEMORY, Runner
+from tidemill._engine.peers import OUT_OF_MEMORY, OutOfMemoryElsewhere, Peers
+from tidemill._engine.runner import Runner
 from tidemill._engine.stateful import Stateful
 
 
@@ -54,6 +56,7 @@ class Computing(Stateful):
 
     device: torch.device
     _limits: InputLimits
+    _ranks: Peers
     _runner: Runner
     _trace: deque[_core.Span]
 
@@ -76,30 +79,38 @@ class Computing(Stateful):
         Example:
             loss = engine.step([{"input_ids": ids, "labels": ids}]).loss
         """
-        rate = self._options.lr if lr is None else number("lr", lr)
-        objective = _objective(loss)
-        batches = list(read_micro_batches(micro_batches, self._limits, scored=loss is not None))
-        labelled = [batch for batch in batches if batch.label_tokens]
-        if not labelled:
-            raise _no_labels("step", len(batches))
-        with self._computing("step", training=True) as stream:
-            optimizer = self._state.optimizer
-            start = optimizer.now()
-            outcome, computed = self._runner.step(labelled, objective, stream, rate)
-            if not outcome.applied:
-                self._require_whole("finish the step, whose gradient is not finite")
-            value = float(computed.loss)
-            culprit = "gradient" if loss is None or math.isfinite(value) else "loss"
-            return StepResult(
-                loss=value,
-                grad_norm=outcome.grad_norm,
-                tokens=sum(batch.tokens for batch in batches),
-                label_tokens=sum(batch.label_tokens for batch in batches),
-                skipped=not outcome.applied,
-                skip_reason=None if outcome.applied else f"the {culprit} is not finite",
-                timings=timings.summarise(self._take_spans(), optimizer.now() - start),
-                metrics={name: float(each) for name, each in computed.metrics.items()},
-            )
+        batches, failure = [], None
+        try:  # Before the ranks meet, since a generator may itself call the Engine.
+            rate = self._options.lr if lr is None else number("lr", lr)
+            objective = _objective(loss)
+            batches = list(read_micro_batches(micro_batches, self._limits, scored=loss is not None))
+        except BaseException as error:
+            failure = error
+        with self._collective("step"):
+            if failure is not None:
+                raise failure
+            counts = Counts.total(self._ranks.each(Counts.of(batches), equal={"lr": rate, **_kind(loss)}))
+            counts.require_labels("step")
+            gathering.share_inexact(self._state, self._ranks)
+            labelled = [batch for batch in batches if batch.label_tokens]
+            with self._computing("step", training=True) as stream:
+                optimizer = self._state.optimizer
+                start = optimizer.now()
+                outcome, computed = self._runner.step(labelled, objective, stream, rate, counts.label_tokens)
+                if not outcome.applied:
+                    self._require_whole("finish the step, whose gradient is not finite")
+                value, metrics = on_host(computed)
+                culprit = "gradient" if loss is None or math.isfinite(value) else "loss"
+                return StepResult(
+                    loss=value,
+                    grad_norm=outcome.grad_norm,
+                    tokens=counts.tokens,
+                    label_tokens=counts.label_tokens,
+                    skipped=not outcome.applied,
+                    skip_reason=None if outcome.applied else f"the {culprit} is not finite",
+                    timings=timings.summarise(self._take_spans(), optimizer.now() - start),
+                    metrics=metrics,
+                )
 
     def evaluate(self, micro_batches: MicroBatches, *, loss: LossFunction | None = None) -> EvalResult:
         """Returns the mean cross-entropy as `loss`, without dropout or the router loss, and token counts.
@@ -110,21 +121,18 @@ class Computing(Stateful):
         Example:
             loss = engine.evaluate([{"input_ids": ids, "labels": ids}]).loss
         """
-        total, tokens, label_tokens, count = 0.0, 0, 0, 0
-        metrics: defaultdict[str, float] = defaultdict(float)
-        for run, computed in self._runs(micro_batches, _objective(loss)):
-            labels = sum(batch.label_tokens for batch in run)
-            count += len(run)
-            tokens += sum(batch.tokens for batch in run)
-            label_tokens += labels
-            total += float(computed.loss) * (labels if loss is None else 1)
-            for name, value in computed.metrics.items():
-                metrics[name] += float(value)
-        if not label_tokens:
-            raise _no_labels("evaluate", count)
-        return EvalResult(
-            total / label_tokens if loss is None else total, tokens, label_tokens, dict(metrics)
-        )
+        with self._collective("evaluate"):
+            seen, sums = [], []
+            for run, computed in self._runs(micro_batches, _objective(loss)):
+                seen.append(Counts.of(run))
+                value, metrics = on_host(computed)
+                sums.append((value * (seen[-1].label_tokens if loss is None else 1), metrics))
+            every = self._ranks.each([Counts.total(seen), added(sums)], equal=_kind(loss), last=True)
+        counts = Counts.total(counts for counts, _ in every)
+        counts.require_labels("evaluate")
+        value, metrics = added(sums for _, sums in every)
+        value /= counts.label_tokens if loss is None else 1
+        return EvalResult(value, counts.tokens, counts.label_tokens, metrics)
 
     @torch.inference_mode(False)
     def log_probs(self, micro_batches: MicroBatches) -> list[torch.Tensor]:
@@ -142,13 +150,16 @@ class Computing(Stateful):
             by_row = engine.log_probs([{"input_ids": ids, "labels": ids}])[0].sum(-1)
         """
         found = []
-        for run, computed in self._runs(micro_batches, objectives.log_probs):
-            width = max((batch.score_ids.shape[1] for batch in run if batch.score_ids is not None), default=1)
-            parts = _fetch(computed, 0, run, torch.empty(0, width, dtype=torch.float32, device="cpu"))
-            found += [
-                objectives.aligned(objectives.scored(part, batch), batch)
-                for part, batch in zip(parts, run, strict=True)
-            ]
+        with self._collective("compute log-probabilities"):
+            for run, computed in self._runs(micro_batches, objectives.log_probs):
+                width = max(
+                    (batch.score_ids.shape[1] for batch in run if batch.score_ids is not None), default=1
+                )
+                parts = _fetch(computed, 0, run, torch.empty(0, width, dtype=torch.float32, device="cpu"))
+                found += [
+                    objectives.aligned(objectives.scored(part, batch), batch)
+                    for part, batch in zip(parts, run, strict=True)
+                ]
         return found
 
     def _top_log_probs(
@@ -156,16 +167,17 @@ class Computing(Stateful):
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Like `log_probs`, for the likeliest tokens at each label: their int32 ids, and their values."""
         found: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for run, computed in self._runs(micro_batches, partial(objectives.top_log_probs, count)):
-            ids, values = (
-                map(
-                    objectives.aligned,
-                    _fetch(computed, index, run, torch.empty(0, count, dtype=dtype, device="cpu")),
-                    run,
+        with self._collective("find the likeliest tokens"):
+            for run, computed in self._runs(micro_batches, partial(objectives.top_log_probs, count)):
+                ids, values = (
+                    map(
+                        objectives.aligned,
+                        _fetch(computed, index, run, torch.empty(0, count, dtype=dtype, device="cpu")),
+                        run,
+                    )
+                    for index, dtype in enumerate((torch.int32, torch.float32))
                 )
-                for index, dtype in enumerate((torch.int32, torch.float32))
-            )
-            found += zip(ids, values, strict=True)
+                found += zip(ids, values, strict=True)
         return found
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -187,13 +199,25 @@ class Computing(Stateful):
         """Sends the model through the device once for each group of micro-batches, without a gradient."""
         scored = objective is not objectives.mean_cross_entropy
         batches = read_micro_batches(micro_batches, self._limits, scored=scored)
-        for run in in_runs(batches, self._runner.evaluation_tokens()):
-            computed = Computed()
-            if labelled := [batch for batch in run if batch.label_tokens]:
+        runs = in_runs(batches, self._runner.evaluation_tokens())
+        while True:
+            run, computed = next(runs, None), Computed()
+            labelled = [batch for batch in run or () if batch.label_tokens]
+            # A rank that has no more to do still holds its share of the model.
+            going, wanted = zip(*self._ranks.each([run is not None, bool(labelled)]), strict=True)
+            if not any(going):
+                return
+            if any(wanted):
+                gathering.share_inexact(self._state, self._ranks)
                 with self._computing("evaluate", training=False, depth=1) as stream:
                     computed = self._runner.evaluate(labelled, objective, stream)
                     self._take_spans()
-            yield run, computed
+            if run:
+                yield run, computed
+
+    def _collective(self, action: str) -> AbstractContextManager[None]:
+        with self._exclusive():
+            return self._ranks.call(action, hold_interrupts=True)
 
     @contextmanager
     def _computing(self, action: str, *, training: bool, depth: int = 0) -> Iterator[int]:
@@ -216,8 +240,9 @@ class Computing(Stateful):
             try:
                 yield torch.cuda.current_stream().cuda_stream if on_gpu else 0
             except OUT_OF_MEMORY as error:
+                where = error if isinstance(error, OutOfMemoryElsewhere) else self.device
                 raise Error(
-                    f"cannot {action}: {self.device} is out of memory; use smaller micro-batches, or "
+                    f"cannot {action}: {where} is out of memory; use smaller micro-batches, or "
                     "fewer tokens a step"
                 ) from error
 
@@ -235,13 +260,11 @@ def _objective(loss: LossFunction | None) -> Objective:
     return partial(objectives.users_loss, loss)
 
 
+def _kind(loss: LossFunction | None) -> dict[str, str]:
+    return {"the loss": "cross-entropy" if loss is None else "a function"}
+
+
 def _fetch(computed: Computed, index: int, run: list[MicroBatch], empty: torch.Tensor) -> list[torch.Tensor]:
     """Each micro-batch's rows of one of the scores, on the host, and `empty` for one without labels."""
     parts = objectives.by_batch(computed.scores[index].cpu() if computed.scores else empty, run)
     return [part if len(part) else empty for part in parts]
-
-
-def _no_labels(action: str, micro_batches: int) -> Error:
-    if not micro_batches:
-        return Error(f"cannot {action}: there are no micro-batches")
-    return Error(f"cannot {action}: no token has a label, so there is no loss; were the answers cut off?")

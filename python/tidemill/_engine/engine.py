@@ -9,6 +9,8 @@ import os
 import threading
 import warnings
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
@@ -19,9 +21,8 @@ from tidemill._engine.hf import versions  # First, since it refuses an old trans
 from transformers import PreTrainedConfig
 
 from tidemill import _core
-from tidemill._checkpoint.ranks import Ranks
 from tidemill._core import Error
-from tidemill._engine import loading, offload, state
+from tidemill._engine import agreement, loading, offload, shards, state
 from tidemill._engine.batches import input_limits
 from tidemill._engine.budget import host_budget
 from tidemill._engine.computing import Computing
@@ -33,6 +34,7 @@ from tidemill._engine.hf.router import wants_router_loss
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.stored import Stored
 from tidemill._engine.hf.templates import Templates
+from tidemill._engine.host import Host
 from tidemill._engine.memory import Budget, MemoryModel
 from tidemill._engine.options import Options, resolve_device, resolve_dtype
 from tidemill._engine.runner import Runner, device_limit
@@ -55,26 +57,28 @@ class Engine(Computing):
             name_or_dir: A Hugging Face model's name or folder, with safetensors weights: plain, MXFP4 or FP8.
             **options: AdamW's `lr`, `betas`, `eps` and `weight_decay`; `max_grad_norm`, `device`, `dtype`,
                 `update`, `freeze`, `lora`, `router_loss`, `offload_dir`, `host_memory`, `device_memory`,
-                `threads`, `fuse`, `compile` and `trace`. See docs/engine.md.
+                `threads`, `fuse`, `compile` and `trace`. See docs/engine.md. With a process `group` (and a
+                `timeout`), its ranks share the model and all must call this. See docs/engine-ranks.md.
         Raises:
             Error: An option is invalid, or the model is missing, unsupported or too large for the device.
         Example:
             engine = tidemill.Engine.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", lr=1e-5)
         """
-        parsed = Options.parse(options)
-        found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
-        if parsed.lora:
-            found = parsed.lora.fit(found)
-        engine = cls._without_weights(found, parsed)
-        engine._load(found)
+        with _starting(options) as parsed:
+            found = name_or_dir if isinstance(name_or_dir, source.Source) else source.resolve(name_or_dir)
+            if parsed.lora:
+                found = parsed.lora.fit(found)
+            engine = cls._without_weights(found, parsed)
+            engine._load(found)
         return engine
 
     @classmethod
     def _for_restore(cls, found: source.Source, **options: Any) -> Self:
         """Reads only weights that checkpoints lack, and refuses to step, evaluate or save until a restore."""
-        engine = cls._without_weights(found, Options.parse(options))
-        if engine._state.base:
-            engine._load(found)
+        with _starting(options) as parsed:
+            engine = cls._without_weights(found, parsed)
+            if engine._state.base:
+                engine._load(found)
         engine._begin_restore()
         return engine
 
@@ -84,10 +88,11 @@ class Engine(Computing):
         peft_files.report_ignored(found, options.lora)
         engine._state.name_source(found)
         engine._origin = Origin.of(found, engine._templates.model)
+        loading.describe_as_first_rank(engine._state, engine._ranks)
         return engine
 
     def _load(self, found: source.Source) -> None:
-        loading.load_pretrained(self._state, Ranks(), self._templates.model, self._options.lora, found)
+        loading.load_pretrained(self._state, self._ranks, self._templates.model, self._options.lora, found)
 
     @classmethod
     def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
@@ -97,8 +102,10 @@ class Engine(Computing):
             torch.manual_seed(0)  # The weights follow this seed.
             engine = tidemill.Engine.from_config(transformers.GPT2Config(n_layer=2), lr=3e-4)
         """
-        engine = cls(config, Options.parse(options))
-        loading.load_random(engine._state, Ranks(), engine._templates.model, engine._options.lora, config)
+        with _starting(options) as parsed:
+            engine = cls(config, parsed)
+            loading.describe_as_first_rank(engine._state, engine._ranks)
+            loading.load_random(engine._state, engine._ranks, engine._templates.model, parsed.lora, config)
         return engine
 
     @torch.inference_mode(False)
@@ -120,29 +127,43 @@ class Engine(Computing):
             )
         self.supports_packing = families.supports_packing(config)
         router_loss = wants_router_loss(skeleton, options.router_loss)
+        ranks = self._ranks = options._ranks
+        if not ranks.alone:
+            shards.clear_abandoned(options.offload_folders)
+            ranks.each(None, equal=agreement.settings(options, config, router_loss))
         findings = findings or self._vet(router_loss)
         for weight in skeleton.weights:
             weight.trainable &= weight.name not in findings.unused
         if files and not all(weight.trainable for weight in skeleton.weights):
             skeleton.hold_as_published(Pretrained(skeleton.model, files).forms)
 
+        if not ranks.alone:
+            ranks.each(None, equal=agreement.layout(skeleton))
+            # Before the device's memory is measured, since NCCL takes some.
+            ranks.open_transport(self.device, self.dtype)
+        host = Host.survey(ranks)
+
         self._options = options
-        self._memory = MemoryModel(ModelSizes(skeleton, self.dtype), self.dtype.itemsize, self.device.type)
+        sizes = ModelSizes(skeleton, self.dtype)
+        self._memory = MemoryModel(sizes, self.dtype.itemsize, self.device.type, ranks=ranks.size)
         self._limits = input_limits(skeleton, self.device, self.dtype, router_loss=router_loss)
         limit = device_limit(options, self.device)
         self._memory.require_room(1, limit)
-        budget = options._budget = options._budget or self._host_budget()
+        budget = options._budget = options._budget or self._host_budget(host)
         if options.offload_folders:
             gc.collect()  # An Engine that was dropped may still hold the folder, from an error's traceback.
         # With a GPU, one core is left to launch its kernels.
-        threads = options.threads or max(1, _core.available_cores() - (self.device.type == "cuda"))
-        self._state = state.HostState(
-            skeleton, options, self.device, threads, budget.offload.tiers if budget.offload else ()
-        )
+        threads = options.threads or max(1, host.cores - (self.device.type == "cuda"))
+        tiers = budget.offload.tiers if budget.offload else ()
+        self._state = state.HostState(skeleton, options, self.device, threads, tiers, shards.Shards.of(ranks))
+        ranks.optimizer = self._state.optimizer
+        if ranks.transport:
+            ranks.transport.reserve(self._memory.scratch_bytes)
         self._pipeline = _core.Pipeline(
             self._state.optimizer,
             -1 if self.device.type == "cpu" else self.device.index,
             memory_limit=limit + _ALIGNMENT_ALLOWANCE,
+            ranks=ranks.size,
             **vars(options._simulation),
         )
         self._templates = Templates(
@@ -165,15 +186,19 @@ class Engine(Computing):
         self._lock = threading.RLock()
         owners.engines.add(self)
 
-    def _host_budget(self) -> Budget:
+    def _host_budget(self, host: Host) -> Budget:
         options, memory = self._options, self._memory
         on_disk, update = bool(options.offload_folders), options.update
         if options._tiers is None:
-            return host_budget(memory, host_memory=options.host_memory, on_disk=on_disk, update=update)
-        blocks = [memory.sizes.outer, *memory.sizes.layers]
+            return host_budget(
+                memory, host_memory=options.host_memory, on_disk=on_disk, update=update, host=host
+            )
+        blocks = memory.shares
         tiers = [options._tiers] * len(blocks) if isinstance(options._tiers, int) else options._tiers
         forced = offload.measure(blocks, self.dtype.itemsize, streaming=update == "streaming", tiers=tiers)
-        return host_budget(memory, host_memory=None, on_disk=False, update=update)._replace(offload=forced)
+        return host_budget(memory, host_memory=None, on_disk=False, update=update, host=host)._replace(
+            offload=forced
+        )
 
     def _vet(self, router_loss: bool) -> Findings:
         doubt = versions.untested()
@@ -192,3 +217,11 @@ class Engine(Computing):
         passed = "on a shrunken copy in float32, loss and gradients matched autograd's"
         warnings.warn(f"{doubt}. Its only check was just now: {passed}.", stacklevel=2)
         return findings
+
+
+@contextmanager
+def _starting(given: dict[str, Any]) -> Iterator[Options]:
+    """Around all the making of an Engine, so that it fails on every rank or on none."""
+    ranks = Options.join(given)
+    with ranks.call("make the Engine"):
+        yield Options.parse({**given, "_ranks": ranks})

@@ -73,7 +73,7 @@ class MemoryModel:
         gradients = element_bytes * (outer.trainable + 2 * trainable)
         float32_sums = 4 * (outer.trainable + trainable) if element_bytes < 4 else 0
         # Between the link and the other ranks, a share waits in a buffer of its own.
-        summed = min(_SCRATCH_BYTES, 4 * ranks * max(outer.trainable, trainable))
+        summed = self.scratch_bytes = min(_SCRATCH_BYTES, 4 * ranks * max(outer.trainable, trainable))
         self.share_slot_bytes = weights + gradients + summed + summed // ranks if ranks > 1 else 0
         self.expanded_bytes = element_bytes * (sizes.outer.expanded + max(b.expanded for b in sizes.layers))
         self.slot_bytes = ranks * (weights + gradients + float32_sums) + self.expanded_bytes

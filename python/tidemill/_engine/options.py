@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from pathlib import Path
@@ -14,6 +15,7 @@ from tidemill import _gpu
 from tidemill._core import Error
 from tidemill._engine.hf.peft_files import Request
 from tidemill._engine.memory import Budget
+from tidemill._engine.peers import Peers
 
 Folder = str | os.PathLike[str]
 
@@ -25,9 +27,12 @@ _DTYPES = {
 }
 
 
-def resolve_device(device: str | torch.device) -> torch.device:
+def resolve_device(device: str | torch.device, *, in_group: bool = False) -> torch.device:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        # A launcher may instead have shown each rank only its own GPU.
+        if in_group and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
+            device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         resolved = torch.device(device)
     except (RuntimeError, TypeError):
@@ -91,6 +96,9 @@ class Options:
     fuse: bool = True
     compile: bool = False
     trace: bool = False
+    group: Any = None
+    timeout: float = 600
+    _ranks: Peers = field(default_factory=Peers)
     _simulation: Simulation = field(default_factory=Simulation)
     # `tidemill train` has planned the host's memory already.
     _budget: Budget | None = None
@@ -106,8 +114,23 @@ class Options:
                 raise Error(f"the Engine has no option {name!r}; it has {public}")
         return cls(**given)
 
+    @classmethod
+    def join(cls, given: dict[str, Any]) -> Peers:
+        """Collective. It comes before `parse`, so that every rank hears of an invalid option on one."""
+        group, timeout, device = given.get("group"), cls.timeout, torch.device("cpu")
+        if group is None:
+            return Peers()
+        with suppress(Error):
+            timeout = _timeout(given.get("timeout", timeout))
+        for choice in (given.get("device", "auto"), "auto"):
+            with suppress(Error):
+                device = resolve_device(choice, in_group=True)
+                break
+        return Peers.join(group, timeout, device)
+
     def __post_init__(self) -> None:
-        self.device = resolve_device(self.device)
+        self.device = resolve_device(self.device, in_group=self.group is not None)
+        self.timeout = _timeout(self.timeout)
         self.dtype = resolve_dtype(self.dtype, self.device)
         self.lr = number("lr", self.lr)
         if not isinstance(self.betas, Sequence) or len(self.betas) != 2:
@@ -137,6 +160,10 @@ class Options:
             self.host_memory = max(1, int(number("host_memory", self.host_memory, below=2**63)))
         self.offload_folders = _folders(self.offload_dir)
         self.lora = None if self.lora is None else Request.parse(self.lora)
+
+
+def _timeout(given: Any) -> float:
+    return number("timeout", given, least=0.001, below=10**8)
 
 
 def _folders(given: Any) -> list[str]:

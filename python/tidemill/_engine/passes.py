@@ -3,8 +3,9 @@
 Nothing here reads a value from the device, so the host runs ahead of it, unless transformers' code reads one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -31,7 +32,9 @@ class Passes:
         *,
         training: bool = True,
         kept_layers: int = 0,
+        label_tokens: int | None = None,
     ) -> None:
+        """`label_tokens` is what the mean is over, if that is more than these batches' labels."""
         self._templates = templates
         self._pipeline = pipeline
         self._width = sizes.hidden_size
@@ -40,7 +43,7 @@ class Passes:
         self._objective = objective
         self._training = training
         self._first_kept = len(templates.layers) - kept_layers
-        self._label_tokens = sum(batch.label_tokens for batch in batches)
+        self._label_tokens = label_tokens or sum(batch.label_tokens for batch in batches)
         self.padded_tokens = sum(batch.targets.numel() for batch in batches)
         self.input_bytes = self.padded_tokens * self._width * templates.dtype.itemsize
         # Once `loss` has run.
@@ -175,3 +178,37 @@ class Passes:
 
     def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return upload(tensor, self._templates.device)
+
+
+class IdlePasses(Passes):
+    """For a rank without labels, whose gradient is zero."""
+
+    def embed(self) -> bool:
+        return False
+
+    def forward(self, layer: int) -> None:
+        pass
+
+    def loss(self) -> None:
+        pass
+
+    def backward(self, layer: int) -> None:
+        self._clear(layer + 1)
+
+    def embed_backward(self) -> None:
+        self._clear(0)
+
+    def _clear(self, block: int) -> None:
+        if self._templates.trains[block]:
+            torch.from_dlpack(self._pipeline.gradient(block)).zero_()
+
+
+class CheckedPasses:
+    """Calls `check` before each of the passes' methods."""
+
+    def __init__(self, passes: Passes, check: Callable[[], None]) -> None:
+        self._passes, self._check = passes, check
+
+    def __getattr__(self, name: str) -> Any:
+        self._check()
+        return getattr(self._passes, name)

@@ -4,19 +4,21 @@ import gc
 import warnings
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 import torch
 
 from tidemill import _core
+from tidemill._engine.agreement import Collectives
 from tidemill._engine.batches import MicroBatch
 from tidemill._engine.hf.templates import Templates
 from tidemill._engine.memory import DEVICE_SHARE, Budget, Footprint, Load, MemoryModel, Most
 from tidemill._engine.objectives import Computed, Objective
 from tidemill._engine.options import Options
-from tidemill._engine.passes import Passes
+from tidemill._engine.passes import CheckedPasses, IdlePasses, Passes
+from tidemill._engine.peers import OUT_OF_MEMORY, OutOfMemoryElsewhere
 from tidemill._engine.random_state import RandomState
 
-OUT_OF_MEMORY = (torch.OutOfMemoryError, _core.OutOfDeviceMemory)
 # Evaluation sends the model through the device once for each run of micro-batches, of up to this many tokens.
 _EVALUATION_TOKENS = {"cpu": 8192, "cuda": 65536}
 # The next attempt's share of what the failed one had planned to use.
@@ -43,6 +45,7 @@ class Runner:
     ) -> None:
         self._templates, self._pipeline, self._optimizer = templates, pipeline, optimizer
         self._memory, self._update, self._limit = memory, options.update, limit
+        self._ranks = options._ranks
         # Its `device` falls below `limit` when a step runs out of memory.
         host = options._budget or Budget(_core.available_memory(), None, None, runtime=0)
         self._budget = host._replace(device=limit)
@@ -51,28 +54,34 @@ class Runner:
         self.latest: Footprint | None = None
 
     def step(
-        self, batches: Sequence[MicroBatch], objective: Objective, stream: int, rate: float
+        self, batches: Sequence[MicroBatch], objective: Objective, stream: int, rate: float, label_tokens: int
     ) -> tuple[_core.StepOutcome, Computed]:
+        """`label_tokens` and the result are those of all ranks."""
         self._memory.require_room(self.load(batches).tokens, self._limit)
         budget, random = self._budget, RandomState(self._templates.device)
         while True:
             load = self.load(batches)
-            plan = self._plan(load, budget)
+            plan = self._agree_on(load, budget)
             try:
-                result = self._attempt(batches, objective, stream, rate, plan, budget)
+                with self._ranks.attempt():
+                    result = self._attempt(batches, objective, stream, rate, label_tokens, plan, budget)
                 break
-            except OUT_OF_MEMORY:
-                lower = self._retreat(load, plan)
+            except OUT_OF_MEMORY as error:
                 # A streaming step cannot start again once it has updated a layer.
-                if lower is None or self._optimizer.torn:
+                if self._optimizer.torn:
                     raise
-            budget = lower
+                self._ranks.try_again()
+                lower = budget if isinstance(error, OutOfMemoryElsewhere) else self._retreat(load, plan)
+                if lower is None:
+                    raise
             gc.collect()  # The error's frames held the attempt's tensors.
             random.restore()
-            message = (
-                f"{self._templates.device} ran out of memory, so tidemill starts the step again with less"
-            )
-            warnings.warn(f"{message} on it. To avoid the delay, lower device_memory", stacklevel=3)
+            if lower is not budget:
+                message = (
+                    f"{self._templates.device} ran out of memory, so tidemill starts the step again with less"
+                )
+                warnings.warn(f"{message} on it. To avoid the delay, lower device_memory", stacklevel=3)
+            budget = lower
         self._budget, self.latest = budget, plan
         self.most = self.most._replace(resident=len(plan.placement.resident))
         return result
@@ -81,9 +90,13 @@ class Runner:
         """Resident weights stay, unless they are in the way."""
         working = self._memory.working_bytes(self.load(batches))
         needed = working + 2 * self._memory.input_bytes(self.load(batches).tokens)
-        if self._templates.resident and needed <= self._unspent(self._budget):
+        fitting = list(self._templates.resident or ()) if needed <= self._unspent(self._budget) else []
+        resident = self._ranks.each(fitting)
+        self._ranks.connect()
+        if fitting and all(each == fitting for each in resident):
             with suppress(*OUT_OF_MEMORY):
-                return self._evaluate(batches, objective, stream, working)
+                return self._ranks.together(lambda: self._evaluate(batches, objective, stream, working))
+            self._ranks.try_again()
             gc.collect()
         self._templates.keep_weights(())
         return self._evaluate(batches, objective, stream, working)
@@ -93,7 +106,7 @@ class Runner:
         return min(_EVALUATION_TOKENS[self._templates.device.type], fitting)
 
     def load(self, batches: Sequence[MicroBatch]) -> Load:
-        counts = [batch.targets.numel() for batch in batches]
+        counts = [batch.targets.numel() for batch in batches] or [1]
         rows = [batch for batch in batches if not batch.lengths]
         seq_len = max((batch.targets.shape[1] for batch in rows), default=0)
         window = self._memory.sizes.sliding_window
@@ -102,6 +115,15 @@ class Runner:
 
     def _plan(self, load: Load, budget: Budget) -> Footprint:
         return Footprint(self._memory, load, budget, self._update, self.most)
+
+    def _agree_on(self, load: Load, budget: Budget) -> Footprint:
+        """Resident layers are gathered less often, so all ranks keep those of the one with the least room."""
+        plan = self._plan(load, budget)
+        fewest = min(self._ranks.each(len(plan.placement.resident)))
+        self._ranks.connect()
+        if fewest == len(plan.placement.resident):
+            return plan
+        return Footprint(self._memory, load, budget, self._update, self.most._replace(resident=fewest))
 
     def _retreat(self, load: Load, failed: Footprint) -> Budget | None:
         """A budget under which the step holds less than it did, if there is one."""
@@ -119,31 +141,41 @@ class Runner:
         objective: Objective,
         stream: int,
         rate: float,
+        label_tokens: int,
         plan: Footprint,
         budget: Budget,
     ) -> tuple[_core.StepOutcome, Computed]:
         spilled, kept, resident, self._templates.slicer.by_slice = plan.placement
         self._clear_cache_for(plan.kept_weight_bytes, plan.input_bytes)
         self._templates.keep_weights(resident)
-        passes = Passes(
-            self._templates, self._pipeline, self._memory.sizes, batches, objective, kept_layers=kept
-        )
+        passes = self._passes(batches, objective, kept_layers=kept, label_tokens=label_tokens)
         room = max(0, self._unspent(budget) - plan.working_bytes - plan.kept_activation_bytes)
+        layers, others = self._with_others(passes)
+        self._ranks.updating = self._update == "streaming"
         with closing(passes):
-            outcome = self._pipeline.step(passes, stream, passes.input_bytes, spilled, room, rate)
-        return outcome, passes.computed
+            outcome = self._pipeline.step(layers, stream, passes.input_bytes, spilled, room, rate, others)
+        return outcome, (others or passes).computed
 
     def _evaluate(
         self, batches: Sequence[MicroBatch], objective: Objective, stream: int, working: int
     ) -> Computed:
-        passes = Passes(
-            self._templates, self._pipeline, self._memory.sizes, batches, objective, training=False
-        )
+        passes = self._passes(batches, objective, training=False)
         self._clear_cache_for(0, 2 * passes.input_bytes)
         room = max(0, self._unspent(self._budget) - working)
+        layers, others = self._with_others(passes)
         with closing(passes):
-            self._pipeline.evaluate(passes, stream, passes.input_bytes, room)
+            self._pipeline.evaluate(layers, stream, passes.input_bytes, room, others)
         return passes.computed
+
+    def _passes(self, batches: Sequence[MicroBatch], objective: Objective, **how: Any) -> Passes:
+        kind = Passes if batches else IdlePasses
+        return kind(self._templates, self._pipeline, self._memory.sizes, batches, objective, **how)
+
+    def _with_others(self, passes: Passes) -> tuple[Passes | CheckedPasses, Collectives | None]:
+        ranks = self._ranks
+        if ranks.alone:
+            return passes, None
+        return CheckedPasses(passes, ranks.interrupts.check), Collectives(ranks, lambda: passes.computed)
 
     def _unspent(self, budget: Budget) -> int:
         """What the weights and gradients leave of the budget."""

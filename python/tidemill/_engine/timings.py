@@ -7,9 +7,9 @@ from pathlib import Path
 
 from tidemill._core import Error, Span
 
-_TRACKS = ("compute", "upload", "download", "optimizer", "host")
+_TRACKS = ("compute", "upload", "download", "optimizer", "host", "collective")
 _FOREGROUND = ("forward", "loss", "backward", "transfer_wait", "update_wait")
-_BACKGROUND = ("upload", "download", "update", "checkpoint_wait")
+_BACKGROUND = ("upload", "download", "collective", "update", "checkpoint_wait")
 _COUNTED_AS = {"embed": "forward", "norm": "update"}
 
 

@@ -144,6 +144,8 @@ class CpuStream final : public Stream {
     run([memory, value] { std::fill(memory.begin(), memory.end(), std::byte{value}); });
   }
 
+  void launch(std::function<void()> work) override { run(work); }
+
   std::shared_ptr<Event> record() override {
     auto event = std::make_shared<CpuEvent>();
     run([event] { event->pass(); });

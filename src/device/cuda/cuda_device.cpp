@@ -88,6 +88,8 @@ class CudaStream final : public Stream {
     check(driver().fill(address_of(memory.data()), value, memory.size(), stream_), "fill GPU memory");
   }
 
+  void launch(std::function<void()> work) override { work(); }
+
   std::shared_ptr<Event> record() override { return record_with(kUntimedEvent); }
   std::shared_ptr<Event> record_timed() override { return record_with(0); }
 

@@ -34,17 +34,9 @@ class RunAheadDevice final : public device::Device {
   }
 
   // Runs `kernel` in the compute stream's order, and returns at once.
-  void launch(std::function<void()> kernel) { compute_->wait(std::make_shared<Kernel>(std::move(kernel))); }
+  void launch(std::function<void()> kernel) { compute_->launch(std::move(kernel)); }
 
  private:
-  // A CPU stream waits for an event by calling it on the stream's thread.
-  struct Kernel final : device::Event {
-    explicit Kernel(std::function<void()> body) : run(std::move(body)) {}
-    void synchronize() override { run(); }
-    double seconds_since(Event& /*earlier*/) override { return 0; }
-    std::function<void()> run;
-  };
-
   std::shared_ptr<device::Device> cpu_;
   device::Stream* compute_ = nullptr;
 };
