@@ -55,7 +55,8 @@ class Distill(Objective):
 
     def __init__(self, options: Options, config: PreTrainedConfig, tokenizer: Any) -> None:
         assert options.teacher
-        name, subject = os.path.expanduser(options.teacher), f"the teacher {options.teacher}"
+        model = options.teacher
+        name, subject = os.path.expanduser(model), f"the teacher {model}"
         teacher = resolve(name, weights=False).config
         require_readable(teacher, subject)
         if tokenizer is not None:
@@ -71,7 +72,7 @@ class Distill(Objective):
             self._student_rows = vocabulary.rows_needed(config, tokenizer)
         self._top_k = min(options.top_k or DEFAULT_TOP_K, self._teacher_rows)
         self._label_weight = options.label_weight or 0.0
-        self.frozen = Frozen("teacher", options.teacher, self._top_k)
+        self.frozen = Frozen("teacher", model, self._top_k)
 
     def settings(self) -> dict[str, Any]:
         return {"top_k": self._top_k, "label_weight": self._label_weight}
@@ -90,10 +91,7 @@ class Distill(Objective):
         self, corpus: Corpus, indexes: Indexes, layout: dict[str, Any]
     ) -> list[batches.MicroBatch]:
         sequences = [corpus[index] for index in indexes]
-        targets = [
-            self._targets(*each)
-            for each in zip(sequences, (self.scores[corpus][i] for i in indexes), strict=True)
-        ]
+        targets = list(map(self._targets, sequences, (self.scores[corpus][index] for index in indexes)))
         extras = {name: [each[name] for each in targets] for name in ("score_ids", "teacher_log_probs")}
         return [
             batches.micro_batch(batches.pick(sequences, rows))

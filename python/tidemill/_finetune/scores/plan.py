@@ -32,7 +32,8 @@ class ScoringPlan:
         )
         self.parameters = sum(block.parameters for block in self.memory.blocks)
         self.pack = families.supports_packing(source.config)
-        piece = piece_tokens(top_k) + 2 * planner.seq_len
+        # With room for padding and the last example, since a second pass would move all the weights again.
+        piece = piece_tokens(top_k) + max(piece_tokens(top_k) // 12, planner.example_tokens)
         for shape in self._shapes(piece):
             self.rows, self.tokens = shape
             self.device_bytes = self._device_bytes()
