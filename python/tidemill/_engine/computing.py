@@ -235,8 +235,7 @@ class Computing(Stateful):
             if on_gpu:
                 # Before the work, so that a warning turned into an error cannot hide a step's result.
                 _gpu.warn(_core.take_gpu_warnings(self.device.index), stacklevel=5 + depth)
-            if self._templates.model.training != training:
-                self._templates.model.train(training)
+            self._templates.set_mode(training=training)
             try:
                 yield torch.cuda.current_stream().cuda_stream if on_gpu else 0
             except OUT_OF_MEMORY as error:

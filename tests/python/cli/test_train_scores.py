@@ -3,7 +3,6 @@
 import gc
 import json
 import shutil
-import signal
 import weakref
 from types import SimpleNamespace
 
@@ -12,12 +11,11 @@ import pytest
 
 import tidemill
 from cli_support import metrics, outcome
-from tidemill._engine import offload
 from tidemill._engine.engine import Engine
 from tidemill._finetune import disk_space
 from tidemill._finetune.metrics import Metrics
-from tidemill._finetune.planning import Planner
-from tidemill._finetune.scores import cache, plan
+from tidemill._finetune.scores import cache
+from train_support import put_all_on_disk, signal_after
 
 
 @pytest.fixture(scope="module")
@@ -59,17 +57,6 @@ def engines(monkeypatch):
     gc.enable()
 
 
-def signal_after(monkeypatch, owner, method, calls):
-    real, count = getattr(owner, method), iter(range(1, 1000))
-
-    def call(*arguments):
-        real(*arguments)
-        if next(count) == calls:
-            signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(owner, method, call)
-
-
 def pieces(folder):
     return {path.relative_to(folder): path.read_bytes() for path in sorted(folder.glob("cache/*.scores/*"))}
 
@@ -108,22 +95,6 @@ def test_stops_in_scoring_and_in_training_change_no_bit(
     assert pieces(out) == pieces(tmp_path / "straight")
     assert outcome(out) == outcome(tmp_path / "straight")
     assert [bool(each.on_disk) for each in engines[2:]] == [lora] * 4
-
-
-def put_all_on_disk(monkeypatch):
-    """A tiny model takes less memory than the disk's buffers, so no plan would."""
-
-    def forcing(real):
-        def planned(self, *arguments):
-            real(self, *arguments)
-            shares = self.memory.shares
-            forced = offload.measure(shares, 4, streaming=False, tiers=[offload.WEIGHTS] * len(shares))
-            self.budget = self.budget._replace(offload=forced)
-
-        return planned
-
-    monkeypatch.setattr(Planner, "_divide_memory", forcing(Planner._divide_memory))
-    monkeypatch.setattr(plan.ScoringPlan, "__init__", forcing(plan.ScoringPlan.__init__))
 
 
 def test_a_damaged_or_deleted_cache_is_made_again_from_the_original_model(distill, model, out, tmp_path):
