@@ -208,3 +208,20 @@ def test_listing_warns_of_a_state_that_hooks_had_begun_to_replace(tmp_path):
     (tmp_path / "only" / ".tidemill-rewriting").touch()
     with pytest.warns(UserWarning, match="passing over .*only: hooks"):
         assert TidemillAccelerator(cpu=True).finished_states(tmp_path) == []
+
+
+def test_a_save_that_reports_an_earlier_failure_is_still_finished(tmp_path):
+    run = Run().train(until=4)
+    accelerator = run.accelerator
+    accelerator.save_state(tmp_path / "state")
+    accelerator.wait_for_checkpoints()
+    with slow_checkpoints() as disk:
+        disk.failing = True
+        accelerator.save_state(tmp_path / "lost")
+        accelerator._writing.saver.join()
+    with (
+        accelerator.register_save_state_pre_hook(lambda *_: None),
+        pytest.raises(tidemill.Error, match="No space left"),
+    ):
+        run.train(until=8).accelerator.save_state(tmp_path / "state")
+    assert Run(seed=1).resumed(tmp_path / "state").step == 8

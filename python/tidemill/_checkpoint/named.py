@@ -118,11 +118,13 @@ class NamedFolders:
         *,
         attachments: Mapping[str, bytes] | None = None,
         lazy: bool = True,
+        once_begun: Callable[[SaveHandle], object] = lambda _: None,
     ) -> SaveHandle:
         """Begins the checkpoint of the folder `path`. One that is there stays until this one is durable.
 
         Rank 0's `attachments` are small files that are committed with it, beside its manifest. As with a
-        Checkpointer, an earlier save's failure is raised once this one has begun.
+        Checkpointer, an earlier save's failure is raised once this one has begun, so what must follow this
+        one belongs in `once_begun`.
         """
         location, step = self.locate(path), whole_number("step", step, least=0)
         self.saver.refuse_forked(location.path)
@@ -145,6 +147,7 @@ class NamedFolders:
             finally:
                 if (begun := self.saver.newest) is not None and begun is not before:
                     begun._save.then(functools.partial(_release, folder), even_if_failed=True)
+                    once_begun(begun)
 
     def once_durable(self, save: SaveHandle, action: Callable[[], object]) -> None:
         """Rank 0 calls `action` once `save` is durable, and never if it fails. What it raises is a warning.

@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from tidemill._checkpoint import pending
+from tidemill._checkpoint.handle import SaveHandle
 from tidemill._checkpoint.named import NamedFolders
 from tidemill._checkpoint.options import checked_options, warn_all
 from tidemill._core import CorruptionError, Error
@@ -129,15 +130,17 @@ class TidemillAcceleratorMixin(_Base):
             (folder / folders.REWRITING).touch()
         state = self._contents.to_save(self, folder, kwargs, together=not self._writing.ranks.alone)
         settings.iteration += 1
-        if not self._writes():
-            return folder
-        save = self._writing.save(folder, state, number)
-        if settings.automatic_checkpoint_naming and settings.total_limit is not None:
-            prune = functools.partial(folders.prune, folder.absolute().parent, number, settings.total_limit)
-            self._writing.once_durable(save, prune)
-        if self.is_main_process and (folder / folders.REWRITING).exists():
-            save.wait()
-            (folder / folders.REWRITING).unlink()
+
+        def follow(save: SaveHandle) -> None:
+            if settings.automatic_checkpoint_naming and (limit := settings.total_limit) is not None:
+                prune = functools.partial(folders.prune, folder.absolute().parent, number, limit)
+                self._writing.once_durable(save, prune)
+            if self.is_main_process and (folder / folders.REWRITING).exists():
+                save.wait()
+                (folder / folders.REWRITING).unlink()
+
+        if self._writes():
+            self._writing.save(folder, state, number, once_begun=follow)
         return folder
 
     def load_state(

@@ -102,12 +102,11 @@ class DeepSpeedCheckpoints:
             ),
             "tag": Replicated(name),
         }
-        before = self.last_save
-        try:
-            self._folders.save(folder / name, state, engine.global_steps)
-        finally:  # What it raises may be an earlier save's failure.
-            if (begun := self.last_save) is not None and begun is not before:
-                self._folders.once_durable(begun, lambda: _deepspeed_tags.complete(folder, name, save_latest))
+
+        def name_it(save: SaveHandle) -> None:
+            self._folders.once_durable(save, lambda: _deepspeed_tags.complete(folder, name, save_latest))
+
+        self._folders.save(folder / name, state, engine.global_steps, once_begun=name_it)
         # Programs put files of their own there as soon as this returns.
         (folder / name).mkdir(parents=True, exist_ok=True)
         return True
