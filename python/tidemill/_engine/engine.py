@@ -128,8 +128,8 @@ class Engine(Computing):
         self.supports_packing = families.supports_packing(config)
         router_loss = wants_router_loss(skeleton, options.router_loss)
         ranks = self._ranks = options._ranks
+        shards.clear_abandoned(options.offload_folders)
         if not ranks.alone:
-            shards.clear_abandoned(options.offload_folders)
             ranks.each(None, equal=agreement.settings(options, config, router_loss))
         findings = findings or self._vet(router_loss)
         for weight in skeleton.weights:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,11 +14,14 @@ from tidemill import _core
 from tidemill._arguments import AcceptedChanges, accepted_changes
 from tidemill._core import Error
 from tidemill._engine import state
+from tidemill._engine.adapter import Read
+from tidemill._engine.gathering import write_on_first_rank
 from tidemill._engine.hf import peft_files
 from tidemill._engine.hf.export import export
 from tidemill._engine.hf.origin import Origin
 from tidemill._engine.hf.templates import Templates
 from tidemill._engine.options import Options
+from tidemill._engine.peers import Peers
 
 
 class Stateful:
@@ -25,6 +29,7 @@ class Stateful:
 
     config: PreTrainedConfig
     _options: Options
+    _ranks: Peers
     _state: state.HostState
     _pipeline: _core.Pipeline
     _templates: Templates
@@ -44,7 +49,7 @@ class Stateful:
         """Writes a Hugging Face folder: after `from_pretrained`, the source's files with the new weights.
 
         That includes the source's tokenizer, unless the folder has one. A LoRA adapter is merged into the
-        weights. See docs/export.md.
+        weights. With `group=`, every rank calls this and rank 0 writes. See docs/export.md.
 
         Args:
             folder: Is created if needed. A model in it is replaced, and other files are left alone.
@@ -54,17 +59,23 @@ class Stateful:
         Example:
             engine.save_pretrained("my-model", dtype="bfloat16")
         """
-        with self._exclusive():
-            self._require_whole("export")
-            adapter, values = self._state.adapter, self._state.values
+
+        def write(values: Read) -> None:
+            adapter = self._state.adapter
             if self._state.base and self._origin:
                 self._state.base.spare(folder, self._origin.folder)
             peft_files.check_none_in(folder, merged=adapter is not None)
             read = adapter.merging(values) if adapter else values
             export(folder, self.config, read, dtype=dtype, origin=self._origin)
 
+        with self._ranks.call("export"), self._exclusive():
+            self._require_whole("export")
+            write_on_first_rank(self._state, self._ranks, write)
+
     def save_adapter(self, folder: str | os.PathLike[str]) -> None:
         """Writes the LoRA adapter alone, in float32, for PEFT's `PeftModel.from_pretrained` or for `lora=`.
+
+        With `group=`, every rank calls this and rank 0 writes.
 
         Args:
             folder: Is created if needed. An adapter in it is replaced, and other files are left alone.
@@ -73,15 +84,20 @@ class Stateful:
         Example:
             engine.save_adapter("my-adapter")
         """
-        with self._exclusive():
+        with self._ranks.call("save the adapter"), self._exclusive():
             adapter, base = self._state.adapter, self._state.base
             if adapter is None:
                 raise Error("cannot save an adapter: this Engine was made without lora=; use save_pretrained")
             self._require_whole("save the adapter")
-            peft_files.save(folder, adapter, self._state.values, base.name if base else "", self._origin)
+            write = partial(
+                peft_files.save, folder, adapter, base=base.name if base else "", origin=self._origin
+            )
+            write_on_first_rank(self._state, self._ranks, write)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights, optimizer state and config as handles to the Engine's memory, not copies.
+
+        With `group=` they are this rank's rows, which only a Checkpointer with the same group can save.
 
         Example:
             tidemill.save(engine.state_dict(), "engine.tide")
@@ -96,7 +112,7 @@ class Stateful:
         """Loads the weights and the optimizer's state. The Engine keeps its own config and options.
 
         Args:
-            state_dict: What `state_dict` returned, or `tidemill.load` read.
+            state_dict: What `state_dict` returned, or `tidemill.load` read. Each rank takes its rows.
             accept_changes: The settings of the config that may differ from the saved ones, or True for any.
         Raises:
             Error: The model, `freeze`, the adapter's base, or a setting that changes the computation differs.
