@@ -16,6 +16,7 @@ from typing import Annotated
 import typer
 
 from tidemill import Error
+from tidemill._cli import launcher
 from tidemill._cli.flags import UsageError
 from tidemill._cli.terminal import STANDARD_OUTPUT, escaping_libraries, note, one_line, say
 from tidemill._storage.publish import naming
@@ -78,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     with escaping_libraries():
         try:
+            if arguments is None and sys.argv[1:]:
+                launcher.refuse_copies(sys.argv[1])
             return _run(sys.argv[1:] if arguments is None else arguments)
         except UsageError as error:
             return _fail(error.format_message(), error.exit_code)

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,6 +20,7 @@ from tidemill._storage.publish import naming
 
 STANDARD_OUTPUT = "standard output"
 _SECONDS_BETWEEN_LINES = 5.0
+_silence = threading.Event()
 
 
 def printable(text: str) -> str:
@@ -30,11 +32,15 @@ def printable(text: str) -> str:
 
 def say(*lines: str) -> None:
     """Prints results. Each argument is one line, whatever it holds."""
+    if _silence.is_set():
+        return
     with naming(STANDARD_OUTPUT):
         print("\n".join(map(printable, lines)), flush=True)
 
 
 def note(message: str) -> None:
+    if _silence.is_set():
+        return
     # Ctrl-C also ends the `tee` that a run is piped into, and that must not keep the run from saving.
     with suppress(OSError):
         print(printable(message), file=sys.stderr, flush=True)
@@ -42,6 +48,18 @@ def note(message: str) -> None:
 
 def warn(message: str) -> None:
     note(f"warning: {message}")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a rank that would only repeat what rank 0 prints. An error is printed after it has left this."""
+    _silence.set()
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        _silence.clear()
 
 
 def one_line(message: object) -> str:
@@ -102,7 +120,8 @@ class Update(Protocol):
 def progress(title: str, total: float, *, start: float = 0) -> Iterator[Update]:
     """Yields `update(done, detail="")`. A terminal gets a bar, and a log gets a line every few seconds."""
     began = time.monotonic()
-    with (_bar if sys.stderr.isatty() else _lines)(printable(title), total, start) as show:
+    draws = sys.stderr.isatty() and not _silence.is_set()
+    with (_bar if draws else _lines)(printable(title), total, start) as show:
 
         def update(done: float, detail: str = "") -> None:
             parts = [detail or f"{done / max(total, 1):.0%}"]

@@ -46,7 +46,7 @@ def _recorded(folder: RunFolder, mirror: str | None) -> dict[str, Any]:
 class RunCheckpointer(Checkpointer):
     """Ranks checkpoints by held-out loss, among those that were evaluated on today's held-out data."""
 
-    def __init__(self, folder: RunFolder, options: Options, staging_bytes: int) -> None:
+    def __init__(self, folder: RunFolder, options: Options, staging_bytes: int, **of_ranks: Any) -> None:
         super().__init__(
             folder.checkpoints,
             keep=options.keep,
@@ -55,6 +55,7 @@ class RunCheckpointer(Checkpointer):
             differences=bool(options.differences),
             staging_bytes=staging_bytes,
             mirror=options.mirror,
+            **of_ranks,
         )
         self._wanted = options.keep_best or 0
         self._best: list[float] = []  # Lowest first.
