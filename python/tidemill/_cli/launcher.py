@@ -29,7 +29,7 @@ def _by_torchrun() -> bool:
 
 def of_train() -> Launch:
     if _by_torchrun():
-        return Launch(_count("WORLD_SIZE"), _count("LOCAL_RANK"), _count("LOCAL_WORLD_SIZE"))
+        return Launch(_count("WORLD_SIZE"), _count("LOCAL_RANK"), _count("LOCAL_WORLD_SIZE") or 1)
     for name in _RANK_COUNTS:
         if (ranks := _count(name)) > 1:
             raise UsageError(

@@ -189,7 +189,6 @@ def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> tuple[
     import torch
 
     from tidemill._engine.hf import source, stored, vocabulary
-    from tidemill._engine.host import Host
     from tidemill._engine.memory import DEVICE_SHARE
     from tidemill._finetune import objectives
     from tidemill._finetune.dataset import read_tokenizer
@@ -217,13 +216,8 @@ def _planner(options: Options, gpu: Gpu | None, gpus: int, hosts: int) -> tuple[
     except Error as error:
         warn(f"{error}. This plan is for a tokenizer without added tokens")
     objective = objectives.choose(options, found.config, tokenizer)
-
-    def survey() -> Host:
-        return Host.survey()._replace(ranks=gpus // hosts)
-
-    planner = Planner(
-        objective.options, found.config, files=files, present=not absent, ranks=gpus, survey=survey
-    )
+    planner = Planner(objective.options, found.config, files=files, present=not absent, ranks=gpus)
+    planner.share(planner.host._replace(ranks=gpus // hosts))
     if not absent and planner.device.type == "cuda" and gpus // hosts > (here := torch.cuda.device_count()):
         warn(f"this plan has {gpus // hosts} GPUs in a host, and this machine has {here}")
     if tokenizer is not None:

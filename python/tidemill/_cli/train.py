@@ -12,8 +12,8 @@ import typer
 
 from tidemill import Error
 from tidemill._cli import config as config_file
-from tidemill._cli import flags, model_flags
-from tidemill._cli.terminal import print_json, say
+from tidemill._cli import flags, launcher, model_flags
+from tidemill._cli.terminal import say
 from tidemill._finetune.folder import RunFolder, check_writable
 from tidemill._finetune.options import (
     DEFAULT_TOP_K,
@@ -25,8 +25,6 @@ from tidemill._finetune.options import (
     Warmup,
 )
 
-# How torchrun, Slurm's srun, Open MPI and MPICH say how many processes they started.
-_RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 # The sections of --help, each under the name of its first flag, in the order of `train`'s parameters.
 _GROUPS = {
     "model": "Basics",
@@ -211,6 +209,9 @@ def train(
     staging_memory: model_flags.StagingMemory = None,
     fuse: model_flags.Fuse = True,
     compile: model_flags.Compile = False,
+    timeout: Annotated[
+        float, flags.duration("Under torchrun, how long a rank waits for one that does not answer.")
+    ] = flags.default("10m"),
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log to TensorBoard, in --out.")] = False,
     wandb: Annotated[bool, typer.Option("--wandb", help="Log to Weights & Biases.")] = False,
     mlflow: Annotated[bool, typer.Option("--mlflow", help="Log to MLflow.")] = False,
@@ -221,28 +222,18 @@ def train(
 ) -> None:
     """Fine-tune a Hugging Face model. To resume, run the same command again."""
     options = options_from(context, locals())
-    _check_alone()
-    check_data(options)
-    _check_outputs(options)
+    launch = launcher.of_train()
 
-    from tidemill._finetune.run import Run  # First, since it refuses an old transformers.
+    def check() -> None:
+        check_data(options)
+        _check_outputs(options)
 
-    # isort: split
-    from tidemill._cli.plan_advice import WayOut
-    from tidemill._finetune.planning import DoesNotFitError
+    if launch.ranks == 1:
+        check()  # Before the slow imports. Ranks must meet first, to tell each other what they find.
 
-    try:
-        summary = Run(options).start()
-    except DoesNotFitError as error:
-        for line in WayOut(context, error.planner, options, tokens=error.tokens).lines():
-            error.add_note(line)
-        raise
-    if json:
-        print_json(summary.as_json())
-    else:
-        summary.print()
-    if summary.signal:
-        raise typer.Exit(128 + summary.signal)
+    from tidemill._cli.training import run
+
+    run(context, options, launch, check if launch.ranks > 1 else lambda: None, json=json)
 
 
 def options_from(context: typer.Context, given: dict[str, Any]) -> Options:
@@ -266,15 +257,6 @@ def _expanded(value: Any) -> Any:
     if isinstance(value, list):
         return [_expanded(item) for item in value]
     return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
-
-
-def _check_alone() -> None:
-    for name in _RANK_COUNTS:
-        if (ranks := os.environ.get(name, "")).isdecimal() and int(ranks) > 1:
-            raise flags.UsageError(
-                f"tidemill train is one process, but was started as one of {ranks} ranks ({name}={ranks}); "
-                "start it without a launcher, or use tidemill.Checkpointer in a loop of your own"
-            )
 
 
 def _check_objective(options: Options) -> None:

@@ -1,6 +1,7 @@
 """The micro-batches of each step, and of evaluation."""
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tidemill._finetune.data import batches
@@ -11,6 +12,8 @@ from tidemill._finetune.objectives.objective import Loss, Objective
 
 
 class Batch(NamedTuple):
+    """The micro-batches are this rank's, and the counts are of all ranks'."""
+
     micro_batches: list[batches.MicroBatch]
     loss: Loss | None
     # The count of what the loss is a mean over.
@@ -19,20 +22,48 @@ class Batch(NamedTuple):
     tokens: int
 
 
+class Share(NamedTuple):
+    """One rank's part of a step. Every rank divides the step in the same way, so none has to be told."""
+
+    rank: int = 0
+    ranks: int = 1
+    # The router loss is of a micro-batch, so with it the ranks divide those that one process would make.
+    whole_micro_batches: bool = False
+
+    def of(self, work: Sequence[int]) -> list[int]:
+        """The places of its items. Each, from the largest down, goes to the rank that has the least so far."""
+        loads, mine = [(0, rank) for rank in range(self.ranks)], []
+        for place in sorted(range(len(work)), key=lambda place: -work[place]):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + work[place], rank))
+            mine += [place] * (rank == self.rank)
+        return sorted(mine)
+
+
 class Inputs:
     """`layout` has the arguments of `batches.arrange`."""
 
     def __init__(
-        self, objective: Objective, data: Dataset, layout: dict[str, Any], *, by_row: bool, start: Position
+        self,
+        objective: Objective,
+        data: Dataset,
+        layout: dict[str, Any],
+        *,
+        by_row: bool,
+        start: Position,
+        share: Share,
     ) -> None:
         self.objective, options = objective, objective.options
         self.data, self._layout, self._batch_size = data, layout, options.batch_size
+        self._share = share
         self.parts, self._held = data.split(by_row=by_row)
         self.order = Order(self.parts, batch_size=options.batch_size, seed=options.seed, start=start)
         self.training_examples = sum(part.quota for part in self.parts)
         self.held_out = len(self._held)
         examples = min(options.batch_size, max(self.training_examples, self.held_out))
-        self.most_step_tokens = examples * max(corpus.longest() for corpus in data.corpora.values())
+        self.most_step_tokens = -(-examples // share.ranks) * max(
+            corpus.longest() for corpus in data.corpora.values()
+        )
 
     def step(self, step: int) -> Batch:
         return self._batch(self.data.corpus, self.order.batch(step))
@@ -46,6 +77,10 @@ class Inputs:
     def _batch(self, corpus: Corpus, indexes: Indexes) -> Batch:
         objective = self.objective
         weight = objective.weight(corpus, indexes)
-        tokens = sum(len(sequence) for index in indexes for sequence in objective.sequences(corpus, index))
-        micro_batches = objective.micro_batches(corpus, indexes, self._layout)
-        return Batch(micro_batches, objective.loss(weight), weight, tokens)
+        tokens = [sum(map(len, objective.sequences(corpus, index))) for index in indexes]
+        if self._share.whole_micro_batches:
+            every = objective.micro_batches(corpus, indexes, self._layout)
+            mine = [every[place] for place in self._share.of([each["input_ids"].size for each in every])]
+        else:
+            mine = objective.micro_batches(corpus, indexes[self._share.of(tokens)], self._layout)
+        return Batch(mine, objective.loss(weight), weight, sum(tokens))

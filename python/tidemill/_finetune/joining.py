@@ -38,8 +38,8 @@ def joined(options: Options, launch: Launch) -> Iterator[Team]:
         team = Team(dist.group.WORLD, options.timeout, reports=launch.local_rank == 0)
     except (RuntimeError, ValueError) as error:
         raise Error(
-            f"cannot connect the {launch.ranks} ranks: {one_line(error)}. Check that all have started and that "
-            "their hosts reach each other; GLOO_SOCKET_IFNAME chooses the network interface"
+            f"cannot connect the {launch.ranks} ranks: {one_line(error)}. Check that all have started and "
+            "that their hosts reach each other; GLOO_SOCKET_IFNAME chooses the network interface"
         ) from None
     try:
         with nullcontext() if team.leads else silenced():

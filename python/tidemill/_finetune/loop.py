@@ -1,17 +1,15 @@
 """The steps of a run, with its evaluations and checkpoints."""
 
 import hashlib
-import signal
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from tidemill import Error
-from tidemill._checkpoint.signals import StopSignals
+from tidemill._checkpoint.handle import SaveStats
 from tidemill._cli.terminal import note, progress, warn
 from tidemill._cli.units import format_duration
 from tidemill._engine.computing import EvalResult, StepResult
@@ -23,6 +21,7 @@ from tidemill._finetune.options import Options
 from tidemill._finetune.record import Record
 from tidemill._finetune.schedule import Schedule
 from tidemill._finetune.summary import FIGURES, Saved, size
+from tidemill._finetune.team import Team
 from tidemill._finetune.waiting import WaitAdvisor
 
 _MOST_SKIPS_IN_A_ROW = 20
@@ -30,33 +29,32 @@ _MOST_SKIPS_IN_A_ROW = 20
 _TIMINGS = ("forward", "loss", "backward", "transfer_wait", "update_wait", "other")
 
 
-@contextmanager
-def deferred_signals(work: str = "step") -> Iterator[list[int]]:
-    """Collects SIGTERM and SIGINT in the list."""
-
-    def announce(number: int) -> None:
-        again = "; Ctrl-C again stops now" if number == signal.SIGINT else ""
-        # A handler can interrupt a print, and Python's streams refuse to be re-entered.
-        with suppress(RuntimeError):
-            note(f"stopping once this {work} is saved{again}")
-
-    with closing(StopSignals([signal.SIGTERM, signal.SIGINT], announce)) as signals:
-        yield signals.received
-
-
-def step_seed(seed: int, step: int) -> int:
+def step_seed(seed: int, step: int, rank: int = 0) -> int:
     """Dropout draws from a seed of its own in each step, so that resuming needs no generator's state."""
-    return int.from_bytes(hashlib.sha256(f"{seed} {step}".encode()).digest()[:8], "little")
+    name = f"{seed} {step}" + f" {rank}" * (rank > 0)
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
+
+
+def _of_all_ranks(stats: list[SaveStats]) -> SaveStats:
+    return SaveStats(
+        raw_bytes=sum(each.raw_bytes for each in stats),
+        stored_bytes=sum(each.stored_bytes for each in stats),
+        stall_seconds=max(each.stall_seconds for each in stats),
+        durable_seconds=max(each.durable_seconds for each in stats),
+    )
 
 
 @dataclass(kw_only=True)
 class Loop:
+    """Only rank 0 has `metrics`, and only its `record` and `export` are saved."""
+
     options: Options
+    team: Team
     engine: Engine
     inputs: Inputs
     schedule: Schedule
     checkpointer: RunCheckpointer
-    metrics: Metrics
+    metrics: Metrics | None
     record: Record
     export: dict[str, Any]
     signals: list[int]
@@ -79,7 +77,7 @@ class Loop:
         steps = self.schedule.steps
         if step == 0 and (held := self._evaluate()):
             note(f"held-out loss before training: {held['loss']:.4f}{self._metrics_text(held, ', ')}")
-        self.checkpointer.rank_stored(self.record["held_out_since"], step)
+        self.team.first(lambda: self.checkpointer.rank_stored(self.record["held_out_since"], step))
         last_save = time.monotonic()
         saved_step = step
         with progress("training", steps, start=step) as update:
@@ -89,20 +87,24 @@ class Loop:
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
                 metrics = self._metrics_text(line, "  ")
                 update(step, f"step {step}/{steps}  loss {line['loss']:.4f}{metrics}  {speed}")
-                self._collect(wait=False)
-                among_best = self.checkpointer.enter(line.get("eval_loss"))
-                if among_best or self.options.save_every.due(step, time.monotonic() - last_save):
+                due = self.checkpointer.enter(line.get("eval_loss"))
+                due |= self.options.save_every.due(step, time.monotonic() - last_save)
+                ended = sum(1 for _ in takewhile(lambda each: each[1].done(), self._writing))
+                # Rank 0's clock and ranking count. The ranks learn of signals here too.
+                dues, endeds = zip(*self.team.each([due, ended]), strict=True)
+                self._collect(min(endeds))
+                if dues[0]:
                     self._save(step)
                     last_save, saved_step = time.monotonic(), step
         if saved_step != step:
             self._save(step)
-        self._collect(wait=True)
+        self._collect(len(self._writing))
         return step
 
     def _step(self, step: int) -> dict[str, Any]:
         began = time.perf_counter()
         batch = self.inputs.step(step)
-        torch.manual_seed(step_seed(self.options.seed, step))
+        torch.manual_seed(step_seed(self.options.seed, step, self.team.rank))
         prepared = time.perf_counter()
         lr = self.schedule.rate(step)
         result = self.engine.step(batch.micro_batches, lr=lr, loss=batch.loss)
@@ -125,7 +127,8 @@ class Loop:
         if (step == self.schedule.steps or (every and step % every == 0)) and (held := self._evaluate()):
             line |= {f"eval_{name}": value for name, value in held.items()}
             note(f"step {step}: held-out loss {held['loss']:.4f}{self._metrics_text(held, ', ')}")
-        self.metrics.add_step(line)
+        if self.metrics:
+            self.metrics.add_step(line)
 
         self._skips = self._skips + 1 if result.skipped else 0
         if result.skipped:
@@ -133,7 +136,8 @@ class Loop:
         elif advice := self._advisor.add(result.timings):
             note(f"note: {advice}")
         if self._skips >= min(_MOST_SKIPS_IN_A_ROW, self.schedule.steps):
-            raise Error(f"the last {self._skips} steps were all skipped; try a lower --lr or --dtype float32")
+            cure = "try a lower --lr or --dtype float32"
+            raise self.team.failure(Error(f"the last {self._skips} steps were all skipped; {cure}"))
         return line
 
     def _evaluate(self) -> dict[str, float]:
@@ -141,6 +145,7 @@ class Loop:
         totals: dict[str, float] = {}
         weight = 0
         for batch in self.inputs.evaluation():
+            self.team.each()
             if self.signals:
                 return {}
             result = self.engine.evaluate(batch.micro_batches, loss=batch.loss)
@@ -156,20 +161,24 @@ class Loop:
         return "".join(f"{separator}{name} {figures[name]:.4f}" for name in self.inputs.objective.metrics)
 
     def _save(self, step: int) -> None:
-        self.metrics.sync()
         position = self.inputs.order.after(step)._asdict()
         reached = {"step": position.pop("step"), "position": position}
         losses = {name: self._last.get(name) for name in ("loss", "eval_loss")}
-        state = {"engine": self.engine, "run": self.record | reached | losses, "export": self.export}
+        state: dict[str, Any] = {"engine": self.engine}
+        if self.metrics:
+            self.metrics.sync()
+            state |= {"run": self.record | reached | losses, "export": self.export}
         self._writing.append((step, self.checkpointer.save_ranked(step, state, losses["eval_loss"])))
 
-    def _collect(self, *, wait: bool) -> None:
-        """Reports the checkpoints that have become durable, and raises if one has failed."""
-        while self._writing and (wait or self._writing[0][1].done()):
+    def _collect(self, count: int) -> None:
+        """Waits for that many of the oldest saves and reports them, or raises if one has failed."""
+        for _ in range(count):
             step, handle = self._writing.pop(0)
-            handle.wait()
-            figures = {name: getattr(handle.stats, name) for name in FIGURES}
+            self.team.together(handle.wait)
+            stats = _of_all_ranks([SaveStats(*each) for each in self.team.each(astuple(handle.stats))])
+            figures = {name: getattr(stats, name) for name in FIGURES}
             self.saved.append({"step": step} | figures)
-            self.metrics.add_checkpoint(step, figures)
+            if self.metrics:
+                self.metrics.add_checkpoint(step, figures)
             durable, stall = (format_duration(figures[f"{name}_seconds"]) for name in ("durable", "stall"))
             note(f"step {step} saved: {size(figures)}; durable after {durable}, stall {stall}")

@@ -150,6 +150,7 @@ class Options(Setup):
     wandb: bool
     mlflow: bool
     trace: Path | None
+    timeout: float
     dpo_beta: float | None
     chosen_column: str | None
     rejected_column: str | None

@@ -1,7 +1,7 @@
 """Whether a run fits a machine."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -62,7 +62,6 @@ class Planner:
         files: Sequence[Path] = (),
         present: bool = True,
         ranks: int = 1,
-        survey: Callable[[], Host] = Host.survey,
     ) -> None:
         self.setup, self.present, self.ranks = setup, present, ranks
         self.device = resolve_device(setup.device) if present else torch.device("cuda")
@@ -77,10 +76,14 @@ class Planner:
         device = setup.device_memory
         if device is None and present and self.device.type == "cuda":
             device = int(torch.cuda.mem_get_info(self.device)[0] * DEVICE_SHARE)
-        # After measuring, which imports the model's code.
-        self.host = survey()
-        self.budget = process_budget(setup.host_memory, device, setup.staging_memory, self.host)
-        if not present:
+        self._device_memory = device
+        self.share(Host.survey())  # After measuring, which imports the model's code.
+
+    def share(self, host: Host) -> None:
+        """Until this is called, the plan is for a rank that has its host to itself."""
+        self.host, setup = host, self.setup
+        self.budget = process_budget(setup.host_memory, self._device_memory, setup.staging_memory, host)
+        if not self.present:
             self.budget = self.budget._replace(runtime=_ASSUMED_RUNTIME_BYTES)
         self._divide_memory()
 

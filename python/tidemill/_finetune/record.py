@@ -13,6 +13,7 @@ from typing import Any
 from tidemill import Error
 from tidemill._archive.samples import sample_digests
 from tidemill._cli.terminal import note
+from tidemill._cli.units import plural
 from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.folder import MARK, VERSION
 from tidemill._finetune.options import KEEPING, OBJECTIVE_FLAGS, Options
@@ -171,6 +172,11 @@ def data_changes(before: Record, now: Record) -> list[str]:
 def note_changes(before: Record, now: Record) -> None:
     if changes := _changes(before["execution"], now["execution"], "--"):
         note(f"note: {'; '.join(changes)}. The run goes on, but not bit for bit as it would have")
+    if (old := before.get("ranks", 1)) != (new := now.get("ranks", 1)):
+        note(
+            f"note: the run had {plural(old, 'rank')} and now has {new}. It goes on with the same examples "
+            "in each step, but rounding and dropout's draws differ"
+        )
     if before["steps"] != now["steps"]:
         decays = now["hyperparameters"]["schedule"] != "constant"
         rate = ", and the learning rate follows the new length from here" if decays else ""

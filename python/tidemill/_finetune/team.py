@@ -40,7 +40,7 @@ class _State(NamedTuple):
 
 
 class Team:
-    """The Engine and the Checkpointer take `collective` as keywords. The first rank of each host `reports`."""
+    """The Engine and the Checkpointer take `collective` as keywords. One rank of each host `reports`."""
 
     def __init__(self, group: Any = None, timeout: float = 0, *, reports: bool = True) -> None:
         self._ranks, self._reports = Ranks(group, timeout), reports
@@ -100,7 +100,9 @@ class Team:
                     ended = done.wait(self._heartbeat)
                     states = [_State(*each) for each in self.each([ended, ended and _text(failure)])]
                     if any(each.failure for each in states) or all(each.done for each in states):
-                        outcome.append({rank: each.failure for rank, each in enumerate(states) if each.failure})
+                        outcome.append(
+                            {rank: each.failure for rank, each in enumerate(states) if each.failure}
+                        )
             except Error as lost:
                 outcome.append(lost)
             if not done.is_set():
@@ -149,7 +151,7 @@ class Team:
             ]
             if found:
                 listed = "; ".join(found[:_MOST_DIFFERENCES])
-                raise self._failure(Error(f"the ranks disagree on {subject}: {listed}. {cure}"), None)
+                raise self.failure(Error(f"the ranks disagree on {subject}: {listed}. {cure}"))
 
     def require_shared(self, folder: Path, flag: str) -> None:
         """Hosts may mount it under different names, so the ranks look for a file that rank 0 puts there."""
@@ -170,6 +172,10 @@ class Team:
         finally:
             if self.leads:
                 probe.unlink(missing_ok=True)
+
+    def failure(self, error: Error) -> BaseException:
+        """What to raise for an error that every rank has found, so that each host prints it once."""
+        return error if self.size == 1 else self._failure(error, None)
 
     def _failure(self, shared: Error | dict[int, str], own: BaseException | None) -> BaseException:
         """What this rank raises. `shared` is an error that all have, or the failures by rank."""

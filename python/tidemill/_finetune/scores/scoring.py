@@ -14,12 +14,12 @@ from tidemill._engine.hf.skeleton import EVERYTHING
 from tidemill._engine.hf.source import Source, resolve
 from tidemill._finetune import record as records
 from tidemill._finetune.dataset import Dataset
-from tidemill._finetune.loop import deferred_signals
 from tidemill._finetune.objectives.objective import Objective
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.scores.cache import Scores
 from tidemill._finetune.scores.plan import ScoringPlan
 from tidemill._finetune.scores.scorer import Records, Scorer, are_finite
+from tidemill._finetune.team import Team
 from tidemill._tensors import dtype_name
 
 
@@ -35,13 +35,16 @@ class _Piece(NamedTuple):
 class Scoring:
     """The methods are in the order of their use. The model always comes from its files, never from a run."""
 
-    def __init__(self, objective: Objective, planner: Planner, *, need_weights: bool = True) -> None:
+    def __init__(
+        self, objective: Objective, planner: Planner, team: Team | None = None, *, need_weights: bool = True
+    ) -> None:
         """A plan does not `need_weights`, though it goes by those that are at hand."""
         assert objective.frozen
         self._objective, self._planner, self.frozen = objective, planner, objective.frozen
         self._name = os.path.expanduser(self.frozen.model)
         at_hand = os.path.isdir(self._name) and (need_weights or any(Path(self._name).glob("*.safetensors")))
         self._find(weights=at_hand)  # A download waits for the other checks.
+        self._team = team or Team()
         self._missing: list[_Piece] = []
 
     def problem(self) -> str | None:
@@ -145,7 +148,10 @@ class Scoring:
         total = sum(sum(each.piece_tokens) for each in {p.scores: None for p in self._missing})
         done = total - sum(piece.tokens for piece in self._missing)
         title = f"scoring with the {self.frozen.role}"
-        with deferred_signals("piece of the scores") as signals, progress(title, total, start=done) as update:
+        with (
+            self._team.deferred_signals("piece of the scores") as signals,
+            progress(title, total, start=done) as update,
+        ):
             for piece in self._missing:
                 if signals:
                     break
