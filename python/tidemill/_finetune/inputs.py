@@ -31,7 +31,7 @@ class Share(NamedTuple):
     whole_micro_batches: bool = False
 
     def of(self, work: Sequence[int]) -> list[int]:
-        """The places of its items. Each, from the largest down, goes to the rank that has the least so far."""
+        """The places of its items. Each, from the largest down, goes to the rank with the least so far."""
         loads, mine = [(0, rank) for rank in range(self.ranks)], []
         for place in sorted(range(len(work)), key=lambda place: -work[place]):
             load, rank = loads[0]
@@ -80,7 +80,7 @@ class Inputs:
         tokens = [sum(map(len, objective.sequences(corpus, index))) for index in indexes]
         if self._share.whole_micro_batches:
             every = objective.micro_batches(corpus, indexes, self._layout)
-            mine = [every[place] for place in self._share.of([each["input_ids"].size for each in every])]
+            mine = [every[place] for place in self._share.of([each["input_ids"].numel() for each in every])]
         else:
             mine = objective.micro_batches(corpus, indexes[self._share.of(tokens)], self._layout)
         return Batch(mine, objective.loss(weight), weight, sum(tokens))
