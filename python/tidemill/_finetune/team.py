@@ -175,13 +175,15 @@ class Team:
 
     def failure(self, error: Error) -> BaseException:
         """What to raise for an error that every rank has found, so that each host prints it once."""
-        return error if self.size == 1 else self._failure(error, None)
+        if self.size > 1:
+            spare_from_torchrun()
+        return error if self._reports else ReportedElsewhere()
 
     def _failure(self, shared: Error | dict[int, str], own: BaseException | None) -> BaseException:
-        """What this rank raises. `shared` is an error that all have, or the failures by rank."""
+        """What this rank raises. `shared` has the failures by rank, or says that contact is lost."""
         spare_from_torchrun()
         if isinstance(shared, Error):
-            return own or (shared if self._reports else ReportedElsewhere())
+            return own or shared  # The rank that reports may be the one that is gone.
         rank, message = min(shared.items())
         is_bug = own is not None and not isinstance(own, Error | OSError | MemoryError)
         if own and (is_bug or self._reports or _text(own) != message):

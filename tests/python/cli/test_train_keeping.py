@@ -39,7 +39,7 @@ def scored(train, monkeypatch):
 
     def run(losses, **flags):
         given = iter(losses.values() if min(losses) > 1 else [99, *losses.values()])
-        monkeypatch.setattr(Loop, "_evaluate", lambda _: next(given))
+        monkeypatch.setattr(Loop, "_evaluate", lambda _: {"loss": next(given)})
         return train(**{"steps": max(losses), "eval_fraction": 0.2, "eval_every": 1, "keep": 1} | flags)
 
     return run

@@ -12,7 +12,7 @@ def test_a_new_machine_resumes_from_the_mirror_and_keeps_the_best_there(
     train, command, monkeypatch, tmp_path, out
 ):
     losses = iter([9, 1, 5, 4, 3])
-    monkeypatch.setattr(Loop, "_evaluate", lambda _: next(losses))
+    monkeypatch.setattr(Loop, "_evaluate", lambda _: {"loss": next(losses)})
     far, moved = tmp_path / "far", tmp_path / "moved"
     flags = {"mirror": far, "keep": 1, "eval_fraction": 0.2, "eval_every": 1, "schedule": "constant"}
     train(steps=2, keep_best=1, **flags)
