@@ -143,6 +143,11 @@ def test_whole_texts_are_cut_where_they_part_and_skip_the_template(pairs):
     assert "different prompts are dropped (1 row" in said(corpus)[0]
 
 
+def test_a_row_that_has_lost_its_prompt_is_named(pairs):
+    (warning,) = said(pairs([{"chosen": "It is Ann.", "rejected": "It is Bob."}, PLAIN]))
+    assert "lack the prompt that others have" in warning and "line 1" in warning
+
+
 def test_tools_and_later_turns_are_context_and_only_the_assistant_has_loss(pairs):
     tokenizer = tiny_tokenizer()
     tokenizer.chat_template = builtin_template(tokenizer)

@@ -27,6 +27,11 @@ _MERGED = Finding(
     "the tokenizer joins a prompt's end to the start of an answer, so the loss begins inside the prompt",
     "end the prompt where a token ends: a space usually belongs to the word after it",
 )
+_SOME_WITHOUT_PROMPT = Finding(
+    "warning",
+    "some rows lack the prompt that others have, so their answers are read as whole texts",
+    "remove them if their prompt has been lost",
+)
 _AS_WRITTEN = Finding(
     "note",
     "whole texts are not put through the chat template, and what both begin with is the prompt",
@@ -47,13 +52,25 @@ def _answering_from(start: int, tokens: Tokens) -> Tokens:
     return tokens
 
 
+def _noticing_lost_prompts(examples: Iterable[Example], report: Report) -> Iterator[Example]:
+    """Two answers whose row has lost its prompt would pass for whole texts, if they began with one word."""
+    explicit, implicit, first = False, 0, ""
+    for example in examples:
+        if isinstance(example, Preference) and example.implicit:
+            implicit, first = implicit + 1, first or example.where
+        explicit |= isinstance(example, Preference) and not example.implicit
+        yield example
+    for _ in range(implicit * explicit):
+        report.findings.add(_SOME_WITHOUT_PROMPT, first)
+
+
 class PreferenceEncoder(Encoder):
     """Each preference becomes three items, which are its prompt and its two sides, and then two sequences."""
 
     sides = 2
 
     def sequences(self, examples: Iterable[Example], report: Report) -> Iterator[tuple[Tokens, bool]]:
-        encoded = self._tokenised(self._items(examples, report))
+        encoded = self._tokenised(self._items(_noticing_lost_prompts(examples, report), report))
         for triple in zip(encoded, encoded, encoded, strict=True):
             for number, sequence in enumerate(self._sides(triple, report)):
                 report.keep(sequence)
@@ -109,8 +126,7 @@ class PreferenceEncoder(Encoder):
         """With all that ends its text. None if the chat template makes several texts of it."""
         if implicit:
             assert isinstance(side, Pair)
-            if self._templated:
-                place.say(_AS_WRITTEN)
+            place.say(_AS_WRITTEN)
             if side.kind not in report.kinds:
                 report.kinds.append(side.kind)
             return self._clipped(side, place, self._texts.verbatim(side, place))
