@@ -18,18 +18,24 @@ IGNORED = -100
 MicroBatch = dict[str, torch.Tensor]
 
 
+def evenly(longest_first: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+    """Up to `count` groups, the fullest first. Each item goes to the group that is the emptiest by then."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    emptiest = [(0, index) for index in range(count)]
+    for item in longest_first:
+        used, index = emptiest[0]
+        groups[index].append(item)
+        heapq.heapreplace(emptiest, (used + lengths[item], index))
+    return [groups[index] for used, index in sorted(emptiest, reverse=True) if used]
+
+
 def _packed(longest_first: list[int], lengths: Sequence[int], width: int) -> list[list[int]]:
     """As few rows as this greedy rule finds, filled evenly so that little padding remains."""
     count = math.ceil(sum(lengths) / width)
     while True:
-        rows: list[list[int]] = [[] for _ in range(count)]
-        emptiest = [(0, index) for index in range(count)]
-        for sequence in longest_first:
-            used, index = emptiest[0]
-            rows[index].append(sequence)
-            heapq.heapreplace(emptiest, (used + lengths[sequence], index))
-        if max(emptiest)[0] <= width:
-            return [rows[index] for used, index in sorted(emptiest, reverse=True) if used]
+        rows = evenly(longest_first, lengths, count)
+        if sum(lengths[sequence] for sequence in rows[0]) <= width:
+            return rows
         count += 1 + count // 32
 
 

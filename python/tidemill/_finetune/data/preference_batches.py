@@ -1,6 +1,5 @@
 """Lays pairs out as micro-batches. A pair's loss needs both its sides, so they share a micro-batch."""
 
-import heapq
 import math
 from collections.abc import Sequence
 
@@ -12,16 +11,6 @@ from tidemill._finetune.data.encode import TARGET, Tokens
 
 # The sequences in each row of one micro-batch. Pair p has the sequences 2p and 2p + 1.
 Rows = list[list[int]]
-
-
-def _evenly(longest_first: list[int], sizes: list[int], count: int) -> list[list[int]]:
-    groups: list[list[int]] = [[] for _ in range(count)]
-    emptiest = [(0, index) for index in range(count)]
-    for pair in longest_first:
-        used, index = emptiest[0]
-        groups[index].append(pair)
-        heapq.heapreplace(emptiest, (used + sizes[pair], index))
-    return [group for group in groups if group]
 
 
 def arrange(lengths: Sequence[int], *, rows: int, width: int, pack: bool) -> list[Rows]:
@@ -39,7 +28,7 @@ def arrange(lengths: Sequence[int], *, rows: int, width: int, pack: bool) -> lis
         return [laid_out(order[at : at + rows])[0] for at in range(0, len(order), rows)]
     count = math.ceil(sum(lengths) / (2 * rows * width))
     while True:
-        found = [laid_out(group) for group in _evenly(order, sizes, count)]
+        found = [laid_out(group) for group in batches.evenly(order, sizes, count)]
         if all(len(each) == 1 for each in found):
             return [each[0] for each in found]
         count += 1 + count // 32

@@ -37,14 +37,14 @@ _ROLE = re.compile(r"""["'](role|from)["']: ?["'](user|human)["']""")
 _HUMAN, _ASSISTANT = "\n\nHuman:", "\n\nAssistant:"
 
 
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+def _shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return sum(
         1 for _ in itertools.takewhile(lambda both: both[0] == both[1], zip(first, second, strict=False))
     )
 
 
 def _shared_turns(first: list[Turn], second: list[Turn]) -> int:
-    return shared_length([turn.message for turn in first], [turn.message for turn in second])
+    return _shared_length([turn.message for turn in first], [turn.message for turn in second])
 
 
 def _role(turns: list[Turn], index: int) -> str | None:
@@ -88,8 +88,8 @@ class PreferenceCells(Cells):
     def _refuse_marks(self, names: tuple[str, str]) -> None:
         """A column named `rejected` may only say whether the row's one answer was."""
         value = self._values[names[1]]
-        spelled = fold(names[0]) in COMPLETIONS and fold(value) in ("true", "false")
-        if isinstance(value, bool) or spelled:
+        has_one_answer = fold(names[0]) in (*COMPLETIONS, *CHATS) and fold(names[1]) == "rejected"
+        if has_one_answer and fold(value) in ("true", "false"):
             raise DataError(self._where, f"{names[1]!r} is {value}, and {NEEDED}")
 
     def _parse_messages(self, names: tuple[str, str]) -> None:
@@ -148,7 +148,7 @@ class PreferenceCells(Cells):
             return Empty(self._where)
         if chosen == rejected:
             return self._dropped(IDENTICAL)
-        at = shared_length(chosen, rejected)
+        at = _shared_length(chosen, rejected)
         prompt, rests = chosen[:at], (chosen[at:], rejected[at:])
         if not prompt.strip():
             return self._dropped(_NO_PROMPT)

@@ -90,7 +90,7 @@ class PreferenceEncoder(Encoder):
             report.count("dropped_long" if is_cut else "dropped_empty", place.where)
             return []
         if np.array_equal(chosen, rejected):
-            place.say(_CUT_ALIKE if is_cut and not np.array_equal(*sides) else IDENTICAL)
+            place.say(_CUT_ALIKE if is_cut and not np.array_equal(sides[0], sides[1]) else IDENTICAL)
             return []
         if start < len(prompt) and not (isinstance(asked.example, Preference) and asked.example.implicit):
             place.say(_MERGED)
