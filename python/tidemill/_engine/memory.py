@@ -13,6 +13,8 @@ DEVICE_SHARE = 0.9
 # Eager attention's backward holds about four float32 copies of each score, and its forward leaves three.
 _SCORE_BYTES = 16
 _KEPT_SCORE_BYTES = 12
+# For each of `score_ids`: the Engine's ids, values and gradients, and about as much in a loss function.
+_SCORED_BYTES = 48
 # Ranks sum their gradients in float32, at most this much at a time.
 _SCRATCH_BYTES = 64 << 20
 
@@ -32,6 +34,8 @@ class Load(NamedTuple):
     seq_len: int
     masked: bool
     fused: bool = False
+    # The k of `score_ids`.
+    scored: int = 0
 
 
 class Placement(NamedTuple):
@@ -112,6 +116,7 @@ class MemoryModel:
         # allocator does not always reuse their memory.
         beside = element if self.device_type == "cuda" else 12
         loss = max(12 * logits, beside * logits + element * min(sizes.largest_tensor, sizes.outer.trainable))
+        loss += _SCORED_BYTES * load.scored * load.tokens
         return 2 * self.input_bytes(load.tokens) + kept * load.seq_len * load.tokens + max(layer, loss)
 
     def activation_bytes(self, load: Load) -> int:

@@ -72,6 +72,7 @@ class Setup:
 
     model: str
     objective: str = "sft"
+    top_k: int | None = None
     seq_len: int | None
     batch_size: int
     micro_batch_size: int | None
@@ -95,6 +96,11 @@ class Setup:
     def sides(self) -> int:
         """The sequences in one example."""
         return 2 if self.objective == "dpo" else 1
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many tokens besides the label the loss looks at, in each label's place."""
+        return (self.top_k or DEFAULT_TOP_K) * (self.objective == "distill")
 
     @property
     def lora(self) -> dict[str, Any] | None:
@@ -155,7 +161,6 @@ class Options(Setup):
     chosen_column: str | None
     rejected_column: str | None
     teacher: str | None
-    top_k: int | None
     label_weight: float | None
 
     @property

@@ -100,8 +100,12 @@ class Planner:
     @property
     def rows(self) -> int:
         """In a micro-batch. For preferences, these are pairs of rows."""
-        usual = max(_DEFAULT_MICRO_BATCH_TOKENS // self.example_tokens, 1)
-        return min(self.setup.micro_batch_size or usual, self.examples)
+        return min(self.most_rows, self.examples)
+
+    @property
+    def most_rows(self) -> int:
+        """In a micro-batch, however many examples there are."""
+        return self.setup.micro_batch_size or max(_DEFAULT_MICRO_BATCH_TOKENS // self.example_tokens, 1)
 
     @property
     def step_tokens(self) -> int:
@@ -191,4 +195,5 @@ class Planner:
         tokens = tokens or self.step_tokens
         at_once = min(self.rows * self.example_tokens, tokens)
         # The data is not known here, so rows count as packed or padded, for which some families need masks.
-        return Load(tokens, at_once, min(self.seq_len, tokens), not self.sizes.takes_examples, self.compiles)
+        masked, scored = not self.sizes.takes_examples, min(self.setup.scored_tokens, self.sizes.vocab_size)
+        return Load(tokens, at_once, min(self.seq_len, tokens), masked, self.compiles, scored)

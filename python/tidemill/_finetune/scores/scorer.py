@@ -1,6 +1,6 @@
 """Turns examples into records of scores, by streaming a frozen model through an Engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,15 @@ class Scorer:
     def __init__(self, engine: Engine, layout: dict[str, Any], *, tokens: int, top_k: int | None) -> None:
         self._engine, self._layout, self._tokens, self._top_k = engine, layout, tokens, top_k
 
-    def score(self, examples: Sequence[Sequence[Tokens]], any_rank: Callable[[bool], bool]) -> list[Records]:
-        """Collective, with each rank's own examples. `any_rank` tells whether something is true on any."""
-        sequences = [sequence for example in examples for sequence in example]
-        passes = self._passes(sequences)
+    def score(self, examples: Sequence[Sequence[Tokens]]) -> list[Records]:
+        """Collective. Each rank gives examples of its own, or none."""
+        with self._engine._ranks.call("score the data"):
+            sequences = [sequence for example in examples for sequence in example]
+            passes = self._passes(sequences)
+            # A rank that has finished still holds its share of the model.
+            passes += [[]] * (max(self._engine._ranks.each(len(passes))) - len(passes))
         found: dict[int, Records] = {}
-        while any_rank(bool(passes)):
-            places = passes.pop() if passes else []
+        for places in passes:
             results = self._compute([batches.micro_batch(batches.pick(sequences, rows)) for rows in places])
             for rows, result in zip(places, results, strict=True):
                 for row, numbers in enumerate(rows):

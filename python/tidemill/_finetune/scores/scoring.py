@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from tidemill._finetune.objectives.objective import Objective
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.scores.cache import Scores
 from tidemill._finetune.scores.plan import ScoringPlan
-from tidemill._finetune.scores.scorer import Records, Scorer, are_finite
+from tidemill._finetune.scores.scorer import Scorer, are_finite
 from tidemill._finetune.team import Team
 from tidemill._tensors import dtype_name
 
@@ -33,7 +34,10 @@ class _Piece(NamedTuple):
 
 
 class Scoring:
-    """The methods are in the order of their use. The model always comes from its files, never from a run."""
+    """The methods are in the order of their use. The model always comes from its files, never from a run.
+
+    `check` and `complete` are collective: the ranks take the pieces in turn, and each writes its own.
+    """
 
     def __init__(
         self, objective: Objective, planner: Planner, team: Team | None = None, *, need_weights: bool = True
@@ -69,16 +73,18 @@ class Scoring:
 
     def check(self, *, resuming: bool, share_used: float, own_cache: Path) -> int:
         """Finds what is missing or damaged, and returns the bytes that it will take."""
+        team = self._team
         # Held-out data may be the same as the data.
         folders = {scores.folder: scores for scores in self._objective.scores.values()}
         pieces = [_Piece(each, n) for each in folders.values() for n in range(len(each.piece_tokens))]
-        present = [_Piece(each, n) for each in folders.values() for n in each.present()]
-        sound = set()
-        with counting(f"checking the {self.frozen.role}'s scores", len(present)) as advance:
-            for piece in present:
-                if piece.scores.is_sound(piece.number):
-                    sound.add(piece)
-                advance(1)
+        if team.size > 1:
+            team.require_shared(pieces[0].scores.folder.parent, "--cache-dir")
+        listed = team.first(lambda: [scores.present() for scores in folders.values()])
+        present = [
+            _Piece(each, n) for each, numbers in zip(folders.values(), listed, strict=True) for n in numbers
+        ]
+        verdicts = team.each(team.together(lambda: self._verify(present[team.rank :: team.size])))
+        sound = {piece for at, piece in enumerate(present) if verdicts[at % team.size][at // team.size]}
         self._missing = [piece for piece in pieces if piece not in sound]
         self._report(len(pieces), damaged=len(present) - len(sound), resuming=resuming)
         if self._missing and share_used < 0.5:
@@ -95,17 +101,24 @@ class Scoring:
         """Computes what `check` found missing. Returns the signal that stopped it, if one did."""
         if not self._missing:
             return None
-        self.require_fit()
-        try:
-            return self._score_missing()
-        finally:
-            gc.collect()  # The Engine has cycles, and its memory is needed for the next.
+        self._team.together(self.require_fit)
+        signal = self._score_missing()
+        self._team.together(gc.collect)  # The Engine has cycles, and the next one needs its memory.
+        return signal
 
     def _find(self, *, weights: bool) -> None:
         self._source: Source = resolve(self._name, weights=weights)
         if self.frozen.model == self._objective.options.model:
             self._source = self._source.with_vocabulary(self._planner.sizes.vocab_size)
         self.plan = ScoringPlan(self._planner, self._source, self.frozen.top_k)
+
+    def _verify(self, pieces: list[_Piece]) -> list[bool]:
+        verdicts = []
+        with counting(f"checking the {self.frozen.role}'s scores", len(pieces)) as advance:
+            for piece in pieces:
+                verdicts.append(piece.scores.is_sound(piece.number))
+                advance(1)
+        return verdicts
 
     def _report(self, pieces: int, *, damaged: int, resuming: bool) -> None:
         role, plan, missing = self.frozen.role, self.plan, len(self._missing)
@@ -139,30 +152,39 @@ class Scoring:
             fuse=options.fuse,
             compile=options.compile,
             _budget=plan.budget,
+            **self._team.collective,
         )
         layout = {"rows": plan.rows, "width": self._planner.seq_len, "pack": options.pack and plan.pack}
         return Scorer(engine, layout, tokens=plan.tokens, top_k=self.frozen.top_k)
 
     def _score_missing(self) -> int | None:
-        scorer = self._load()
+        team = self._team
+        scorer = team.together(self._load)
         total = sum(sum(each.piece_tokens) for each in {p.scores: None for p in self._missing})
         done = total - sum(piece.tokens for piece in self._missing)
         title = f"scoring with the {self.frozen.role}"
         with (
-            self._team.deferred_signals("piece of the scores") as signals,
+            team.deferred_signals("piece of the scores") as signals,
             progress(title, total, start=done) as update,
         ):
-            for piece in self._missing:
+            for start in range(0, len(self._missing), team.size):
                 if signals:
                     break
-                corpus, indexes = piece.scores.corpus, piece.scores.examples(piece.number)
-                self._write(piece, scorer.score([corpus.sequences(i) for i in indexes], bool))
-                done += piece.tokens
+                turn = self._missing[start : start + team.size]
+                team.together(
+                    partial(self._score, scorer, turn[team.rank] if team.rank < len(turn) else None)
+                )
+                done += sum(piece.tokens for piece in turn)
                 update(done, f"{done:,} of {total:,} tokens")
         return signals[0] if signals else None
 
-    def _write(self, piece: _Piece, found: list[Records]) -> None:
-        for index, each in zip(piece.scores.examples(piece.number), found, strict=True):
+    def _score(self, scorer: Scorer, piece: _Piece | None) -> None:
+        if piece is None:
+            scorer.score([])
+            return
+        indexes = piece.scores.examples(piece.number)
+        found = scorer.score(list(map(piece.scores.corpus.sequences, indexes)))
+        for index, each in zip(indexes, found, strict=True):
             if not are_finite(each):
                 raise Error(
                     f"the {self.frozen.role} {self.frozen.model} gives example {index + 1:,} a score that is "
