@@ -17,7 +17,7 @@ from tidemill._engine.base import Base, digest
 from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.skeleton import Skeleton, Weight
 from tidemill._engine.hf.stored import OTHER_SCHEMES
-from tidemill._engine.options import Options
+from tidemill._engine.options import Options, resolve_dtype
 from tidemill._engine.published import PLAIN, Published, Stack, plain
 from tidemill._engine.shards import ALONE, Shards
 from tidemill._tensors import dense, dtype_name, torch_dtype, view
@@ -107,7 +107,9 @@ class HostWeights:
         self.offsets: dict[str, list[int]] = {}
         # Frozen weights held in 16 bits, to which a checkpoint has given values that need more.
         self.inexact: set[str] = set()
-        self.may_be_inexact = [each.name for each in skeleton.weights if each.form and each.saved]
+        # Any other is used as it arrives on the device, in the compute dtype.
+        dtype = resolve_dtype(options.dtype, device)
+        self.may_be_inexact = [w.name for w in skeleton.weights if w.form and w.saved and w.expands(dtype)]
         # With several ranks: all of each such weight, of any rank. None from a restore until they have met.
         self.gathered: dict[str, torch.Tensor] | None = {}
         # While loading: quantised embeddings and heads. A rank's bytes of one do not give its values.
