@@ -210,6 +210,7 @@ void bind_optimizer(nb::module_& module) {
           "finish", [](Self self) { return self.core->finish(); }, ReleaseGil())
       .def_prop_ro("steps", [](Self self) { return self.core->steps(); })
       .def_prop_ro("torn", [](Self self) { return self.core->torn(); })
+      .def_prop_ro("state_bytes", [](Self self) { return self.core->state_bytes(); })
       .def("tear", [](Self self) { self.core->tear(); })
       .def_prop_ro("failure", [](Self self) { return message_of(self.core->failure()); })
       .def_prop_ro(
@@ -270,6 +271,7 @@ void bind_pipeline(nb::module_& module) {
       .def("gradient", &buffer<&Pipeline::gradient>)
       .def("input", &buffer<&Pipeline::input>)
       .def_prop_ro("input_capacity", [](Self self) { return self.core->input_capacity(); })
+      .def_prop_ro("uploaded_bytes", [](Self self) { return self.core->uploaded_bytes(); })
       .def_prop_ro("running", [](Self self) { return self.core->running(); })
       .def_prop_ro("device_bytes", [](Self self) { return self.core->device_bytes(); });
 }

@@ -69,6 +69,15 @@ std::vector<Bytes> Optimizer::gradient_buffers() const {
   return buffers;
 }
 
+uint64_t Optimizer::state_bytes() const {
+  uint64_t bytes = 0;
+  for (const offload::Array& gradient : gradients_) bytes += gradient.size();
+  for (const auto& block : blocks_) {
+    bytes += block->weights.size() + block->lower.size() + block->exp_avg.size() + block->exp_avg_sq.size();
+  }
+  return bytes;
+}
+
 void Optimizer::begin(double lr) {
   throw_if_failed();
   if (torn_) fail("cannot step: the host state is half updated and must be restored first");

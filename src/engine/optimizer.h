@@ -94,6 +94,8 @@ class Optimizer {
   const std::vector<std::shared_ptr<Block>>& blocks() const { return blocks_; }
   // All the memory that gradients are downloaded to.
   std::vector<Bytes> gradient_buffers() const;
+  // Weights, moments and gradients, in memory or on disk.
+  uint64_t state_bytes() const;
   offload::Traffic disk_traffic() const { return disk_ ? disk_->volume.traffic() : offload::Traffic(); }
   Timeline& timeline() { return timeline_; }
 

@@ -77,6 +77,8 @@ class Pipeline {
   size_t device_bytes() const;
   // The part of it that is for layer inputs. A run that needs more allocates it anew.
   size_t input_capacity() const { return input_memory_.size; }
+  // Of weights, since the pipeline was made.
+  uint64_t uploaded_bytes() const { return uploaded_bytes_; }
 
  private:
   struct KeptWeights {
@@ -129,6 +131,7 @@ class Pipeline {
   std::array<Slot, 2> streamed_;
   std::array<Slot, kSlots> gradients_;
   std::vector<Slot> inputs_;
+  uint64_t uploaded_bytes_ = 0;
   Run run_;
   bool training_ = false;
   bool running_ = false;

@@ -126,6 +126,7 @@ void Pipeline::upload_weights(size_t block) {
     } else if (bytes > 0) {
       lanes_.upload("weights", block, slot, weights.memory().first(bytes));
     }
+    uploaded_bytes_ += bytes;
   });
   if (sharing_ && bytes > 0) sharing_->gather(block, host(block).layout, bytes, weight_slot(block));
   const auto kept = kept_.find(block);

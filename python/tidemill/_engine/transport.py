@@ -56,7 +56,8 @@ class Transport:
     def check(self) -> None:
         if self.failure:
             raise Error(
-                f"another rank has died, or did not take part within {self.timeout:g} s: {self.failure}"
+                f"another rank has died, or did not take part within {self.timeout:g} s, or the "
+                f"connection failed: {self.failure}"
             )
 
     def gather(self, share: Any, whole: Any, pieces: Pieces, stream: int) -> None:

@@ -51,7 +51,7 @@ Streams::Streams(const Settings& settings) : settings_(settings) {
 
 CUstream Streams::create_stream(int device, unsigned flags) {
   require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-  auto* handle = reinterpret_cast<CUstream>(next_handle_++);
+  auto* handle = reinterpret_cast<CUstream>(next_handle_ += kHandleAlignment);
   streams_[handle] = make_stream(device, flags != 0 ? Stream::Kind::kNonBlocking : Stream::Kind::kBlocking);
   return handle;
 }
@@ -74,7 +74,7 @@ Stream& Streams::stream(CUstream handle, int current_device) {
 CUevent Streams::create_event(int device, unsigned flags) {
   require(flags <= (CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING), CUDA_ERROR_INVALID_VALUE,
           "unknown flags");
-  auto* handle = reinterpret_cast<CUevent>(next_handle_++);
+  auto* handle = reinterpret_cast<CUevent>(next_handle_ += kHandleAlignment);
   events_[handle].device = device;
   events_[handle].timed = (flags & CU_EVENT_DISABLE_TIMING) == 0;
   return handle;

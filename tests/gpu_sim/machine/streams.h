@@ -72,6 +72,8 @@ class Streams {
 
  private:
   const Settings& settings_;
+  // As real pointers are. PyTorch takes an odd handle for the number of a stream of its own.
+  static constexpr uintptr_t kHandleAlignment = 16;
   // Handles are never used twice, so a use after destruction is always refused.
   uintptr_t next_handle_ = 0x1000;
   std::map<int, std::shared_ptr<Stream>> legacy_;

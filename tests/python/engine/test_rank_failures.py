@@ -1,0 +1,228 @@
+"""A failure on one rank of an Engine is a failure on all, and no rank updates without the others."""
+
+import os
+import signal
+import threading
+import time
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import forked_ranks
+from engine.on_ranks import everyones, job, world
+from engine.tiny import ALL, NOTHING, assert_same_bits, plain, tiny_engine, values
+from tidemill import Error
+from tidemill._checkpoint.channel import Round
+from tidemill._engine.nccl import Watchdog
+from tidemill._engine.options import Simulation
+
+TWO_LAYERS = {"config": {"num_hidden_layers": 2}}
+
+
+def mean(log_probs, _batch):
+    return -log_probs.mean()
+
+
+@contextmanager
+def on_rank(rank, module, action, *, backward=False):
+    """Runs `action` whenever the module computes, on that rank only."""
+    register = module.register_full_backward_hook if backward else module.register_forward_hook
+    with register(lambda *_: action() if dist.get_rank() == rank else None):
+        yield
+
+
+def raising(error):
+    def action(*_):
+        raise error
+
+    return action
+
+
+def fails(culprit, own, others):
+    """The culprit has its own exception, and the others an Error that names it."""
+    if dist.get_rank() == culprit:
+        return pytest.raises(own)
+    return pytest.raises(Error, match=f"rank {culprit}: {others}")
+
+
+@job
+def fail_and_go_on(rank, size):
+    options = {**world(), "freeze": ["*.mlp.*"], "_simulation": Simulation(poison=True)}
+    engine, calm = tiny_engine(**options), tiny_engine(**options)
+    batch, templates = plain(seed=rank), engine._templates
+    for each in (engine, calm):
+        each.step(batch)
+
+    for call in (engine.step, engine.evaluate, engine.log_probs):
+        with fails(1, Error, "micro-batch 0: labels is missing"):
+            call({"input_ids": batch["input_ids"]} if rank == 1 else batch)
+    for call in (engine.step, engine.evaluate):
+        with fails(2, ValueError, "ValueError: no"):
+            call(batch, loss=raising(ValueError("no")) if rank == 2 else mean)
+        with pytest.raises(Error, match="there are no micro-batches"):
+            call([])
+    for module, backward in (
+        (templates.model.get_input_embeddings(), False),
+        (templates.layers[1].self_attn.o_proj, True),
+    ):
+        with on_rank(0, module, raising(KeyError(3)), backward=backward), fails(0, KeyError, "KeyError: 3"):
+            engine.step(batch)
+    with (
+        on_rank(1, templates.layers[2].mlp, lambda: signal.raise_signal(signal.SIGINT)),
+        fails(1, KeyboardInterrupt, "KeyboardInterrupt"),
+    ):
+        engine.step(batch)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    result = engine.step(batch, loss=lambda *given: mean(*given) + (torch.inf if rank == 2 else 0))
+    assert (result.skipped, result.skip_reason) == (True, "the loss is not finite")
+    with pytest.raises(Error, match=r"lr is 0\.1 on rank 0 and 0\.2 on rank 2"):
+        engine.step(batch, lr=0.2 if rank == 2 else 0.1)
+    with pytest.raises(Error, match="the loss is cross-entropy on rank 0 and a function on rank 1"):
+        engine.step(batch, loss=mean if rank else None)
+    with pytest.raises(Error, match="rank 0 was asked to step and rank 1 to evaluate"):
+        (engine.evaluate if rank else engine.step)(batch)
+
+    if rank == 1:  # Its frozen weights on the device now count as stale, and the others' do not.
+        engine.load_state_dict(engine.state_dict())
+    assert engine.step(batch).loss == calm.step(batch).loss
+    assert_same_bits(engine, calm)
+
+    if rank == 1:
+        engine._state.optimizer.end_overwrite(7)
+    with pytest.raises(Error, match="rank 0 is at step 2 and rank 1 at step 7"):
+        engine.step(batch)
+
+
+def test_an_error_on_one_rank_reaches_all_and_changes_nothing():
+    forked_ranks.run(3, fail_and_go_on)
+
+
+@job
+def run_out_of_memory(rank, size):
+    engine, calm = (tiny_engine(**world(), most=ALL) for _ in range(2))
+    batch, templates = plain(seed=rank), engine._templates
+
+    def while_resident():
+        if templates.resident:
+            raise torch.OutOfMemoryError("no memory")
+
+    for each in (engine, calm):
+        each.step(batch)
+    with on_rank(1, templates.model.lm_head, while_resident):
+        assert engine.evaluate(batch) == calm.evaluate(batch)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            assert engine.step(batch).loss == calm.step(batch).loss
+    assert bool(caught) == (rank == 1) and not templates.resident
+    with (
+        on_rank(0, templates.model.lm_head, raising(torch.OutOfMemoryError())),
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(Error, match="out of memory"),
+    ):
+        engine.step(batch)
+    assert engine.step(batch).loss == calm.step(batch).loss
+    assert_same_bits(engine, calm)
+
+    streaming = tiny_engine(**world(), update="streaming", max_grad_norm=None, most=NOTHING)
+    before, layers = values(streaming), streaming._templates.layers
+    with on_rank(1, layers[3].mlp, raising(KeyError()), backward=True), fails(1, KeyError, "KeyError"):
+        streaming.step(batch)
+    assert_same_bits(streaming, before)
+    with on_rank(1, layers[1].mlp, raising(KeyError()), backward=True), fails(1, KeyError, "KeyError"):
+        streaming.step(batch)
+    with pytest.raises(Error, match="an update stopped half way"):
+        streaming.state_dict()
+
+
+def test_the_ranks_start_again_together_and_a_torn_streaming_step_tears_all():
+    forked_ranks.run(2, run_out_of_memory)
+
+
+@job
+def disagree(rank, size):
+    for own, message in (
+        ({"lr": 0.5, "eps": 0.25}, r"lr is 0\.01 on rank 0 and 0\.5 on rank 1; eps is"),
+        ({"config": {"rms_norm_eps": 0.5}}, "the config's rms_norm_eps is 1e-06 on rank 0 and 0.5"),
+        ({"freeze": "*.norm.*"}, "freeze is"),
+        ({"lora": {"r": 2}}, "lora's .* is absent on rank 0"),
+        ({"update": "later"}, "update must be deferred or streaming"),
+        ({"timeout": -1}, "timeout must be a finite number"),
+        ({"device_memory": 100}, "raise device_memory"),
+    ):
+        with pytest.raises(Error, match=message):
+            tiny_engine(**world() | (own if rank else {}))
+    with pytest.raises(Error, match="group= takes a process group"):
+        tiny_engine(group="world")
+    assert not tiny_engine(**world(), threads=rank + 1, trace=bool(rank)).step(plain()).skipped
+
+
+def test_ranks_that_disagree_are_refused_at_the_start():
+    forked_ranks.run(2, disagree)
+
+
+@contextmanager
+def impatient(engine):
+    """Connects anew with a short timeout, which the rest of a test on a busy machine could not keep to."""
+    transport = engine._ranks.transport
+    with mock.patch.object(transport, "timeout", 1):
+        transport.close()
+        yield
+
+
+@job
+def hang_and_die(rank, size):
+    engine, calm = (tiny_engine(**world(), **TWO_LAYERS) for _ in range(2))
+    batch, head = plain(seed=rank), engine._templates.model.lm_head
+    lost = "another rank has died, or did not take part"
+
+    # Rank 1 hangs until the others have given up on it.
+    with impatient(engine), on_rank(1, head, dist.barrier), pytest.raises(Error, match=lost):
+        engine.step(batch)
+    if rank != 1:
+        dist.barrier()
+    assert engine.step(batch).loss == calm.step(batch).loss
+    assert_same_bits(engine, calm)
+
+    def unheard(round, mine, real=Round.any):
+        real(round, mine)
+        raise Error(lost)
+
+    if rank == 2:  # The others commit, and this one cannot know.
+        with mock.patch.object(Round, "any", unheard), pytest.raises(Error, match=lost):
+            calm.step(batch)
+        with pytest.raises(Error, match="restore a checkpoint first"):
+            calm.state_dict()
+    else:
+        calm.step(batch)
+    assert everyones(calm.steps) == [2, 2, 1]
+
+    before = values(engine)
+    with on_rank(2, head, lambda: os._exit(0)), pytest.raises(Error, match=lost):
+        engine.step(batch)
+    assert_same_bits(engine, before)
+    return "survived"
+
+
+def test_a_rank_that_hangs_or_dies_gives_the_others_an_error():
+    assert forked_ranks.run(3, hang_and_die) == ["survived", "survived", None]
+
+
+@pytest.mark.parametrize(("state", "failure"), [("SUCCESS", "did not end"), ("COMM_ERROR", "COMM_ERROR")])
+def test_the_watchdog_notes_the_cause_and_then_aborts(state, failure):
+    """The backend here is a stand-in for NCCL's."""
+    aborted, reported, causes = threading.Event(), SimpleNamespace(name="SUCCESS"), []
+    backend = SimpleNamespace(
+        get_error=lambda: reported, abort=lambda: (causes.append(watchdog.failure()), aborted.set())
+    )
+    watchdog = Watchdog(backend, timeout=0.1)
+    watchdog.expect(lambda: True)
+    time.sleep(0.3)
+    assert not watchdog.failure()
+    reported.name = state
+    watchdog.expect(lambda: state != "SUCCESS")
+    assert aborted.wait(60) and failure in causes[0]
