@@ -7,8 +7,8 @@ if [[ ${1:-} == checkers ]]; then
   packages=(clang clang-format clang-tidy-22 libclang-rt-dev)
 else
   packages=(
-    ccache cmake g++ git libfmt-dev libgtest-dev libhwy-dev libxxhash-dev libzstd-dev ninja-build
-    nlohmann-json3-dev python3-dev python3-venv
+    ccache cmake g++ git iproute2 libfmt-dev libgtest-dev libhwy-dev libxxhash-dev libzstd-dev
+    ninja-build nlohmann-json3-dev python3-dev python3-venv
   )
 fi
 

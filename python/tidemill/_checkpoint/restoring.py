@@ -100,6 +100,10 @@ class Restoring:
     def _of_other_ranks(self, reader: _core.Reader, state: object) -> list[str]:
         if self._ranks.alone or self._ranks.size == reader.ranks:
             return []
+        # An Engine has no per-rank values, whatever else the ranks have saved beside it.
+        parts = state.values() if isinstance(state, dict) else [state]
+        if all(hasattr(each, "_begin_restore") for each in parts) and is_rankless(state):
+            return []
         with suppress(Error):  # A file that the restore did not need may be damaged.
             if is_rankless(state) and len({reader.metadata(rank) for rank in range(reader.ranks)}) == 1:
                 return []

@@ -3,7 +3,6 @@
 Every rank makes the same calls in the same order, and never from inside the action of another call.
 """
 
-import _thread
 import secrets
 import signal
 import threading
@@ -21,7 +20,7 @@ from tidemill._engine.host import Host
 T = TypeVar("T")
 
 _HEARTBEAT_SECONDS = 1.0
-# Never sent. Its handler is how another thread raises an error in the main one.
+# A signal that nobody else uses, by which another thread raises an error in the main one.
 _INTERRUPT = signal.SIGRTMAX - 1
 _MOST_DIFFERENCES = 6
 
@@ -90,7 +89,7 @@ class Team:
         """
         if self.size == 1:
             return action()
-        done, working = threading.Event(), True
+        done, working, caller = threading.Event(), True, threading.get_ident()
         failure: BaseException | None = None
         outcome: list[Any] = []
 
@@ -106,7 +105,7 @@ class Team:
             except Error as lost:
                 outcome.append(lost)
             if not done.is_set():
-                _thread.interrupt_main(_INTERRUPT)
+                signal.pthread_kill(caller, _INTERRUPT)
 
         def interrupt(*_: object) -> None:
             if working:
