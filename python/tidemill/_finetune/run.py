@@ -59,7 +59,7 @@ class Run:
         # The size of a step is known only once the data is tokenised, but the state alone may be too large.
         team.together(lambda: job.planner.require_fit(None))
         if self._scoring:
-            team.together(self._scoring.require_fit)
+            team.together(partial(self._scoring.refuse_early, job.cache))
         team.first(job.folder.mark)
         team.require_shared(job.folder.path, "--out")
         staging = int(job.planner.plan().staging_bytes)

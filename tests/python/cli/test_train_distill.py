@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
@@ -63,7 +64,9 @@ def test_steps_match_plain_pytorch_with_both_models(train, make_model, student, 
     )
     folder = make_model(config, seed=1)
     rate = {"lr": 0.003, "eps": 1e-5, "batch_size": 10, "steps": 3}
-    train(model=student, objective="distill", teacher=folder, eval_data=data, **rate, **flags)
+    train(
+        model=student, objective="distill", teacher=folder, eval_data=data, tensorboard=True, **rate, **flags
+    )
 
     model, teacher = (AutoModelForCausalLM.from_pretrained(each) for each in (student, folder))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.003, eps=1e-5, weight_decay=0)
@@ -85,6 +88,9 @@ def test_steps_match_plain_pytorch_with_both_models(train, make_model, student, 
             assert line[name] == pytest.approx(value.item(), rel=1e-4), name
     for name, value in figures().items():
         assert lines[-1][f"eval_{name}"] == pytest.approx(value.item(), rel=1e-4)
+    plots = EventAccumulator(str(out / "tensorboard")).Reload()
+    for name in ("kl", "eval_cross_entropy"):
+        assert plots.Scalars(f"objective/{name}")[-1].value == pytest.approx(lines[-1][name])
     assert len(lines) == 3 and lines[-1]["eval_kl"] < lines[0]["kl"]
     torch.testing.assert_close(
         load_file(out / "model/model.safetensors"), model.state_dict(), atol=2e-5, rtol=0
@@ -206,3 +212,14 @@ def test_a_plan_covers_a_teacher_far_larger_than_the_student(command, student, t
         0 < scoring["offloaded_bytes"] < 2 * scoring["parameters"] < scoring["offloaded_bytes"] + (16 << 30)
     )
     assert scoring["device_bytes"] < scoring["parameters"]
+    # A smaller GPU takes shorter passes, and a larger k takes memory in the student's steps.
+    tight = [
+        "--device-memory",
+        scoring["device_bytes"] // 2,
+        "--top-k",
+        300,
+        "--offload-dir",
+        tmp_path / "state",
+    ]
+    other = json.loads(command("plan", *flags, *tight, "--json").out)
+    assert other["fits"] and other["working_bytes"] > plan["working_bytes"]

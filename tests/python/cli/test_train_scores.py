@@ -15,6 +15,7 @@ from tidemill._engine.engine import Engine
 from tidemill._finetune import disk_space
 from tidemill._finetune.metrics import Metrics
 from tidemill._finetune.scores import cache
+from tidemill._finetune.scores.plan import ScoringPlan
 from train_support import put_all_on_disk, signal_after
 
 
@@ -61,12 +62,14 @@ def pieces(folder):
     return {path.relative_to(folder): path.read_bytes() for path in sorted(folder.glob("cache/*.scores/*"))}
 
 
-def test_the_teacher_is_loaded_once_frozen_and_streamed_and_gone_before_the_student(distill, engines, data):
-    distill(steps=2, eval_data=data)
+def test_the_teacher_is_loaded_once_frozen_and_streamed_and_gone_before_the_student(
+    distill, engines, data, device
+):
+    distill(steps=2, eval_data=data, device=device)
     teacher, student = engines
     assert teacher.trained == 0 < student.trained and not student.crowded
     assert 0 < teacher.slots < teacher.layers
-    assert "its scores are cached" in distill(steps=3, eval_data=data).err
+    assert "its scores are cached" in distill(steps=3, eval_data=data, device=device).err
     assert [each.trained for each in engines[2:]] == [student.trained]
 
 
@@ -137,6 +140,15 @@ def test_changes_on_resume(distill, train, teacher, make_model, data, out, tmp_p
     assert before.items() < pieces(out).items()
     assert tidemill.load(out / "checkpoints", only=["run"])["run"]["held_out_since"] == 3
     assert ["kl" in line for line in metrics(out)] == [False, True, True, True]
+
+
+def test_the_teacher_must_fit_the_machine_only_while_scores_are_missing(distill, out, tmp_path, monkeypatch):
+    distill(steps=1)
+    monkeypatch.setattr(ScoringPlan, "problem", lambda _: "needs more")
+    assert "needs more" in distill(1, out=tmp_path / "new").err and not (tmp_path / "new").exists()
+    distill(steps=2)
+    next(out.glob("cache/*.scores/*")).unlink()
+    assert "needs more" in distill(1).err
 
 
 def test_runs_share_a_cache_dir_only_for_the_same_scores(distill, tmp_path):

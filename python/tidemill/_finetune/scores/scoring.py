@@ -55,9 +55,10 @@ class Scoring:
         problem = self.plan.problem()
         return problem and f"the {self.frozen.role} {self.frozen.model} {problem}"
 
-    def require_fit(self) -> None:
-        if problem := self.problem():
-            raise Error(f"cannot score the data: {problem}")
+    def refuse_early(self, cache: Path) -> None:
+        """Before the data is read. If the cache may have the scores, the model need not fit this machine."""
+        if not any(cache.glob("*.scores")):
+            self._require_fit()
 
     def open(self, data: Dataset, cache: Path) -> records.Record:
         """Gives the objective its `scores`, which may not be complete. Returns what the record must keep."""
@@ -101,10 +102,14 @@ class Scoring:
         """Computes what `check` found missing. Returns the signal that stopped it, if one did."""
         if not self._missing:
             return None
-        self._team.together(self.require_fit)
+        self._team.together(self._require_fit)
         signal = self._score_missing()
         self._team.together(gc.collect)  # The Engine has cycles, and the next one needs its memory.
         return signal
+
+    def _require_fit(self) -> None:
+        if problem := self.problem():
+            raise Error(f"cannot score the data: {problem}")
 
     def _find(self, *, weights: bool) -> None:
         self._source: Source = resolve(self._name, weights=weights)
