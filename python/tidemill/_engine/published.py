@@ -74,7 +74,8 @@ class Published(NamedTuple):
     def values_in(self, rows: range) -> torch.Tensor:
         """Those of some rows, for which as little as possible is read and expanded. A scalar is one row."""
         if self.scheme == PLAIN:
-            return torch.atleast_1d(self.parts[0])[rows.start : rows.stop]
+            values = self.parts[0]
+            return values[rows.start : rows.stop] if values.dim() else values[None]
         codes, scales = self.parts
         block = len(codes) // len(scales)
         first, end = rows.start // block, -(-rows.stop // block)

@@ -50,7 +50,7 @@ class Shards:
     def take(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's rows, as a view."""
         rows = self.rows(whole.shape)
-        return torch.atleast_1d(whole)[rows.start : rows.stop].reshape(self.held(whole.shape))
+        return (whole if whole.dim() else whole[None])[rows.start : rows.stop].reshape(self.held(whole.shape))
 
     def on_device(self, host_offset: int) -> int:
         return self.size * host_offset

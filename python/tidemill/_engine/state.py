@@ -15,15 +15,16 @@ from transformers import PreTrainedConfig
 from tidemill._core import Error, HostTensor
 from tidemill._engine.adapter import Adapter
 from tidemill._engine.base import Base
+from tidemill._engine.filling import FillableWeights
 from tidemill._engine.hf.changes import changed_settings, refused_changes
 from tidemill._engine.hf.skeleton import Skeleton
 from tidemill._engine.hf.source import Source
 from tidemill._engine.hf.stored import unquantised
 from tidemill._engine.options import Options
 from tidemill._engine.shards import ALONE, Shards
-from tidemill._engine.weights import HostWeights, write_leaf
 from tidemill._engine.weights import Leaf as Leaf
 from tidemill._engine.weights import read as read
+from tidemill._engine.weights import write_leaf
 from tidemill._state import owners
 from tidemill._tensors import dtype_name
 
@@ -31,7 +32,7 @@ from tidemill._tensors import dtype_name
 VERSIONS = WHOLE, OVER_A_BASE = 1, 2
 
 
-class HostState(HostWeights):
+class HostState(FillableWeights):
     def __init__(
         self,
         skeleton: Skeleton,

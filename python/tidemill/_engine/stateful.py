@@ -90,7 +90,12 @@ class Stateful:
                 raise Error("cannot save an adapter: this Engine was made without lora=; use save_pretrained")
             self._require_whole("save the adapter")
             write = partial(
-                peft_files.save, folder, adapter, base=base.name if base else "", origin=self._origin
+                peft_files.save,
+                folder,
+                adapter,
+                base=base.name if base else "",
+                origin=self._origin,
+                blank=self._state.blank,
             )
             write_on_first_rank(self._state, self._ranks, write)
 

@@ -188,11 +188,17 @@ def check_none_in(folder: str | os.PathLike[str], *, merged: bool) -> None:
 
 
 def save(
-    folder: str | os.PathLike[str], adapter: Adapter, read: Read, base: str, origin: Origin | None
+    folder: str | os.PathLike[str],
+    adapter: Adapter,
+    read: Read,
+    base: str,
+    origin: Origin | None,
+    blank: Read | None = None,
 ) -> None:
     """Every file is durable before any replaces an old one. Other files in the folder are left alone.
 
-    A run's adapter comes with its tokenizer and stop tokens, which may not be the base's.
+    A run's adapter comes with its tokenizer and stop tokens, which may not be the base's. If `blank` gives
+    each tensor's dtype and shape beforehand, only one is in memory at a time.
     """
     files = origin.files if origin and origin.settled else {}
     files = {
@@ -208,13 +214,14 @@ def save(
             f"the adapter even if that is merged in already; use {target / 'adapter'}"
         )
     config = adapter.config | {"base_model_name_or_path": base or None, "inference_mode": True}
-    tensors = {key: read(name) for key, name in adapter.keys.items()}
+    tensors = {key: (blank or read)(name) for key, name in adapter.keys.items()}
+    values = map(read, adapter.keys.values()) if blank else tensors.values()
     try:
         target.mkdir(parents=True, exist_ok=True)
         with publish.stage(target) as staging:
             staging.mkdir()
             described = ((key, dtype_name(each.dtype), each.shape) for key, each in tensors.items())
-            safetensors_format.write(staging / WEIGHTS, described, tensors.values())
+            safetensors_format.write(staging / WEIGHTS, described, values)
             for name, data in (files | {CONFIG: side_files.as_json(config)}).items():
                 (staging / name).parent.mkdir(exist_ok=True)
                 (staging / name).write_bytes(data)
