@@ -5,10 +5,20 @@ import shutil
 import signal
 
 import pytest
-from frameworks.train_ranks import assert_alike, make_model, train, usual_flags, write_rows
+from frameworks.train_ranks import (
+    assert_alike,
+    make_model,
+    train,
+    usual_flags,
+    with_state_on_disk,
+    write_rows,
+)
 from transformers import MixtralConfig
 
+import forked
 from cli_support import as_flags, outcome
+
+forked.preload("frameworks.warm_train")
 
 LOAD_DATA = "objectives.objective.Objective.load_data"
 STOPPED = 128 + signal.SIGTERM
@@ -51,20 +61,23 @@ def test_three_ranks_equal_one_process_and_only_the_first_speaks(flags, alone):
     assert '"resumed_from": 4' in train(2, flags)[0]
 
 
-def test_a_run_goes_from_one_rank_to_three_to_two_and_back_to_one(flags, alone):
+def test_a_run_goes_from_one_rank_to_three_to_two_and_back_to_one(flags, alone, tmp_path):
     flags |= {"steps": 7, "eval_every": 1, "keep": 2, "keep_weights": 2, "differences": True}
+    mirrored = flags | {"mirror": tmp_path / "mirror"}
     alone(flags | {"steps": 1}, flags["out"])
-    assert "the run had 1 rank and now has 3" in train(3, flags | {"steps": 4})[0]
-    printed = train(2, flags | {"steps": 6})[0]
+    assert "the run had 1 rank and now has 3" in train(3, mirrored | {"steps": 4})[0]
+    shutil.rmtree(flags["out"] / "checkpoints")
+    printed = train(2, mirrored | {"steps": 6})[0]
     assert "resuming from step 4" in printed and "warning" not in printed
     alone(flags, flags["out"])
     assert_alike(flags["out"], alone(flags))
 
 
-def test_lora_with_the_router_loss_equals_one_process(flags, alone, tmp_path):
+def test_lora_with_the_router_loss_and_state_on_disk_equals_one_process(flags, alone, tmp_path):
     experts = make_model(tmp_path / "experts", MixtralConfig, num_local_experts=3, router_aux_loss_coef=0.5)
     flags |= {"model": experts, "router_loss": True, "micro_batch_size": 2, "lora_rank": 3}
-    train(2, flags)
+    printed = train(2, flags | {"offload_dir": tmp_path / "offload"}, prepare=with_state_on_disk)
+    assert "of state on disk" in printed[0]
     expected = alone(flags)
     for weights in ("model/model.safetensors", "model/adapter/adapter_model.safetensors"):
         assert_alike(flags["out"], expected, weights)

@@ -5,9 +5,11 @@ import os
 import signal
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -15,8 +17,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 import forked
 from cli_support import as_flags, metrics, run_in_child
 from tiny_tokenizer import tiny_tokenizer
-
-forked.preload("frameworks.warm_train")
+from train_support import put_all_on_disk
 
 SIZES = {"vocab_size": 320, "hidden_size": 32, "intermediate_size": 52, "num_hidden_layers": 2}
 
@@ -43,10 +44,11 @@ def usual_flags(folder):
     return flags | {"steps": 4, "batch_size": 4, "seq_len": 64, "lr": 0.01, "eps": 1e-4, "save_every": 2}
 
 
-def train(ranks, flags, *, differ=None, faults=None, codes=None, frozen=None):
+def train(ranks, flags, *, differ=None, faults=None, prepare=None, codes=None, frozen=None):
     """`differ` has the last rank's own flags. `faults` has arguments of `_inject`, by rank.
 
-    `frozen` is a rank that will never end by itself. Returns what each rank printed.
+    Each rank first calls `prepare` with an ExitStack. `frozen` is a rank that will never end by itself.
+    Returns what each rank printed.
     """
     logs = [Path(f"{flags['out']}.log{rank}") for rank in range(ranks)]
     # As under torchrun, the store outlives any rank.
@@ -60,7 +62,7 @@ def train(ranks, flags, *, differ=None, faults=None, codes=None, frozen=None):
         own = as_flags(flags | ((differ or {}) if rank == ranks - 1 else {}))
         environment = shared | {"RANK": rank, "LOCAL_RANK": rank}
         mine = (faults or {}).get(rank)
-        processes.append(forked.launch(_rank, environment, ["train", *own], log, mine))
+        processes.append(forked.launch(_rank, environment, ["train", *own], log, mine, prepare))
     try:
         for rank, process in enumerate(processes):
             process.join(0 if rank == frozen else 120)
@@ -74,12 +76,15 @@ def train(ranks, flags, *, differ=None, faults=None, codes=None, frozen=None):
     return printed
 
 
-def _rank(environment, arguments, log, fault):
+def _rank(environment, arguments, log, fault, prepare):
     os.environ.update({name: str(value) for name, value in environment.items()})
     torch.set_num_threads(1)
     if fault:
         _inject(*fault)
-    run_in_child(arguments, log)
+    with ExitStack() as stack:
+        if prepare:
+            prepare(stack)
+        run_in_child(arguments, log)
 
 
 def _inject(method, nth_call, what):
@@ -100,6 +105,10 @@ def _inject(method, nth_call, what):
         return real(*arguments, **named)
 
     setattr(owner, name, troubled)
+
+
+def with_state_on_disk(stack):
+    put_all_on_disk(stack.enter_context(pytest.MonkeyPatch.context()))
 
 
 def assert_alike(out, expected, weights="model/model.safetensors", *, unevaluated=None):
