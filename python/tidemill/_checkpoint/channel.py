@@ -17,6 +17,7 @@ import torch.distributed as dist
 from tidemill._core import Error
 
 _LONGEST_PAUSE_SECONDS = 0.25
+_SHORT_BYTES = 512
 
 
 class Channel:
@@ -53,6 +54,21 @@ class Round:
         options.rootRank = 0
         self._run(lambda gloo: gloo.gather([received] if received else [], [mine], options))
         return [each[:size].numpy().tobytes() for each, size in zip(received, sizes.tolist(), strict=False)]
+
+    def all_gather(self, message: bytes) -> list[bytes]:
+        """Every rank's message. Short ones take a single exchange."""
+        framed = len(message).to_bytes(8, "little") + message
+        found = self._all_gather(framed[:_SHORT_BYTES], _SHORT_BYTES)
+        ends = [8 + int.from_bytes(each[:8], "little") for each in found]
+        if max(ends) > _SHORT_BYTES:
+            found = self._all_gather(framed, max(ends))
+        return [each[8:end] for each, end in zip(found, ends, strict=True)]
+
+    def _all_gather(self, message: bytes, size: int) -> list[bytes]:
+        mine = _padded(message, size)
+        received = [torch.empty_like(mine) for _ in range(self._channel.size)]
+        self._run(lambda gloo: gloo.allgather([received], [mine]))
+        return [each.numpy().tobytes() for each in received]
 
     def broadcast(self, message: bytes) -> bytes:
         """Rank 0's message."""

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,8 +108,13 @@ class NcclTransport(DeviceTransport):
         """Watches what has been queued on the current stream."""
         assert self._watchdog
         event = torch.cuda.current_stream().record_event()
-        self._watchdog.expect(event.query)
+        self._watchdog.expect(partial(_has_passed, event, self.device))
         return event  # type: ignore[no-any-return]
+
+
+def _has_passed(event: torch.cuda.Event, device: torch.device) -> bool:
+    with torch.cuda.device(device):  # Or the watchdog's thread would take memory on the first GPU.
+        return bool(event.query())
 
 
 @contextmanager

@@ -5,6 +5,7 @@ and the call ends there on every rank. So any work may fail, as long as the next
 for is an exchange. The pipeline sees to that for its own collectives.
 """
 
+import json
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -166,7 +167,9 @@ class Peers(Ranks):
         with self._losing():
             if transport:
                 transport.check()
-            messages = [_Message(*each) for each in super().each(mine)]
+            messages = [
+                _Message(*json.loads(each)) for each in self._round.all_gather(json.dumps(mine).encode())
+            ]
         self._all_connected = all(each.connected for each in messages)
         failed = {rank: each for rank, each in enumerate(messages) if each.error}
         if failed and optimizer and any(each.torn for each in messages):

@@ -21,6 +21,7 @@ from tidemill._checkpoint.channel import Round
 from tidemill._engine.nccl import Watchdog
 from tidemill._engine.options import Simulation
 
+LOST = "another rank has died, or did not take part"
 TWO_LAYERS = {"config": {"num_hidden_layers": 2}}
 
 
@@ -165,35 +166,51 @@ def test_ranks_that_disagree_are_refused_at_the_start():
     forked_ranks.run(2, disagree)
 
 
-@contextmanager
-def impatient(engine):
-    """Connects anew with a short timeout, which the rest of a test on a busy machine could not keep to."""
-    transport = engine._ranks.transport
-    with mock.patch.object(transport, "timeout", 1):
-        transport.close()
-        yield
+def hang_in_a_step(engine, batch, group=None):
+    """Rank 1 hangs until the others have given up on it."""
+    transport, met = engine._ranks.transport, []
+
+    def meet():
+        if not met:
+            met.append(dist.barrier(group))
+
+    # Only this connection has a short timeout, which the rest of a test on a busy machine could not keep to.
+    transport.close()
+    with (
+        mock.patch.object(transport, "timeout", 1),
+        on_rank(1, engine._templates.model.lm_head, meet),
+        pytest.raises(Error, match=LOST),
+    ):
+        engine.step(batch)
+    meet()
+
+
+def come_late(engine, batch):
+    channel = engine._ranks._saves
+    channel.gloo = channel.last = None
+    if dist.get_rank() == 1:
+        dist.barrier()
+    with mock.patch.object(channel, "timeout", 0.2), pytest.raises(Error, match=LOST):
+        engine.step(batch)
+    if dist.get_rank() != 1:
+        dist.barrier()
 
 
 @job
 def hang_and_die(rank, size):
     engine, calm = (tiny_engine(**world(), **TWO_LAYERS) for _ in range(2))
     batch, head = plain(seed=rank), engine._templates.model.lm_head
-    lost = "another rank has died, or did not take part"
-
-    # Rank 1 hangs until the others have given up on it.
-    with impatient(engine), on_rank(1, head, dist.barrier), pytest.raises(Error, match=lost):
-        engine.step(batch)
-    if rank != 1:
-        dist.barrier()
+    hang_in_a_step(engine, batch)
+    come_late(engine, batch)
     assert engine.step(batch).loss == calm.step(batch).loss
     assert_same_bits(engine, calm)
 
     def unheard(round, mine, real=Round.any):
         real(round, mine)
-        raise Error(lost)
+        raise Error(LOST)
 
     if rank == 2:  # The others commit, and this one cannot know.
-        with mock.patch.object(Round, "any", unheard), pytest.raises(Error, match=lost):
+        with mock.patch.object(Round, "any", unheard), pytest.raises(Error, match=LOST):
             calm.step(batch)
         with pytest.raises(Error, match="restore a checkpoint first"):
             calm.state_dict()
@@ -202,7 +219,7 @@ def hang_and_die(rank, size):
     assert everyones(calm.steps) == [2, 2, 1]
 
     before = values(engine)
-    with on_rank(2, head, lambda: os._exit(0)), pytest.raises(Error, match=lost):
+    with on_rank(2, head, lambda: os._exit(0)), pytest.raises(Error, match=LOST):
         engine.step(batch)
     assert_same_bits(engine, before)
     return "survived"

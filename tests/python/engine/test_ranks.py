@@ -1,6 +1,7 @@
 """An Engine on several ranks computes what one process computes from all of their micro-batches."""
 
 import json
+import os
 import threading
 
 import pytest
@@ -21,7 +22,9 @@ from engine.tiny import (
     padded,
     plain,
     tiny_engine,
+    tiny_model,
 )
+from integration_support import run_fragment
 from tidemill import Engine
 from tidemill._engine import memory, runner
 from tidemill._engine.memory import Most
@@ -204,3 +207,22 @@ def hold_collectives(rank, size, folder):
 
 def test_layers_compute_while_a_collective_is_under_way(tmp_path):
     forked_ranks.run(2, hold_collectives, tmp_path)
+
+
+def follow_the_manual(folder):
+    os.chdir(folder)
+    seen = []
+
+    def micro_batches_for(step, rank, ranks):
+        seen.append(step)
+        return [plain(seed=step + index) for index in range(3)][rank::ranks]
+
+    names = run_fragment("engine-ranks", model="tiny", steps=2, micro_batches_for=micro_batches_for)
+    return seen, names["result"].loss
+
+
+def test_the_manuals_loop_trains_and_exports(tmp_path):
+    tiny_model(num_hidden_layers=1).save_pretrained(tmp_path / "tiny")
+    first, second = forked_ranks.run(2, follow_the_manual, tmp_path)
+    assert first == second and first[0] == [1, 2]
+    assert (tmp_path / "runs/a/model/model.safetensors").exists()

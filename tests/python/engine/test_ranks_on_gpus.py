@@ -10,10 +10,9 @@ import torch.distributed as dist
 import forked_ranks
 import gpu_sim
 from engine.on_ranks import world
-from engine.test_rank_failures import fails, impatient, on_rank, raising
+from engine.test_rank_failures import fails, hang_in_a_step, on_rank, raising
 from engine.test_ranks import LORA, assert_trains_alike
 from engine.tiny import NOTHING, plain, tiny_engine
-from tidemill import Error
 from tidemill._engine.nccl import NcclTransport
 from tidemill._engine.options import Simulation
 
@@ -35,15 +34,7 @@ def train(backend):
     head = shared._templates.model.lm_head
     with on_rank(1, head, raising(KeyError())), fails(1, KeyError, "KeyError"):
         shared.step(plain())
-    barrier = dist.new_group(backend="gloo").barrier
-    with (
-        impatient(shared),
-        on_rank(1, head, lambda: barrier().wait()),
-        pytest.raises(Error, match="did not take"),
-    ):
-        shared.step(plain())
-    if rank == 0:
-        barrier().wait()
+    hang_in_a_step(shared, plain(), dist.new_group(backend="gloo"))
     assert not shared.step(plain()).skipped and shared.steps == 4
     if gpu_sim.is_active():
         assert_half_the_traffic(device)
