@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -44,6 +45,12 @@ def usual_flags(folder):
     return flags | {"steps": 4, "batch_size": 4, "seq_len": 64, "lr": 0.01, "eps": 1e-4, "save_every": 2}
 
 
+@cache
+def _store():
+    """Like torchrun's, it outlives the ranks. So each job finds what those before left, as in a restart."""
+    return torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+
+
 def train(ranks, flags, *, differ=None, faults=None, prepare=None, codes=None, frozen=None):
     """`differ` has the last rank's own flags. `faults` has arguments of `_inject`, by rank.
 
@@ -51,9 +58,7 @@ def train(ranks, flags, *, differ=None, faults=None, prepare=None, codes=None, f
     Returns what each rank printed.
     """
     logs = [Path(f"{flags['out']}.log{rank}") for rank in range(ranks)]
-    # As under torchrun, the store outlives any rank.
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": store.port, "GLOO_SOCKET_IFNAME": "lo"}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _store().port, "GLOO_SOCKET_IFNAME": "lo"}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "OMP_NUM_THREADS": 1}
     shared |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "TORCHELASTIC_RUN_ID": "test"}
     processes = []

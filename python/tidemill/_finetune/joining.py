@@ -1,6 +1,8 @@
 """Makes a team of the processes that torchrun has started: their connections, devices and threads."""
 
 import os
+import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -33,8 +35,10 @@ def joined(options: Options, launch: Launch) -> Iterator[Team]:
         return
     limit = timedelta(seconds=options.timeout)
     try:
+        store, rank, size = next(dist.rendezvous("env://", timeout=limit))
+        fresh = dist.PrefixStore(_name_attempt(store, rank, size, options.timeout), store)
         # Gloo works whatever devices the ranks have, so they can tell each other what is wrong with those.
-        dist.init_process_group("gloo", timeout=limit)
+        dist.init_process_group("gloo", store=fresh, rank=rank, world_size=size, timeout=limit)
         team = Team(dist.group.WORLD, options.timeout, reports=launch.local_rank == 0)
     except (RuntimeError, ValueError) as error:
         raise Error(
@@ -59,6 +63,29 @@ def joined(options: Options, launch: Launch) -> Iterator[Team]:
         spare_from_torchrun()
     # Not after a failure, when NCCL would wait for collectives that will never end.
     dist.destroy_process_group()
+
+
+def _name_attempt(store: dist.Store, rank: int, size: int, timeout: float) -> str:
+    """A name that is new, and the same on all ranks.
+
+    After a restart, torchrun's store still has the addresses of the ranks that died, and its count of
+    restarts may differ between hosts. So each rank leaves a random question, and rank 0 answers any it finds.
+    """
+    store, mine = dist.PrefixStore("tidemill/attempts", store), secrets.token_hex(8)
+    if rank:
+        store.set(f"question/{rank}", mine)
+        name = store.get(f"answer/{mine}").decode()
+        store.set(f"{name}/{rank}", "")
+        return name
+    deadline, missing = time.monotonic() + timeout, list(range(1, size))
+    while missing := [other for other in missing if not store.check([f"{mine}/{other}"])]:
+        if time.monotonic() > deadline:
+            raise RuntimeError(f"rank {missing[0]} has not come within {timeout:g} s")
+        for question in (f"question/{other}" for other in missing):
+            if store.check([question]):
+                store.set(f"answer/{store.get(question).decode()}", mine)
+        time.sleep(0.02)
+    return mine
 
 
 def _take_device(asked: str, launch: Launch) -> torch.device:

@@ -198,7 +198,7 @@ def spare_from_torchrun() -> None:
 
 
 def _text(failure: BaseException | None) -> str | None:
-    return failure and (one_line(failure) or type(failure).__name__)
+    return None if failure is None else one_line(failure) or type(failure).__name__
 
 
 def _shown(value: object) -> str:

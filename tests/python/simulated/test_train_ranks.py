@@ -1,6 +1,5 @@
 """`tidemill train` as two ranks on two simulated GPUs. Collectives go through gloo, not NCCL."""
 
-
 import pytest
 import torch.distributed as dist
 from frameworks.train_ranks import assert_alike, train, usual_flags
