@@ -113,22 +113,22 @@ def print_table(rows: Iterable[Sequence[str]], *, align: str) -> None:
 
 
 class Update(Protocol):
-    def __call__(self, done: float, detail: str = "") -> None: ...
+    def __call__(self, done: float, detail: str = "", more: str = "") -> None: ...
 
 
 @contextmanager
 def progress(title: str, total: float, *, start: float = 0) -> Iterator[Update]:
-    """Yields `update(done, detail="")`. A terminal gets a bar, and a log gets a line every few seconds."""
+    """Yields an `Update`. A terminal gets a bar, with `more` below it, and a log a line every few seconds."""
     began = time.monotonic()
     draws = sys.stderr.isatty() and not _silence.is_set()
     with (_bar if draws else _lines)(printable(title), total, start) as show:
 
-        def update(done: float, detail: str = "") -> None:
+        def update(done: float, detail: str = "", more: str = "") -> None:
             parts = [detail or f"{done / max(total, 1):.0%}"]
             if start < done < total:
                 left = (time.monotonic() - began) * (total - done) / (done - start)
                 parts.append(f"{format_duration(math.ceil(left))} left")
-            show(done, printable("  ".join(parts)))
+            show(done, printable("  ".join(parts)), printable(more))
 
         yield update
 
@@ -148,22 +148,28 @@ def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
 
 @contextmanager
-def _lines(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
+def _lines(title: str, total: float, start: float) -> Iterator[Callable[[float, str, str], None]]:
     last = time.monotonic()
 
-    def show(done: float, text: str) -> None:
+    def show(done: float, text: str, more: str) -> None:
         nonlocal last
         if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
-            note(f"{title}: {text}")
+            note(f"{title}: {text}  {more}".rstrip())
 
     yield show
 
 
 @contextmanager
-def _bar(title: str, total: float, start: float) -> Iterator[Callable[[float, str], None]]:
-    from rich.console import Console
+def _bar(title: str, total: float, start: float) -> Iterator[Callable[[float, str, str], None]]:
+    from rich.console import Console, RenderableType
     from rich.progress import BarColumn, Progress, TextColumn
+    from rich.text import Text
+
+    class Bar(Progress):
+        def get_renderables(self) -> Iterator[RenderableType]:
+            yield from super().get_renderables()
+            yield from (Text(task.fields["more"]) for task in self.tasks if task.fields["more"])
 
     # Without markup=False a file name with brackets would be read as a style.
     columns = (
@@ -172,8 +178,6 @@ def _bar(title: str, total: float, start: float) -> Iterator[Callable[[float, st
         TextColumn("{task.fields[text]}", markup=False),
     )
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2
-    ) as bar:
-        task = bar.add_task(title, total=total, completed=int(start), text="")
-        yield lambda done, text: bar.update(task, completed=done, text=text)
+    with Bar(*columns, console=console, transient=True, redirect_stdout=False, refresh_per_second=2) as bar:
+        task = bar.add_task(title, total=total, completed=int(start), text="", more="")
+        yield lambda done, text, more: bar.update(task, completed=done, text=text, more=more)

@@ -202,6 +202,12 @@ class Course:
             )
         if changes := "; ".join(self.changes):
             note(f"note: going on from step {before['step']} with the optimizer's state, though {changes}")
+        if options.objective == "dpo" and before["hyperparameters"].get("objective") != "dpo":
+            warn(
+                f"DPO's reference is {options.model}, not the model of step {before['step']}, so what has "
+                "been learnt so far counts as reward. To start from that model as the reference, export it "
+                "and give it as --model, with another --out"
+            )
         _, epoch, taken, size = self.position()
         keys = ("seed", "eval_fraction", "data_weight")
         reordered = any(

@@ -85,8 +85,8 @@ class Loop:
                 step += 1
                 line = self._last = self._step(step)
                 speed = f"{line['tokens_per_second']:,.0f} tokens/s"
-                metrics = self._metrics_text(line, "  ")
-                update(step, f"step {step}/{steps}  loss {line['loss']:.4f}{metrics}  {speed}")
+                metrics = self._metrics_text(line, "  ").lstrip()
+                update(step, f"step {step}/{steps}  loss {line['loss']:.4f}  {speed}", metrics)
                 due = self.checkpointer.enter(line.get("eval_loss"))
                 due |= self.options.save_every.due(step, time.monotonic() - last_save)
                 ended = sum(1 for _ in takewhile(lambda each: each[1].done(), self._writing))
