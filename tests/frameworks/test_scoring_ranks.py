@@ -19,18 +19,17 @@ STOPPED = 128 + signal.SIGTERM
 
 
 def train(flags, own=None, signalled=None):
-    """In a rank, or alone. Returns the exit code, the messages and the pieces that this process wrote."""
-    rank, written, write, printed = int(os.environ.get("RANK", 0)), [], Scores.write, io.StringIO()
+    """In a rank. Returns the exit code, the messages and the pieces that this process wrote."""
+    rank, written, write, printed = int(os.environ["RANK"]), [], Scores.write, io.StringIO()
 
     def noted(scores, piece, records):
         written.append(piece)
         write(scores, piece, records)
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(printed):
-        patch.setattr("tidemill._finetune.scores.cache._PIECE_TOKENS", 50)
+        patch.setattr("tidemill._finetune.scores.cache._PIECE_TOKENS", 55)
         patch.setattr(Scores, "write", noted)
-        if "RANK" in os.environ:
-            patch.setenv("TORCHELASTIC_RUN_ID", "test")
+        patch.setenv("TORCHELASTIC_RUN_ID", "test")
         # A row at a time, so that the pieces take unequal numbers of passes.
         patch.setattr(ScoringPlan, "_shapes", lambda _: [(1, 64)])
         if "offload_dir" in flags:
@@ -52,7 +51,8 @@ def flags(tmp_path):
 
 
 def test_three_ranks_begin_two_finish_and_the_cache_is_that_of_one_process(flags, tmp_path):
-    code, _, everything = train(flags | {"out": tmp_path / "alone"})
+    # With one thread, as the ranks have, since the count of threads changes a product's last bit.
+    ((code, _, everything),) = forked_ranks.run(1, train, flags | {"out": tmp_path / "alone"})
     assert code == 0 and everything == list(range(5))
 
     codes, _, written = zip(*forked_ranks.run(3, train, flags, None, 1), strict=True)

@@ -4,6 +4,8 @@ import heapq
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tidemill._finetune.data import batches
 from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.data.order import Indexes, Order, Position
@@ -73,6 +75,21 @@ class Inputs:
         corpus = self.data.held or self.data.corpus
         for start in range(0, self.held_out, self._batch_size):
             yield self._batch(corpus, self._held[start : start + self._batch_size])
+
+    def by_first_use(self, corpus: Corpus, steps: int) -> tuple[Indexes, int]:
+        """All its examples, and how many of them, from the front, a run of `steps` may read.
+
+        The order does not depend on `steps`, the batch size or the step that the run resumes from.
+        """
+        data, end = self.data, self.order.after(steps)
+        everything = np.arange(len(corpus))
+        if data.held and corpus.digest == data.held.digest:
+            return everything, len(corpus)
+        held = self._held[:0] if data.held else self._held
+        uses = np.concatenate([held, self.order.of_epoch(1), everything])
+        firsts = np.sort(np.unique(uses, return_index=True)[1])
+        reached = len(held) + end.taken if end.epoch == 1 else len(uses)
+        return uses[firsts], int(np.searchsorted(firsts, reached))
 
     def _batch(self, corpus: Corpus, indexes: Indexes) -> Batch:
         objective = self.objective

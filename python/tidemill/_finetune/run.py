@@ -120,7 +120,7 @@ class Run:
         team.require_same("the data", tokens, "Give all hosts the same files, tokenizer and chat template")
         beginning.check_data(data)
         if scoring := self._scoring:
-            job.record |= team.in_turn(lambda: scoring.open(data, job.cache))
+            job.record |= team.in_turn(scoring.identify)
             teacher = {"the digest of its config and weights": job.record.get("teacher_digest")}
             team.require_same("--teacher", teacher, "Give all hosts the same files")
             beginning.check_record()
@@ -131,8 +131,8 @@ class Run:
         team.first(lambda: reports.announce(job, inputs, source, staging, fresh=fresh))
         scores = 0
         if self._scoring:
-            used = job.record["steps"] * job.options.batch_size / len(inputs.data.corpus)
-            scores = self._scoring.check(resuming=not fresh, share_used=used, own_cache=job.folder.cache)
+            team.together(partial(self._scoring.open, inputs, job.record["steps"], job.cache))
+            scores = self._scoring.check(resuming=not fresh, own_cache=job.folder.cache)
         found = team.together(lambda: reports.disk_warnings(job, inputs, scores, fresh=fresh))
         for warning in dict.fromkeys(text for of_a_rank in team.each(found) for text in of_a_rank):
             warn(warning)

@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,11 +60,23 @@ def test_a_stop_a_lost_cache_and_a_roll_back_change_no_bit(dpo, out, tmp_path, m
     stopped = dpo(143, **flags)
     assert "Stopped at step 2 of 4" in stopped.out and ("of state on disk" in stopped.err) == lora
     shutil.rmtree(out / "cache")
-    assert "computed again" in dpo(**flags).err
+    assert "so they are computed from" in dpo(**flags).err
     assert outcome(out) == outcome(tmp_path / "straight")
     assert "its scores are cached" in dpo(from_step=2, **flags).err
     assert outcome(out) == outcome(tmp_path / "straight")
     assert "--dpo-beta was 0.1 and is now 0.2" in dpo(1, dpo_beta=0.2, **flags).err
+
+
+def test_going_on_from_sft_names_the_reference_and_the_progress_fits_a_terminal(
+    dpo, train, model, monkeypatch
+):
+    train(steps=1, batch_size=1)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    said = dpo(steps=2, batch_size=1, accept_changes=True).err
+    assert f"DPO's reference is {model}, not the model of step 1" in said
+    assert re.search(r"step 2/2 .* tokens/s\s+margin .* rejected_reward -?\d\.\d{4}", said)
 
 
 def test_the_default_rate_is_lower_without_lora(dpo, tmp_path):

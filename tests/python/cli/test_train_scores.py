@@ -102,17 +102,17 @@ def test_stops_in_scoring_and_in_training_change_no_bit(
 
 def test_a_damaged_or_deleted_cache_is_made_again_from_the_original_model(distill, model, out, tmp_path):
     """The teacher is the model that the student began as, and the student has moved on."""
-    distill(teacher=model, label_weight=0.5, out=tmp_path / "straight")
-    distill(teacher=model, label_weight=0.5, steps=2)
+    distill(teacher=model, label_weight=0.5, steps=5, out=tmp_path / "straight")
+    distill(teacher=model, label_weight=0.5, steps=3)
     whole = pieces(out)
     flipped, cut, swapped, sound = (out / name for name in list(whole)[:4])
     flipped.write_bytes(bytes(byte ^ (at == 100) for at, byte in enumerate(flipped.read_bytes())))
     cut.write_bytes(cut.read_bytes()[:5])
     shutil.copy(sound, swapped)
-    assert "3 pieces of the teacher's cached scores" in distill(teacher=model, label_weight=0.5, steps=3).err
+    assert "3 pieces of the teacher's cached scores" in distill(teacher=model, label_weight=0.5, steps=4).err
     assert pieces(out) == whole
     shutil.rmtree(out / "cache")
-    assert f"computed again from {model}" in distill(teacher=model, label_weight=0.5).err
+    assert f"computed from {model}" in distill(teacher=model, label_weight=0.5, steps=5).err
     assert pieces(out) == whole and outcome(out) == outcome(tmp_path / "straight")
 
 
@@ -143,12 +143,12 @@ def test_changes_on_resume(distill, train, teacher, make_model, data, out, tmp_p
 
 
 def test_the_teacher_must_fit_the_machine_only_while_scores_are_missing(distill, out, tmp_path, monkeypatch):
-    distill(steps=1)
+    distill(steps=3)
     monkeypatch.setattr(ScoringPlan, "problem", lambda _: "needs more")
     assert "needs more" in distill(1, out=tmp_path / "new").err and not (tmp_path / "new").exists()
-    distill(steps=2)
+    distill(steps=4)
     next(out.glob("cache/*.scores/*")).unlink()
-    assert "needs more" in distill(1).err
+    assert "needs more" in distill(1, steps=5).err
 
 
 def test_runs_share_a_cache_dir_only_for_the_same_scores(distill, tmp_path):
@@ -162,11 +162,27 @@ def test_runs_share_a_cache_dir_only_for_the_same_scores(distill, tmp_path):
     assert scored("k", top_k=4) and scored("dtype", dtype="bfloat16") and scored("tokens", seq_len=20)
 
 
-def test_the_warnings_count_the_caches_space_and_the_data_left_unused(distill, out, monkeypatch):
+def test_the_warnings_count_the_caches_space(distill, out, monkeypatch):
     monkeypatch.setattr(disk_space.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     said = distill(steps=1).err
     assert "the cached scores take" in said and "with the cached scores, may take" in said
-    assert "trains on only 40.0% of it" in said
+
+
+def test_a_short_run_scores_only_what_it_reaches_and_grows_into_the_long_one(
+    distill, data, out, tmp_path, monkeypatch
+):
+    """The mixture repeats examples of one source in an epoch, and leaves some of the other for the next."""
+    other = tmp_path / "other.jsonl"
+    other.write_text("".join(json.dumps({"text": "the mill grinds " * n}) + "\n" for n in range(1, 7)))
+    monkeypatch.setattr(cache, "_PIECE_TOKENS", 1)  # An example each.
+    flags = {"data": [data, other], "data_weight": [5, 1], "eval_fraction": 0.125, "batch_size": 7}
+    flags |= {"eval_every": 1, "seed": 3}
+    distill(steps=3, out=tmp_path / "straight", **flags)
+    assert "only the data that this run reaches" in distill(steps=1, **flags).err
+    assert 2 < len(pieces(out)) <= 2 + 7
+    assert "only the data" not in distill(steps=3, **flags).err
+    assert len(pieces(out)) == 16 and pieces(out) == pieces(tmp_path / "straight")
+    assert outcome(out) == outcome(tmp_path / "straight")
 
 
 def test_a_piece_is_as_the_manual_says(distill, out):

@@ -98,9 +98,12 @@ class Order:
     def batch(self, step: int) -> Indexes:
         epoch, taken = self._before(step)
         if self._current[0] != epoch:
-            indexes = self._parts[0].indexes
-            if len(self._parts) > 1:
-                drawn = [part.of_epoch(epoch, self._seed, number) for number, part in enumerate(self._parts)]
-                indexes = np.concatenate(drawn)
-            self._current = epoch, indexes[_shuffled(len(indexes), self._seed, epoch)]
+            self._current = epoch, self.of_epoch(epoch)
         return self._current[1][taken : taken + self._batch_size]
+
+    def of_epoch(self, epoch: int) -> Indexes:
+        indexes = self._parts[0].indexes
+        if len(self._parts) > 1:
+            drawn = [part.of_epoch(epoch, self._seed, number) for number, part in enumerate(self._parts)]
+            indexes = np.concatenate(drawn)
+        return indexes[_shuffled(len(indexes), self._seed, epoch)]

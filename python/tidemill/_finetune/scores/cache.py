@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tidemill import Error, _core
 from tidemill._finetune.data.corpus import Corpus, read_footer
+from tidemill._finetune.data.order import Indexes
 from tidemill._storage.publish import publishing
 from tidemill._tensors import view
 
@@ -36,16 +37,20 @@ def piece_tokens(top_k: int | None) -> int:
 class Scores:
     """`model` has all that the scores depend on, but for the tokens and `top_k`.
 
-    The pieces depend on the corpus alone, so any number of ranks or of processes may share the folder.
+    The pieces take the examples in `order`, so that a short run needs only the first few. They depend on
+    nothing else, so any number of ranks or of processes may share the folder.
     """
 
-    def __init__(self, cache: Path, corpus: Corpus, model: Mapping[str, Any], top_k: int | None) -> None:
+    def __init__(
+        self, cache: Path, corpus: Corpus, order: Indexes, model: Mapping[str, Any], top_k: int | None
+    ) -> None:
         self.corpus, self._type, tokens = corpus, record_type(top_k), piece_tokens(top_k)
         key = json.dumps([_VERSION, model, corpus.digest, corpus.sides, top_k, tokens], sort_keys=True)
-        self.folder = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.scores"
-        lengths = corpus.lengths()
+        self.folder = cache / f"{hashlib.sha256(key.encode() + order.tobytes()).hexdigest()[:32]}.scores"
+        self._order, self._places = order, np.argsort(order)
+        lengths = corpus.lengths()[order]
         starts = lengths.cumsum() - lengths
-        # Each piece's first example, and then the count of all.
+        # The place of each piece's first example, and then the count of all.
         self._bounds = np.append(np.unique(starts // tokens, return_index=True)[1], len(corpus))
         self.piece_tokens: list[int] = np.add.reduceat(lengths, self._bounds[:-1]).tolist()
         records = corpus.report.target_tokens if top_k else corpus.sides * len(corpus)
@@ -53,12 +58,12 @@ class Scores:
 
     def __getitem__(self, index: int) -> NDArray[Any]:
         """The records of one example."""
-        piece = int(np.searchsorted(self._bounds, index, "right")) - 1
+        piece = self.pieces_for(self._places[index] + 1) - 1
         examples, path = self.examples(piece), self._path(piece)
         try:
             with path.open("rb") as file:
                 ends = np.frombuffer(file.read(_END.itemsize * len(examples)), _END, len(examples))
-                place = index - examples.start
+                place = self._places[index] - self._bounds[piece]
                 start, end = int(ends[place - 1]) if place else 0, int(ends[place])
                 file.seek(self._type.itemsize * start, os.SEEK_CUR)
                 return np.frombuffer(
@@ -68,8 +73,12 @@ class Scores:
             cause = error.strerror if isinstance(error, OSError) else "it has been damaged"
             raise Error(f"cannot read {path}: {cause}; the same command makes it again and resumes") from None
 
-    def examples(self, piece: int) -> range:
-        return range(self._bounds[piece], self._bounds[piece + 1])
+    def examples(self, piece: int) -> Indexes:
+        return self._order[self._bounds[piece] : self._bounds[piece + 1]]
+
+    def pieces_for(self, examples: int) -> int:
+        """How many pieces the first `examples` of the order lie in."""
+        return int(np.searchsorted(self._bounds, examples))
 
     def present(self) -> list[int]:
         """From a listing, since a network file system remembers for a while that a name was not found."""

@@ -14,7 +14,7 @@ from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.skeleton import EVERYTHING
 from tidemill._engine.hf.source import Source, resolve
 from tidemill._finetune import record as records
-from tidemill._finetune.dataset import Dataset
+from tidemill._finetune.inputs import Inputs
 from tidemill._finetune.objectives.objective import Objective
 from tidemill._finetune.planning import Planner
 from tidemill._finetune.scores.cache import Scores
@@ -49,6 +49,9 @@ class Scoring:
         at_hand = os.path.isdir(self._name) and (need_weights or any(Path(self._name).glob("*.safetensors")))
         self._find(weights=at_hand)  # A download waits for the other checks.
         self._team = team or Team()
+        self._identity: records.Record = {}
+        # Those that the run will read, and those among them that the cache lacks.
+        self._needed: list[_Piece] = []
         self._missing: list[_Piece] = []
 
     def problem(self) -> str | None:
@@ -60,38 +63,43 @@ class Scoring:
         if not any(cache.glob("*.scores")):
             self._require_fit()
 
-    def open(self, data: Dataset, cache: Path) -> records.Record:
-        """Gives the objective its `scores`, which may not be complete. Returns what the record must keep."""
+    def identify(self) -> records.Record:
+        """Fetches the model. Returns what the run's record must keep."""
         self._find(weights=True)
         source = self._source
         model = records.describe_weights(source.weight_files)
         model["config"] = records.describe_config(source.folder)
-        computed = model | {"rows": vocabulary.size(source.config), "dtype": dtype_name(self._planner.dtype)}
-        self._objective.scores = {
-            corpus: Scores(cache, corpus, computed, self.frozen.top_k) for corpus in data.corpora.values()
-        }
+        dtype = dtype_name(self._planner.dtype)
+        self._identity = model | {"rows": vocabulary.size(source.config), "dtype": dtype}
         return records.describe_teacher(self.frozen.model, model) if self.frozen.top_k else {}
 
-    def check(self, *, resuming: bool, share_used: float, own_cache: Path) -> int:
+    def open(self, inputs: Inputs, steps: int, cache: Path) -> None:
+        """Gives the objective its `scores`, which may not be complete."""
+        needed = {}  # By folder, since held-out data may be the same as the data.
+        for corpus in inputs.data.corpora.values():
+            order, reached = inputs.by_first_use(corpus, steps)
+            scores = Scores(cache, corpus, order, self._identity, self.frozen.top_k)
+            self._objective.scores[corpus] = scores
+            needed[scores.folder] = [_Piece(scores, n) for n in range(scores.pieces_for(reached))]
+        self._needed = [piece for pieces in needed.values() for piece in pieces]
+
+    def check(self, *, resuming: bool, own_cache: Path) -> int:
         """Finds what is missing or damaged, and returns the bytes that it will take."""
-        team = self._team
-        # Held-out data may be the same as the data.
-        folders = {scores.folder: scores for scores in self._objective.scores.values()}
-        pieces = [_Piece(each, n) for each in folders.values() for n in range(len(each.piece_tokens))]
+        team, pieces = self._team, self._needed
+        folders = {piece.scores.folder: piece.scores for piece in pieces}
         if team.size > 1:
             team.require_shared(pieces[0].scores.folder.parent, "--cache-dir")
         listed = team.first(lambda: [scores.present() for scores in folders.values()])
-        present = [
-            _Piece(each, n) for each, numbers in zip(folders.values(), listed, strict=True) for n in numbers
-        ]
+        numbers = dict(zip(folders, map(set, listed), strict=True))
+        present = [piece for piece in pieces if piece.number in numbers[piece.scores.folder]]
         verdicts = team.each(team.together(lambda: self._verify(present[team.rank :: team.size])))
         sound = {piece for at, piece in enumerate(present) if verdicts[at % team.size][at // team.size]}
         self._missing = [piece for piece in pieces if piece not in sound]
         self._report(len(pieces), damaged=len(present) - len(sound), resuming=resuming)
-        if self._missing and share_used < 0.5:
-            warn(
-                f"the {self.frozen.role} scores all the data, though the run trains on only "
-                f"{share_used:.1%} of it; less data would start sooner"
+        if self._missing and len(pieces) < sum(len(each.piece_tokens) for each in folders.values()):
+            note(
+                f"note: the {self.frozen.role} scores only the data that this run reaches, so more --steps "
+                "will load it again"
             )
         for other in sorted(set(own_cache.glob("*.scores")) - folders.keys()):
             note(f"note: {other} has scores for other data, models or flags; remove it to free the space")
@@ -135,7 +143,7 @@ class Scoring:
                 f"{plural(damaged, 'piece')} of the {role}'s cached scores had damage, and will be made again"
             )
         elif resuming:
-            note(f"note: the cache lacks scores, so they are computed again from {self.frozen.model}")
+            note(f"note: the cache lacks scores, so they are computed from {self.frozen.model}")
         on_disk = f", and {format_size(plan.disk_bytes)} of weights on disk" * bool(plan.disk_bytes)
         cached = f"; {pieces - missing:,} of {pieces:,} pieces are cached already" * (missing < pieces)
         note(
@@ -165,7 +173,7 @@ class Scoring:
     def _score_missing(self) -> int | None:
         team = self._team
         scorer = team.together(self._load)
-        total = sum(sum(each.piece_tokens) for each in {p.scores: None for p in self._missing})
+        total = sum(piece.tokens for piece in self._needed)
         done = total - sum(piece.tokens for piece in self._missing)
         title = f"scoring with the {self.frozen.role}"
         with (
