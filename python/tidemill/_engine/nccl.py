@@ -83,11 +83,14 @@ class NcclTransport(DeviceTransport):
         super().check()
 
     def _connect(self, store: dist.Store) -> None:
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        options._timeout = _NEVER
+        options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options._timeout, options.group_name = _NEVER, "tidemill"
+        # Later releases have another class under this name, which connects when it is given its device.
+        kind: Any = dist.ProcessGroupNCCL
+        device = [self.device] if kind is getattr(dist, "ProcessGroupNCCL2", None) else []
         with torch.cuda.device(self.device):
             with _environment(_ERROR_HANDLING, "0"):
-                self.backend = dist.ProcessGroupNCCL(store, self.rank, self.size, options)
+                self.backend = kind(store, self.rank, self.size, options, *device)
             self._watchdog = Watchdog(self.backend, self.timeout)
             weakref.finalize(self, self._watchdog.abort)
             # NCCL connects, and takes its memory, at the first collective of each kind.

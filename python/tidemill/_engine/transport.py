@@ -150,7 +150,7 @@ class DeviceTransport(Transport):
 
     @contextmanager
     def _on(self, stream: int) -> Iterator[None]:
-        with torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):  # type: ignore[no-untyped-call]
+        with torch.cuda.stream(torch.cuda.ExternalStream(stream, self.device)):
             yield
 
     def _gather(self, parts: list[Part]) -> None:

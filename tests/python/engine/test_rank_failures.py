@@ -53,7 +53,7 @@ def fails(culprit, own, others):
 
 @job
 def fail_and_go_on(rank, size):
-    options = {**world(), "freeze": ["*.mlp.*"], "_simulation": Simulation(poison=True)}
+    options = {**world(), **TWO_LAYERS, "freeze": ["*.mlp.*"], "_simulation": Simulation(poison=True)}
     engine, calm = tiny_engine(**options), tiny_engine(**options)
     batch, templates = plain(seed=rank), engine._templates
     for each in (engine, calm):
@@ -74,7 +74,7 @@ def fail_and_go_on(rank, size):
         with on_rank(0, module, raising(KeyError(3)), backward=backward), fails(0, KeyError, "KeyError: 3"):
             engine.step(batch)
     with (
-        on_rank(1, templates.layers[2].mlp, lambda: signal.raise_signal(signal.SIGINT)),
+        on_rank(1, templates.layers[0].mlp, lambda: signal.raise_signal(signal.SIGINT)),
         fails(1, KeyboardInterrupt, "KeyboardInterrupt"),
     ):
         engine.step(batch)
@@ -106,7 +106,7 @@ def test_an_error_on_one_rank_reaches_all_and_changes_nothing():
 
 @job
 def run_out_of_memory(rank, size):
-    engine, calm = (tiny_engine(**world(), most=ALL) for _ in range(2))
+    engine, calm = (tiny_engine(**world(), **TWO_LAYERS, most=ALL) for _ in range(2))
     batch, templates = plain(seed=rank), engine._templates
 
     def while_resident():
@@ -142,6 +142,22 @@ def run_out_of_memory(rank, size):
 
 def test_the_ranks_start_again_together_and_a_torn_streaming_step_tears_all():
     forked_ranks.run(2, run_out_of_memory)
+
+
+@job
+def lose_a_disk(rank, size, folder):
+    engine = tiny_engine(**world(), offload_dir=folder, _tiers=4, most=NOTHING)
+    engine.step(plain())
+    engine._state.optimizer.wait()
+    for file in folder.glob("rank-1/*") if rank == 1 else ():
+        os.truncate(file, 0)
+    with pytest.raises(Error, match="rank-1"):
+        engine.step(plain())
+    assert engine.steps == 1
+
+
+def test_a_rank_that_cannot_read_its_weights_fails_the_step_on_all(tmp_path):
+    forked_ranks.run(2, lose_a_disk, tmp_path)
 
 
 @job

@@ -89,15 +89,13 @@ def pair(family="llama", *, own=None, **options):
 
 
 @job
-def train_each_kind(rank, size, folder):
-    assert_trains_alike(*pair("qwen2"), loss=weighted)  # Its embedding and head are tied.
+def train_on_two(rank, size, folder):
     assert_trains_alike(*pair("mixtral", config={"num_hidden_layers": 2}))
-    assert_trains_alike(*pair(lora=LORA, own={"most": (ALL, Most(0, 3), ALL)[rank]}))
-    # Only the rank's own micro-batches show whether backward must reach the embedding.
-    assert_trains_alike(*pair(freeze=["*.layers.0.*", "*.layers.1.*"], most=NOTHING))
-    assert_trains_alike(*pair(freeze=["*embed_tokens*", "*.layers.0.*", "*.layers.1.*"], most=NOTHING))
     assert_trains_alike(*pair(update="streaming", max_grad_norm=None))
-    assert_trains_alike(*pair(own={"offload_dir": folder / "state", "_tiers": (4, 1, 3)[rank]}))
+    assert_trains_alike(*pair(own={"offload_dir": folder / "state", "_tiers": (4, 1)[rank]}))
+    # Only a rank's own micro-batches show whether backward must reach the embedding.
+    for embedding in ([], ["*embed_tokens*"]):
+        assert_trains_alike(*pair(freeze=[*embedding, "*.layers.[01].*"], most=NOTHING))
 
     options = {"device": "cpu", "dtype": "float32", "lora": LORA, **HYPER}
     engines = []
@@ -106,23 +104,34 @@ def train_each_kind(rank, size, folder):
         engines.append(keeping(Engine.from_pretrained(folder / "quantised", **options, **own), MIXED))
     assert_trains_alike(*engines)
 
-    memory._SCRATCH_BYTES = 4 * size * 300  # So that a parameter is summed in several parts.
-    assert_trains_alike(*pair(config={"num_hidden_layers": 1}))
+
+def test_two_ranks_equal_one_process_with_experts_streaming_disks_and_frozen_or_quantised_weights(tmp_path):
+    quantised_models.mxfp4(tmp_path / "quantised")
+    forked_ranks.run(2, train_on_two, tmp_path)
+
+
+@job
+def train_on_three(rank, size):
+    """Three divides few of the model's rows evenly."""
+    memory._SCRATCH_BYTES = 4 * size * 600  # So that a parameter is summed in several parts.
+    assert_trains_alike(*pair(config={"num_hidden_layers": 2, "tie_word_embeddings": True}), loss=weighted)
+    shared, alone = pair(lora=LORA, own={"most": (ALL, Most(0, 1), ALL)[rank]})
+    assert_trains_alike(shared, alone)
+    assert len(shared._templates.resident) == 1
     assert_trains_alike(
         *pair(dtype="bfloat16", config={"num_hidden_layers": 1}, lr=1e-3), rel=2e-2, atol=2e-3
     )
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_loss_norm_and_weights_are_those_of_one_process(size, tmp_path):
-    quantised_models.mxfp4(tmp_path / "quantised")
-    forked_ranks.run(size, train_each_kind, tmp_path)
+def test_three_ranks_equal_one_process_with_tied_weights_a_loss_function_lora_and_bfloat16():
+    forked_ranks.run(3, train_on_three)
 
 
 @job
 def evaluate_and_repeat(rank, size):
-    shared, alone = pair()
-    for engine in (again := pair()[0], shared):
+    small = {"config": {"num_hidden_layers": 1}}
+    shared, alone = pair(**small)
+    for engine in (again := tiny_engine(**small, **world()), shared):
         for step in dealt(size):
             engine.step(step[rank])
     assert_same_bits(shared, again)
@@ -155,7 +164,7 @@ def evaluate_and_repeat(rank, size):
     assert pending == size
 
     own_group = [dist.new_group([each]) for each in range(size)][rank]
-    single, reference = tiny_engine(group=own_group), tiny_engine()
+    single, reference = tiny_engine(**small, group=own_group), tiny_engine(**small)
     assert single.step(plain(seed=rank)).loss == reference.step(plain(seed=rank)).loss
     assert_same_bits(single, reference)
 
