@@ -1,5 +1,6 @@
 """One `tidemill train` command from start to end. Each check comes before the work that it could save."""
 
+import gc
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -86,17 +87,25 @@ class Run:
             return self._end(inputs, checkpointer, start.step, resumed=start.step)
 
         self._announce(inputs, source, staging, fresh=not start.restores)
-        if self._scoring and (signal := self._scoring.complete()):
-            return self._end(inputs, checkpointer, start.step, resumed=start.step or None, signal=signal)
-        engine = team.together(lambda: job.load_engine(source, staging, restoring=start.restores))
-        if start.restores:
-            resumed = team.together(lambda: _restore(engine, checkpointer, start))
+        while True:
+            if self._scoring and (signal := self._scoring.complete()):
+                return self._end(inputs, checkpointer, start.step, resumed=start.step or None, signal=signal)
+            engine = team.together(partial(job.load_engine, source, staging, restoring=start.restores))
+            if not start.restores:
+                break
+            resumed = team.together(partial(_restore, engine, checkpointer, start))
             if isinstance(resumed, CorruptionError):
                 beginning.refuse_to_go_back(first_line(resumed))
             elif resumed != start.step:
                 start = start._replace(step=resumed)
                 inputs, schedule = beginning.fall_back(resumed, data)
+                # If the batch size has grown since that step, the run now reaches further into the data.
+                if self._find_missing_scores(inputs, fresh=False):
+                    del engine
+                    team.together(gc.collect)
+                    continue
             note(f"resuming from step {start.step} of {schedule.steps}")
+            break
         return self._train(engine, inputs, schedule, checkpointer, start)
 
     def _require_same_model(self) -> None:
@@ -129,13 +138,18 @@ class Run:
     def _announce(self, inputs: Inputs, source: Source, staging: int, *, fresh: bool) -> None:
         job, team = self._job, self._team
         team.first(lambda: reports.announce(job, inputs, source, staging, fresh=fresh))
-        scores = 0
-        if self._scoring:
-            team.together(partial(self._scoring.open, inputs, job.record["steps"], job.cache))
-            scores = self._scoring.check(resuming=not fresh, own_cache=job.folder.cache)
+        scores = self._find_missing_scores(inputs, fresh=fresh)
         found = team.together(lambda: reports.disk_warnings(job, inputs, scores, fresh=fresh))
         for warning in dict.fromkeys(text for of_a_rank in team.each(found) for text in of_a_rank):
             warn(warning)
+
+    def _find_missing_scores(self, inputs: Inputs, *, fresh: bool) -> int:
+        """Returns the bytes that they will take."""
+        if not self._scoring:
+            return 0
+        job = self._job
+        self._team.together(partial(self._scoring.open, inputs, job.record["steps"], job.cache))
+        return self._scoring.check(resuming=not fresh, own_cache=job.folder.cache)
 
     def _train(
         self, engine: Engine, inputs: Inputs, schedule: Schedule, checkpointer: RunCheckpointer, start: Start

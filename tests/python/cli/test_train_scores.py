@@ -185,6 +185,17 @@ def test_a_short_run_scores_only_what_it_reaches_and_grows_into_the_long_one(
     assert outcome(out) == outcome(tmp_path / "straight")
 
 
+def test_a_fall_back_that_reaches_further_scores_the_rest(distill, engines, out, monkeypatch):
+    monkeypatch.setattr(cache, "_PIECE_TOKENS", 1)
+    distill(steps=2, batch_size=1, save_every=1)
+    file = max(out.glob("checkpoints/*step-2/*"), key=lambda path: path.stat().st_size)
+    contents = bytearray(file.read_bytes())
+    contents[len(contents) // 3] ^= 1
+    file.write_bytes(contents)
+    assert "resuming from step 1 of 3" in distill(steps=3, batch_size=3, accept_changes=True).err
+    assert len(pieces(out)) == 1 + 3 + 3 and not any(each.crowded for each in engines)
+
+
 def test_a_piece_is_as_the_manual_says(distill, out):
     distill(steps=1, top_k=3)
     contents = next(iter(pieces(out).values()))
