@@ -16,7 +16,8 @@ from tidemill._cli.estimates import SavePath
 from tidemill._cli.gpus import Gpu, parse_gpu
 from tidemill._cli.like_train import with_train_flags
 from tidemill._cli.terminal import print_json, say, warn
-from tidemill._cli.train import check_local, options_from
+from tidemill._cli.train import options_from
+from tidemill._cli.train_checks import check_local
 from tidemill._cli.units import format_count, format_size, format_speed, parse_count
 from tidemill._finetune import disk_space
 from tidemill._finetune.folder import check_writable

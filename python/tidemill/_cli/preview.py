@@ -6,7 +6,8 @@ import typer
 
 from tidemill._cli import flags
 from tidemill._cli.like_train import with_train_flags
-from tidemill._cli.train import check_data, options_from
+from tidemill._cli.train import options_from
+from tidemill._cli.train_checks import check_data
 
 _ABOUT_THE_DATA = (
     "model", "data", "config", "data_weight", "format", "encoding", "text_column", "prompt_column",
