@@ -127,8 +127,8 @@ format: .venv/.checkers
 BENCH ?= codec.cpu codec.differences codec.gpu checkpoint.saving checkpoint.ranks checkpoint.many_kept checkpoint.differences \
   checkpoint.convert frameworks.trainer frameworks.accelerate frameworks.deepspeed frameworks.lightning \
   frameworks.torchtitan \
-  engine.adamw engine.cpu engine.lora engine.disk engine.traffic engine.memory engine.plan engine.real_model \
-  engine.gpu engine.gpu_train
+  engine.adamw engine.cpu engine.objectives engine.ranks engine.lora engine.disk engine.traffic engine.memory \
+  engine.plan engine.real_model engine.gpu engine.gpu_train
 bench: frameworks
 	$(BIN)/pip install --quiet -r requirements-bench.txt
 	for name in $(BENCH); do case $$name in \

@@ -75,11 +75,13 @@ def one_rank(rank: int, folder: Path, arguments: argparse.Namespace) -> None:
     rows = []
     for name, recompute in (("recomputed", True), ("kept", False)):
         shared = engine(config, recompute=recompute, group=dist.group.WORLD)
-        alone = engine(config, recompute=recompute) if rank == 0 else None
+        alone = engine(config, recompute=recompute)
         steps = {
-            "one": partial(whole_step, alone, batches) if alone else None,
+            "one": partial(whole_step, alone, batches) if rank == 0 else None,
             "two": partial(whole_step, shared, mine),
             "fsdp2": partial(fsdp2(config, recompute=recompute).step, mine),
+            # Cores that share a cache, or are threads of one, do not give twice the speed even to this.
+            "apart": partial(whole_step, alone, mine),
         }
         dist.barrier()
         seconds = race({key: partial(in_turn, step) for key, step in steps.items()}, arguments.rounds)
@@ -88,14 +90,14 @@ def one_rank(rank: int, folder: Path, arguments: argparse.Namespace) -> None:
 
     shares: list[Any] = [None] * RANKS
     dist.all_gather_object(shares, held_and_uploaded(shared, mine))
-    if alone:
+    if rank == 0:
         print_results(rows, shares, held_and_uploaded(alone, batches), tokens)
     dist.barrier()
     dist.destroy_process_group()
 
 
 def print_results(rows: list[Any], shares: list[Any], whole: tuple[int, int], tokens: int) -> None:
-    header = ["activations", "one process", "two ranks", "FSDP2", "against one", "against FSDP2"]
+    header = ["activations", "one process", "two ranks", "FSDP2", "two apart", "against one", "against FSDP2"]
     report.table(f"Tokens/s in float32, {tokens:,} tokens a step, a core for each process", header, rows)
     sizes = [("one process", *whole), *((f"rank {rank}", *each) for rank, each in enumerate(shares))]
     report.table("Bytes", ["", "host state", "uploaded in a step"], sizes)
@@ -111,7 +113,7 @@ def print_results(rows: list[Any], shares: list[Any], whole: tuple[int, int], to
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--small", action="store_true", help="tiny sizes, to rehearse")
     arguments = parser.parse_args()
     if len(os.sched_getaffinity(0)) < RANKS:

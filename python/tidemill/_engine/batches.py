@@ -19,6 +19,8 @@ IGNORED = -100
 _KEYS = ("input_ids", "labels", "attention_mask", "position_ids")
 # What processors return for images, audio and video.
 _MEDIA_KEY = re.compile(r"pixel|image|video|audio|input_features|aspect_ratio|cross_attention_mask")
+# Beside a loss function's own keys, such as image_id, only the media themselves are refused.
+_MEDIA_INPUT = re.compile(r"pixel_values|input_features|(image|video|audio)(s?$|_(embeds|features|patches))")
 # Processors return these for text too, and then they are all zero.
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 # These would change what transformers computes, so they must not pass for a loss function's own keys.
@@ -209,7 +211,8 @@ def _as_examples(batch: MicroBatch, limits: InputLimits) -> MicroBatch:
 
 def _text_entries(entry: Mapping[str, Any], limits: InputLimits, scored: bool) -> dict[str, Any]:
     given = {key: value for key, value in entry.items() if value is not None}
-    if media := [key for key in given if _MEDIA_KEY.search(str(key))]:
+    is_media = _MEDIA_INPUT.search if scored else _MEDIA_KEY.search
+    if media := [key for key in given if is_media(str(key))]:
         raise Error(f"it has {', '.join(media)}, and {_ONLY_TEXT}")
     for key in _TOKEN_TYPES if limits.media_tokens else ():
         if key in given and _matrix(key, given.pop(key)).any():

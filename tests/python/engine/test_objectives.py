@@ -141,7 +141,9 @@ def test_the_function_gets_the_callers_batch_on_the_device(device):
         return -scale * log_probs.mean(), {"rows": len(log_probs), "mean": log_probs.mean()}
 
     extras = {"frozen": frozen, "array": np.arange(2)[::-1], "list": [0.5, 1], "nested": {"x": torch.ones(1)}}
-    batches = [plain(seed=seed) | extras | {"names": ["a", "b"], "beta": 0.1} for seed in range(2)]
+    batches = [
+        plain(seed=seed) | extras | {"names": ["a", "b"], "beta": 0.1, "image_id": 7} for seed in range(2)
+    ]
     evaluated = engine.evaluate([*batches, plain() | {"labels": torch.full((2, 10), -100)}], loss=function)
     result = engine.step(batches, loss=function)
     assert len(seen) == 4
