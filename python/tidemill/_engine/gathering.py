@@ -3,32 +3,38 @@
 Each function is part of a collective call, which tells the other ranks of any failure.
 """
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from tidemill._checkpoint.ranks import Ranks
-from tidemill._core import Error
 from tidemill._engine.adapter import Read
 from tidemill._engine.weights import HostWeights, Leaf, read
 from tidemill._tensors import torch_dtype
 
 # Rank 0 sends one of these, or the name of the weight that it wants.
 _BUSY, _DONE = True, False
-_SIGNS_OF_LIFE_PER_TIMEOUT = 4
 
 
-def write_on_first_rank(state: HostWeights, ranks: Ranks, write: Callable[[Read], None]) -> None:
-    """Rank 0 calls `write` with a function that gives whole weights. A failure anywhere is raised on all.
+def write_on_first_rank(
+    state: HostWeights, ranks: Ranks, write: Callable[[Read, Callable[[], object]], None]
+) -> None:
+    """Rank 0 calls `write` with a function that gives whole weights, and one that reports other progress.
 
-    The others wait for as long as rank 0 lives, so a slow disk does not use up their timeout.
+    A call of either starts the others' timeout again. A failure anywhere is raised on all.
     """
+
+    def values(name: str) -> torch.Tensor:
+        ranks.each(name)
+        return state.assemble(name, [_whole(state, ranks, part) for part in state.parts(name)])
+
     if ranks.size == 1:
-        return write(state.values)
+        return write(state.values, lambda: None)
     if ranks.rank == 0:
-        return _Leader(state, ranks).run(write)
+        write(values, lambda: ranks.each(_BUSY))
+        ranks.each(_DONE)
+        return
     while (message := ranks.each(None)[0]) is not _DONE:
         for part in () if message is _BUSY else state.parts(message):
             _whole(state, ranks, part)
@@ -61,49 +67,3 @@ def _whole(state: HostWeights, ranks: Ranks, part: Leaf, *, everywhere: bool = F
     if everywhere:
         ranks.spread(whole)
     return whole
-
-
-class _Leader:
-    def __init__(self, state: HostWeights, ranks: Ranks) -> None:
-        self._state, self._ranks = state, ranks
-        self._ended = threading.Event()
-        # Guards the connection and what follows.
-        self._lock = threading.Lock()
-        # What a sign of life was answered with.
-        self._failure: Error | None = None
-
-    def run(self, write: Callable[[Read], None]) -> None:
-        signs = threading.Thread(target=self._give_signs_of_life, name="tidemill-export")
-        signs.start()
-        try:
-            write(self._read)
-        finally:
-            self._ended.set()
-            signs.join()
-        self._tell(_DONE)
-
-    def _read(self, name: str) -> torch.Tensor:
-        with self._lock:
-            try:
-                self._tell(name)
-                wholes = [_whole(self._state, self._ranks, part) for part in self._state.parts(name)]
-            except BaseException:
-                self._ended.set()  # The others no longer wait for a sign of life.
-                raise
-        return self._state.assemble(name, wholes)
-
-    def _give_signs_of_life(self) -> None:
-        while not self._ended.wait(self._ranks.timeout / _SIGNS_OF_LIFE_PER_TIMEOUT):
-            with self._lock:
-                if self._ended.is_set():
-                    return
-                try:
-                    self._tell(_BUSY)
-                except Error as error:
-                    self._failure = error
-                    return
-
-    def _tell(self, message: str | bool) -> None:
-        if self._failure:
-            raise self._failure
-        self._ranks.each(message)

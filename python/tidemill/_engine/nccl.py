@@ -20,6 +20,8 @@ _POLL_SECONDS = 0.05
 # PyTorch reads it when a group is made. Its default ends the process, and its other choices abort the
 # communicator without telling us, which would leave rubbish in the buffers.
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+# With it, the host would wait inside each collective, before our watchdog knows of that one.
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT"
 # PyTorch's own watchdog must never be the first to time out.
 _NEVER = timedelta(days=10)
 
@@ -89,7 +91,7 @@ class NcclTransport(DeviceTransport):
         kind: Any = dist.ProcessGroupNCCL
         device = [self.device] if kind is getattr(dist, "ProcessGroupNCCL2", None) else []
         with torch.cuda.device(self.device):
-            with _environment(_ERROR_HANDLING, "0"):
+            with _environment(_ERROR_HANDLING, "0"), _environment(_BLOCKING_WAIT, "0"):
                 self.backend = kind(store, self.rank, self.size, options, *device)
             self._watchdog = Watchdog(self.backend, self.timeout)
             weakref.finalize(self, self._watchdog.abort)

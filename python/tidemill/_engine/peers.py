@@ -7,8 +7,9 @@ for is an exchange. The pipeline sees to that for its own collectives.
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from tidemill._engine.transport import DeviceTransport, HostTransport, Transport
 T = TypeVar("T")
 
 _MOST_NAMED = 4
+_POLL_SECONDS = 0.02
 
 
 class OutOfMemoryElsewhere(Error):
@@ -65,7 +67,10 @@ class Peers(Ranks):
     @classmethod
     def join(cls, group: Any, timeout: float, device: torch.device) -> Self:
         """The only use of `group` itself, which under NCCL takes the current device."""
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with (
+            _all_present(group, timeout),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
             return cls(group, timeout)
 
     def open_transport(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -198,6 +203,37 @@ class Peers(Ranks):
                 self.transport.failure = None
             self._round.abandon()
             raise
+
+
+@contextmanager
+def _all_present(group: Any, timeout: float) -> Iterator[None]:
+    """Waits in the store, since a collective on `group` has the group's timeout and cannot be taken back.
+
+    The body must not end before every rank has entered it. A key that a killed job left only ends this early.
+    """
+    if not (dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
+        yield
+        return
+    store = dist.distributed_c10d._get_process_group_store(group)
+    keys = [f"tidemill/making/{rank}" for rank in range(group.size())]
+    deadline = time.monotonic() + timeout
+    try:
+        try:
+            store.set(keys[group.rank()], "1")
+            while not store.check(keys):
+                late = time.monotonic() > deadline
+                if late and (absent := [f"rank {i}" for i, key in enumerate(keys) if not store.check([key])]):
+                    raise Error(
+                        f"cannot make the Engine: {_some(absent)} did not begin to within {timeout:g} s; "
+                        "every rank of the group must make it, and a slow one needs a higher timeout"
+                    )
+                time.sleep(_POLL_SECONDS)
+        except RuntimeError as error:
+            raise Error(f"cannot make the Engine: another rank has died: {error}") from None
+        yield
+    finally:
+        with suppress(RuntimeError):  # The store's host may be the one that died.
+            store.delete_key(keys[group.rank()])
 
 
 def _require_alike(messages: list[_Message]) -> None:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -60,13 +60,13 @@ class Stateful:
             engine.save_pretrained("my-model", dtype="bfloat16")
         """
 
-        def write(values: Read) -> None:
+        def write(values: Read, progress: Callable[[], object]) -> None:
             adapter = self._state.adapter
             if self._state.base and self._origin:
                 self._state.base.spare(folder, self._origin.folder)
             peft_files.check_none_in(folder, merged=adapter is not None)
             read = adapter.merging(values) if adapter else values
-            export(folder, self.config, read, dtype=dtype, origin=self._origin)
+            export(folder, self.config, read, dtype=dtype, origin=self._origin, progress=progress)
 
         with self._ranks.call("export"), self._exclusive():
             self._require_whole("export")
@@ -97,7 +97,7 @@ class Stateful:
                 origin=self._origin,
                 blank=self._state.blank,
             )
-            write_on_first_rank(self._state, self._ranks, write)
+            write_on_first_rank(self._state, self._ranks, lambda values, _progress: write(values))
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the weights, optimizer state and config as handles to the Engine's memory, not copies.

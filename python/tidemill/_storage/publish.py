@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -52,10 +52,11 @@ def stage(folder: Path, prefix: str = ".tidemill-") -> Iterator[Path]:
         yield Path(scratch, "new")
 
 
-def sync_tree(root: Path) -> None:
+def sync_tree(root: Path, progress: Callable[[], object] = lambda: None) -> None:
     for path in (*root.rglob("*"), root):
         if not path.is_symlink():
             sync(path)
+            progress()
 
 
 def put(new: Path, out: Path) -> None:

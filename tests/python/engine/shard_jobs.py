@@ -270,9 +270,15 @@ def export_in_trouble():
         pytest.raises(Error, match="cannot write the model to exported: File too large"),
     ):
         engine.save_pretrained("exported", dtype="bfloat16")
-    commit = export._commit
-    with mock.patch.object(export, "_commit", lambda *places: time.sleep(TIMEOUT + 1) or commit(*places)):
+    sync, pauses = export.publish.sync, [TIMEOUT / 3] * 4
+
+    def slowly(path):
+        time.sleep(pauses.pop() if pauses else 0)
+        sync(path)
+
+    with mock.patch.object(export.publish, "sync", slowly):
         engine.save_pretrained("slow")
+    assert rank() or not pauses
 
 
 @in_group

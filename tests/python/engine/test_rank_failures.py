@@ -20,6 +20,7 @@ from tidemill import Error
 from tidemill._checkpoint.channel import Round
 from tidemill._engine.nccl import Watchdog
 from tidemill._engine.options import Simulation
+from tidemill._storage import publish
 
 LOST = "another rank has died, or did not take part"
 TWO_LAYERS = {"config": {"num_hidden_layers": 2}}
@@ -173,6 +174,10 @@ def disagree(rank, size):
     ):
         with pytest.raises(Error, match=message):
             tiny_engine(**world() | (own if rank else {}))
+    if rank == 0:
+        with pytest.raises(Error, match=r"rank 1 did not begin to within 0\.1 s"):
+            tiny_engine(**world() | {"timeout": 0.1})
+    dist.barrier()
     with pytest.raises(Error, match="group= takes a process group"):
         tiny_engine(group="world")
     assert not tiny_engine(**world(), threads=rank + 1, trace=bool(rank)).step(plain()).skipped
@@ -243,6 +248,32 @@ def hang_and_die(rank, size):
 
 def test_a_rank_that_hangs_or_dies_gives_the_others_an_error():
     assert forked_ranks.run(3, hang_and_die) == ["survived", "survived", None]
+
+
+@job
+def hang_in_an_export(rank, size, folder):
+    engine, met = tiny_engine(**world(), **TWO_LAYERS), []
+    channel = engine._ranks._saves
+
+    def meet(*_):
+        if not met:
+            met.append(dist.barrier())
+
+    dist.barrier()
+    channel.gloo = channel.last = None
+    with (
+        mock.patch.object(channel, "timeout", 2),
+        mock.patch.object(publish, "sync", meet),
+        pytest.raises(Error, match=LOST),
+    ):
+        engine.save_pretrained(folder)
+    meet()
+    assert not engine.step(plain()).skipped
+
+
+def test_a_write_that_hangs_gives_every_rank_an_error_and_leaves_no_export(tmp_path):
+    forked_ranks.run(2, hang_in_an_export, tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(("state", "failure"), [("SUCCESS", "did not end"), ("COMM_ERROR", "COMM_ERROR")])

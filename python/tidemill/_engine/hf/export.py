@@ -38,10 +38,12 @@ def export(
     *,
     dtype: str | torch.dtype = "float32",
     origin: Origin | None = None,
+    progress: Callable[[], object] = lambda: None,
 ) -> None:
     """`read` takes the names of an Engine's `state_dict()["model"]`; the config may be its JSON text.
 
     No file in the folder changes until all the new ones are durable. Other files there are left alone.
+    Until then, `progress` is called for each tensor and each file.
     """
     stored_dtype = resolve_dtype(dtype, torch.device("cpu"))
     config = config_from_text(config) if isinstance(config, str) else config
@@ -79,7 +81,7 @@ def export(
         *_trained(skeleton, keys, origin, read, stored_dtype),
         *_copied(unused or {}, origin, config, stored_dtype),
     ]
-    _write(Path(folder), pieces, files, origin.settled)
+    _write(Path(folder), pieces, files, origin.settled, progress)
     # Afterwards, so that a warning turned into an error cannot cost the export.
     _report(origin, lost=unused is None, no_vision=no_vision, text_only=text_only)
 
@@ -111,16 +113,19 @@ def _report(origin: Origin, *, lost: bool, no_vision: bool, text_only: bool) -> 
         )
 
 
-def _write(target: Path, pieces: list[Piece], files: Files, settled: bool) -> None:
+def _write(
+    target: Path, pieces: list[Piece], files: Files, settled: bool, progress: Callable[[], object]
+) -> None:
     try:
         target.mkdir(parents=True, exist_ok=True)
         with publish.stage(target) as staging:
             staging.mkdir()
-            write_weights(staging, pieces)
+            write_weights(staging, pieces, progress)
             for name, data in (files if settled else tokenizer_files.sharing(files, target)).items():
                 if name in (CONFIG, GENERATION_CONFIG) or not os.path.lexists(target / name):
                     (staging / name).parent.mkdir(exist_ok=True)
                     (staging / name).write_bytes(data)
+            publish.sync_tree(staging, progress)
             _commit(staging, target)
     except OSError as error:
         raise Error(f"cannot write the model to {target}: {error.strerror or error}") from error
@@ -182,7 +187,7 @@ def _copied(
         yield {key: blanks[key]}, partial(fitted, key, unused[key])
 
 
-def write_weights(folder: Path, pieces: list[Piece]) -> None:
+def write_weights(folder: Path, pieces: list[Piece], progress: Callable[[], object] = lambda: None) -> None:
     shards: list[tuple[Tensors, list[Callable[[], Tensors]]]] = []
     room = total = 0
     for blanks, make in pieces:
@@ -197,6 +202,7 @@ def write_weights(folder: Path, pieces: list[Piece]) -> None:
 
     def values(makers: list[Callable[[], Tensors]]) -> Iterator[torch.Tensor]:
         for make in makers:
+            progress()
             yield from make().values()
 
     homes: dict[str, str] = {}
@@ -213,7 +219,6 @@ def write_weights(folder: Path, pieces: list[Piece]) -> None:
 def _commit(staging: Path, target: Path) -> None:
     # Without its index a half-replaced set of shards fails to load, where it would otherwise mix two models.
     names = sorted(side_files.names_in(staging), key=lambda name: name in (WEIGHTS, WEIGHTS_INDEX))
-    publish.sync_tree(staging)
     old = {WEIGHTS, WEIGHTS_INDEX, *(file.name for file in target.glob("model-*-of-*.safetensors"))}
     with suppress(Error):  # There may be no index. Some families name their shards in another way.
         old |= {name for name in shard_names(target / WEIGHTS_INDEX) if name.endswith(".safetensors")}
