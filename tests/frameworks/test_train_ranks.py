@@ -1,6 +1,7 @@
 """`tidemill train` on several ranks equals one process, and goes on with any number of them."""
 
 import json
+import os
 import shutil
 import signal
 
@@ -17,6 +18,7 @@ from transformers import MixtralConfig
 
 import forked
 from cli_support import as_flags, outcome
+from tidemill._finetune.run import Run
 
 forked.preload("frameworks.warm_train")
 
@@ -184,3 +186,27 @@ def test_ranks_that_differ_are_refused_before_any_step(flags, tmp_path):
 def test_a_run_that_does_not_fit_is_advised_once_with_a_torchrun_command(flags):
     first, second = train(2, flags | {"device_memory": "600KiB"}, codes=[1, 1])
     assert "  torchrun --nproc-per-node 2 -m tidemill train --model" in first and not second
+
+
+def noting_tokens(stack):
+    """Each rank leaves what it planned for before and after reading the data, and what step 1 takes."""
+    real = Run._train
+
+    def noted(run, engine, inputs, *others):
+        taken = sum(each["input_ids"].numel() for each in inputs.step(1).micro_batches)
+        figures = [run._job.planner.step_tokens, inputs.most_step_tokens, taken]
+        (run._job.folder.path / f"tokens{os.environ['RANK']}").write_text(json.dumps(figures))
+        return real(run, engine, inputs, *others)
+
+    stack.enter_context(pytest.MonkeyPatch.context()).setattr(Run, "_train", noted)
+
+
+def test_memory_is_planned_for_the_rank_that_gets_most_whole_micro_batches(flags, tmp_path):
+    """Three micro-batches of four examples do not divide between two ranks."""
+    experts = make_model(tmp_path / "experts", MixtralConfig, num_local_experts=3, output_router_logits=True)
+    flags |= {"model": experts, "batch_size": 12, "micro_batch_size": 4, "eval_fraction": 0, "steps": 1}
+    flags |= {"data": write_rows(tmp_path / "long.jsonl", [{"text": "the tide turns " * 200}]), "seq_len": 16}
+    del flags["eval_every"]
+    train(2, flags, prepare=noting_tokens)
+    first, second = (json.loads((flags["out"] / f"tokens{rank}").read_text()) for rank in (0, 1))
+    assert first == [8 * 16] * 3 and second[2] <= 4 * 16

@@ -10,10 +10,11 @@ from tidemill._finetune import record as records
 from tidemill._finetune.course import Course
 from tidemill._finetune.data.order import Position
 from tidemill._finetune.dataset import Dataset
-from tidemill._finetune.inputs import Inputs, Share
+from tidemill._finetune.inputs import Inputs
 from tidemill._finetune.job import Job
 from tidemill._finetune.keeping import RunCheckpointer
 from tidemill._finetune.schedule import Schedule
+from tidemill._finetune.share import Share
 from tidemill._finetune.team import Team
 
 

@@ -1,7 +1,6 @@
 """The micro-batches of each step, and of evaluation."""
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from tidemill._finetune.data.corpus import Corpus
 from tidemill._finetune.data.order import Indexes, Order, Position
 from tidemill._finetune.dataset import Dataset
 from tidemill._finetune.objectives.objective import Loss, Objective
+from tidemill._finetune.share import Share
 
 
 class Batch(NamedTuple):
@@ -22,24 +22,6 @@ class Batch(NamedTuple):
     weight: int
     # The Engine cannot count these, since it cannot tell a packed row's padding from an example.
     tokens: int
-
-
-class Share(NamedTuple):
-    """One rank's part of a step. Every rank divides the step in the same way, so none has to be told."""
-
-    rank: int = 0
-    ranks: int = 1
-    # The router loss is of a micro-batch, so with it the ranks divide those that one process would make.
-    whole_micro_batches: bool = False
-
-    def of(self, work: Sequence[int]) -> list[int]:
-        """The places of its items. Each, from the largest down, goes to the rank with the least so far."""
-        loads, mine = [(0, rank) for rank in range(self.ranks)], []
-        for place in sorted(range(len(work)), key=lambda place: -work[place]):
-            load, rank = loads[0]
-            heapq.heapreplace(loads, (load + work[place], rank))
-            mine += [place] * (rank == self.rank)
-        return sorted(mine)
 
 
 class Inputs:
@@ -63,7 +45,7 @@ class Inputs:
         self.training_examples = sum(part.quota for part in self.parts)
         self.held_out = len(self._held)
         examples = min(options.batch_size, max(self.training_examples, self.held_out))
-        self.most_step_tokens = -(-examples // share.ranks) * max(
+        self.most_step_tokens = share.most(examples, layout["rows"]) * max(
             corpus.longest() for corpus in data.corpora.values()
         )
 

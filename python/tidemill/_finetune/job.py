@@ -39,12 +39,18 @@ class Job:
         self.objective = objectives.choose(options, source.config, self.tokenizer)
         self.options = options = self.objective.options
         self.cache = options.cache_dir or self.folder.cache
-        self.planner = Planner(options, source.config, files=source.weight_files, ranks=team.size)
         routed = options.router_loss
         if routed is None:
             routed = bool(getattr(source.config, "output_router_logits", False))
         text_routed = getattr(source.config.get_text_config(), "output_router_logits", False)
         self.has_router_loss = bool(text_routed if options.router_loss is None else options.router_loss)
+        self.planner = Planner(
+            options,
+            source.config,
+            files=source.weight_files,
+            ranks=team.size,
+            whole_micro_batches=self.has_router_loss,
+        )
         # The router loss would count a packed row's padding, which no mask marks.
         self.pack = options.pack and supports_packing(source.config) and not self.has_router_loss
         self.record = records.describe_settings(

@@ -19,6 +19,7 @@ from tidemill._engine.memory import DEVICE_SHARE, Footprint, Load, MemoryModel
 from tidemill._engine.options import resolve_device, resolve_dtype
 from tidemill._finetune import disk_space
 from tidemill._finetune.options import Setup
+from tidemill._finetune.share import Share
 
 _DEFAULT_SEQ_LEN = 1024
 _DEFAULT_MICRO_BATCH_TOKENS = 4096
@@ -62,8 +63,10 @@ class Planner:
         files: Sequence[Path] = (),
         present: bool = True,
         ranks: int = 1,
+        whole_micro_batches: bool = False,
     ) -> None:
         self.setup, self.present, self.ranks = setup, present, ranks
+        self._share = Share(ranks=ranks, whole_micro_batches=whole_micro_batches)
         self.device = resolve_device(setup.device) if present else torch.device("cuda")
         self.dtype = resolve_dtype(
             "bfloat16" if setup.dtype == "auto" and not present else setup.dtype, self.device
@@ -89,7 +92,7 @@ class Planner:
 
     @property
     def examples(self) -> int:
-        """A rank's part of a step is never more work than this many examples of the greatest length."""
+        """A rank's part of a step, if that is divided evenly."""
         return -(-self.setup.batch_size // self.ranks)
 
     @property
@@ -110,7 +113,7 @@ class Planner:
     @property
     def step_tokens(self) -> int:
         """The most that a step can have, whatever the data."""
-        return self.examples * self.example_tokens
+        return self._share.most(self.setup.batch_size, self.rows) * self.example_tokens
 
     def resize(self, rows: int) -> None:
         """Plans for embeddings with that many rows."""

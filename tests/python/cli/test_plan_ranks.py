@@ -9,7 +9,7 @@ from transformers import LlamaConfig
 
 from tidemill import _core
 from tidemill._engine import host
-from tidemill._finetune.inputs import Share
+from tidemill._finetune.share import Share
 
 GIB = 1 << 30
 
