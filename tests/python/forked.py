@@ -2,6 +2,7 @@
 
 import multiprocessing.forkserver
 import os
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -24,7 +25,9 @@ def launch(target, *args):
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
         multiprocessing.forkserver.ensure_running()
     process = _SERVER.Process(target=target, args=args)
-    process.start()
+    # pytest names a test module by its path from the root, where the child must find a target defined there.
+    with mock.patch.object(sys, "path", [*sys.path, str(here.parents[1])]):
+        process.start()
     return process
 
 
