@@ -10,6 +10,7 @@ from tidemill._engine.hf import vocabulary
 from tidemill._engine.hf.families import supports_packing
 from tidemill._engine.hf.source import Source, resolve
 from tidemill._engine.hf.stored import require_readable
+from tidemill._engine.options import resolve_device
 from tidemill._finetune import objectives
 from tidemill._finetune import record as records
 from tidemill._finetune.dataset import read_tokenizer
@@ -35,6 +36,7 @@ class Job:
         # A download waits for the other checks. Weights in a folder cost nothing to check now.
         source = resolve(self._name, weights=os.path.isdir(self._name))
         require_readable(source.config, f"model {options.model}")
+        resolve_device(options.device)  # An unusable GPU is refused before a tokenizer is downloaded.
         self.tokenizer = read_tokenizer(self._name, options.model)
         self.objective = objectives.choose(options, source.config, self.tokenizer)
         self.options = options = self.objective.options
