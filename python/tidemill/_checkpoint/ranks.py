@@ -82,7 +82,7 @@ class Ranks:
         """Every rank's value, which JSON can hold, in the order of the ranks."""
         if self.alone:
             return [mine]
-        return list(self._share([json.loads(one) for one in self._round.gather(json.dumps(mine).encode())]))
+        return [json.loads(one) for one in self._round.all_gather(json.dumps(mine).encode())]
 
     def _share(self, value: object) -> Any:
         return json.loads(self._round.broadcast(json.dumps(value).encode()))

@@ -5,7 +5,6 @@ and the call ends there on every rank. So any work may fail, as long as the next
 for is an exchange. The pipeline sees to that for its own collectives.
 """
 
-import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -172,9 +171,7 @@ class Peers(Ranks):
         with self._losing():
             if transport:
                 transport.check()
-            messages = [
-                _Message(*json.loads(each)) for each in self._round.all_gather(json.dumps(mine).encode())
-            ]
+            messages = [_Message(*each) for each in super().each(mine)]
         self._all_connected = all(each.connected for each in messages)
         failed = {rank: each for rank, each in enumerate(messages) if each.error}
         if failed and optimizer and any(each.torn for each in messages):
